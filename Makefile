@@ -1,0 +1,56 @@
+# Every target does its own set-up, in .venv.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+export PATH := $(BIN):$(PATH)
+
+.PHONY: serve test lint proto install test-gpu lm-eval chaos bench
+
+serve: install
+	exec shardline serve $(ARGS)
+
+test: lint
+	pytest $(ARGS)
+
+lint: .venv/.dev
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+
+test-gpu: .venv/.dev
+	pytest -m gpu $(ARGS)
+
+chaos: .venv/.dev
+	pytest -m long -s integration-tests/test_chaos.py $(ARGS)
+
+lm-eval: .venv/.dev
+	$(PIP) "lm-eval[api]"
+	pytest -m long integration-tests/test_lm_eval.py $(ARGS)
+
+bench: install
+	python -m shardline_bench.compare $(ARGS)
+
+# tests/test_proto.py passes OUT, to check that the committed stubs are current.
+OUT ?= proto
+proto: .venv/.dev
+	python -m grpc_tools.protoc -Iproto --python_out=$(OUT) --grpc_python_out=$(OUT) \
+		--mypy_out=$(OUT) --mypy_grpc_out=$(OUT) shardline_proto/shard.proto
+
+install: .venv/.shardline
+
+.venv/.tools: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) "pip>=25.1"
+	$(PIP) --group build
+	touch $@
+
+.venv/.shardline: .venv/.tools $(shell find shards/csrc -type f)
+	$(PIP) --no-build-isolation --config-settings build-dir=build/kernels --editable ".[quantize]"
+	touch $@
+
+# The text-generation client pins an old huggingface_hub that it does not need.
+.venv/.dev: .venv/.tools | install
+	$(PIP) --group dev
+	$(PIP) --no-deps text-generation
+	touch $@

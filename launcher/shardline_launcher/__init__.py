@@ -1,0 +1,1 @@
+"""The `shardline` command: flags, start-up and supervision."""

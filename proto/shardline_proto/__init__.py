@@ -1,0 +1,1 @@
+"""The router-to-shard protocol. `make proto` generates the modules here from shard.proto."""

@@ -1,0 +1,51 @@
+"""Why a request fails. Each dialect renders these in its own shape."""
+
+
+class RequestError(Exception):
+    """`kind` is the `err` label of tgi_request_failure; `param` names the field at fault."""
+
+    kind = "generation"
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.param = param
+
+
+class InvalidRequest(RequestError):
+    """The request breaks a rule, and would on any retry."""
+
+    kind = "validation"
+
+
+class ContextTooLong(InvalidRequest):
+    """The prompt, or the prompt and the output, pass a token limit."""
+
+
+class TemplateError(InvalidRequest):
+    """The model has no chat template, or the template refused the messages."""
+
+    kind = "template"
+
+
+class Overloaded(RequestError):
+    """A limit on load is reached. The same request may succeed after `retry_after` seconds."""
+
+    kind = "overloaded"
+    retry_after = 1
+
+
+class Unavailable(RequestError):
+    """The server is loading, draining or has lost its shards."""
+
+    kind = "unavailable"
+
+
+class QueueTimeout(Unavailable):
+    """The request waited longer than --queue-timeout."""
+
+    kind = "timeout"
+
+
+class GenerationError(RequestError):
+    """The model could not produce this request's next token."""

@@ -1,0 +1,62 @@
+"""The one validated request type, which every dialect translates into."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+
+class Guide(Protocol):
+    """One sequence's place in a grammar. It is called off the event loop, one call at a time."""
+
+    def next_mask(self, token_id: int | None) -> bytes:
+        """Consume the token just generated, if any, and return the tokens allowed after it.
+
+        Bit (id % 8) of byte (id // 8). A complete text allows end tokens. Raises RequestError.
+        """
+
+
+class Grammar(Protocol):
+    def start(self) -> Guide: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    """How a token is chosen and what is reported about it. shard.proto defines each field."""
+
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    share_penalty: float = 0.0
+    min_new_tokens: int = 0
+    end_ids: frozenset[int] = frozenset()  # any of these ends a sequence; empty under ignore_eos
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    logprobs: Literal["none", "raw", "processed"] = "none"
+    top_n: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Candidate:
+    """One sequence to generate: a request has one for each prompt and each of `n` or `best_of`."""
+
+    prompt_ids: tuple[int, ...]  # not empty, inside the vocabulary, within max_input_tokens
+    max_new_tokens: int  # at least 1, and with the prompt within max_total_tokens
+    seed: int  # unsigned, 64 bits
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    candidates: tuple[Candidate, ...]
+    sampling: Sampling = Sampling()
+    stop: tuple[str, ...] = ()
+    keep_stop_text: bool = False  # TGI leaves the stop string in the output; OpenAI cuts it
+    skip_special_tokens: bool = True
+    continues_prompt: bool = True  # the output is decoded as the rest of the prompt's text
+    score_prompt: bool = False
+    grammar: Grammar | None = None
+    priority: int = 0  # lower is sooner
+    cache_salt: str = ""  # only requests with the same salt share cached prefixes

@@ -1,0 +1,1 @@
+"""The pure scheduler: events in, plans out. No clock, asyncio, tokenizer or protobuf."""

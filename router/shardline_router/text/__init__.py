@@ -1,0 +1,1 @@
+"""Between text and token ids: tokenizer, chat template, decoding, stop strings, grammars."""

@@ -1,0 +1,134 @@
+"""The contract between a model and the device that runs it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardline_shards.batch import Batch
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+Forward = Callable[[Batch], Tensor]
+
+QUANTIZATION_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class FourBit:
+    """bitsandbytes' 4-bit form: a weight is `codebook[code] * scales[row, column // 64]`."""
+
+    kind: Literal["nf4", "fp4"]
+    codes: Tensor  # uint8 [outputs, inputs / 2]; the even column is in the high half of a byte
+    scales: Tensor  # float32 [outputs, inputs / 64]
+    codebook: Tensor  # float32 [16]
+
+
+@dataclass(frozen=True)
+class EightBit:
+    """bitsandbytes' int8 form: a weight is `code * scales[row] / 127`."""
+
+    codes: Tensor  # int8 [outputs, inputs]
+    scales: Tensor  # float32 [outputs]
+
+
+# A plain tensor is [outputs, inputs], of any float type. The backend converts and moves it.
+Weight = Tensor | FourBit | EightBit
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm, or layer norm if `centered`. Tensors are float32 [width], on the device."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Turns each pair (i, i + half) of a head's first 2 * half values; the rest pass through."""
+
+    cos: Tensor  # float32 [positions, half], on the device
+    sin: Tensor
+
+
+@dataclass(frozen=True)
+class Attention:
+    """This rank's part of one attention layer. `heads` is a multiple of `kv_heads`."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    rotary: Rotary | None = None
+    window: int | None = None  # a query sees this many keys at most, its own included
+    soft_cap: float | None = None  # scaled scores become cap * tanh(score / cap)
+    query_norm: Norm | None = None  # over each head, before the rotation
+    key_norm: Norm | None = None
+
+
+# A backend keeps matrices and caches in layouts of its own; a model only hands them back.
+Matrix = TypeVar("Matrix")
+Cache = TypeVar("Cache")
+
+
+class Backend(ABC, Generic[Matrix, Cache]):
+    """A handful of fused operations. Activations are contiguous [rows, width] tensors."""
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # of the weights and the cache
+    activation_dtype: torch.dtype
+    block_size: int = 16
+    bit_exact: bool = False  # a row's result does not depend on the other rows
+    steps_in_flight: int = 1
+
+    @abstractmethod
+    def matrix(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        """Take in a projection. A gated one is the gate's rows, then as many rows of `up`."""
+
+    @abstractmethod
+    def matrix_bytes(self, matrix: Matrix) -> int:
+        """The memory that a matrix holds."""
+
+    @abstractmethod
+    def cache(self, blocks: int, kv_heads: int, head_size: int) -> Cache:
+        """One layer's keys and values. Host pages stay untouched until they are used.
+
+        A slot that its sequence has not written may hold anything, NaN included.
+        """
+
+    @abstractmethod
+    def embed(self, ids: Tensor, table: Matrix, first_id: int = 0) -> Tensor:
+        """Row `id - first_id` of an unquantised matrix, or zeros where it has no such row."""
+
+    @abstractmethod
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """Return `norm(x + residual)` and `x + residual`. It may overwrite both inputs."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
+        """`activation(x @ weight.T + bias)`; for a gated matrix, `activation(gate) * up`."""
+
+    @abstractmethod
+    def attend(self, qkv: Tensor, cache: Cache, batch: Batch, attention: Attention) -> Tensor:
+        """Normalise and rotate, store every row's keys and values, then attend causally.
+
+        qkv is [tokens, (heads + 2 * kv_heads) * head_size] and may be overwritten.
+        The result is [tokens, heads * head_size].
+        """
+
+    def accelerate(self, forward: Forward, spare_block: int, max_context_length: int) -> Forward:
+        """Return an equivalent of `forward` that may replay recorded work.
+
+        Called once the caches exist. No sequence uses `spare_block`, so padding can. A result
+        is valid until the next call.
+        """
+        return forward
+
+
+AnyBackend = Backend[Any, Any]

@@ -1,0 +1,44 @@
+"""The contract between the ranks of one group."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+
+class Collectives(ABC):
+    """Every rank makes the same calls in the same order. A wait past its deadline raises."""
+
+    name: str
+    rank: int
+    size: int
+    bit_exact: bool  # an element's sum does not depend on where it lies in the tensor
+
+    @abstractmethod
+    def sum(self, x: Tensor) -> Tensor:
+        """The elementwise sum over the ranks, on every rank. It may overwrite `x`."""
+
+    @abstractmethod
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, all of one shape, as [size, *shape] on every rank."""
+
+    @abstractmethod
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Rank 0's `x`, on every rank. It may overwrite `x`."""
+
+
+class Alone(Collectives):
+    """A group of one."""
+
+    name = "none"
+    rank = 0
+    size = 1
+    bit_exact = True
+
+    def sum(self, x: Tensor) -> Tensor:
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        return x[None]
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        return x

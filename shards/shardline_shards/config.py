@@ -1,0 +1,42 @@
+"""What a shard process is told. The launcher imports this, so it must not import torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+DType = Literal["float16", "bfloat16", "float32"]
+Quantize = Literal["bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"]
+Device = Literal["cpu", "cuda"]
+BackendName = Literal["auto", "reference", "cpu", "cuda"]
+CollectivesName = Literal["auto", "shm", "gloo", "nccl"]
+ModelImpl = Literal["auto", "native", "transformers"]
+RopeScaling = Literal["linear", "dynamic"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """Which weights to load, and in what form."""
+
+    folder: Path
+    dtype: DType | None = None  # None: the checkpoint's if it has 16 bits, else float16
+    quantize: Quantize | None = None
+    impl: ModelImpl = "auto"
+    rope_scaling: RopeScaling | None = None
+    rope_factor: float = 1.0
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardConfig:
+    model: ModelConfig
+    rank: int
+    world_size: int
+    address: str  # where this rank's gRPC server listens
+    rendezvous: str  # a torch.distributed init_method, the same for the whole group
+    device: Device
+    backend: BackendName
+    collectives: CollectivesName
+    threads: int | None  # for each rank; None shares the usable cores among the ranks
+    step_timeout: float  # seconds; also the deadline of each collective once serving
+    cuda_graphs: tuple[int, ...] | None  # batch sizes; None for the default, () for none
+    cuda_memory_fraction: float

@@ -1,0 +1,1 @@
+"""One decoder, and a short spec and weight map for each family."""

@@ -1,0 +1,32 @@
+"""The contract between a loaded model and the code that runs steps on it."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor
+
+from shardline_shards.batch import Batch
+
+
+class Model(ABC):
+    """This rank's share of a decoder. Every rank makes the same calls."""
+
+    impl: str  # "native" or "transformers"
+    vocab_size: int
+    weight_bytes: int  # held by this rank
+    cache_bytes_per_token: int  # on this rank, over all layers
+    bit_exact: bool  # given a backend and collectives that are
+    # `forward` makes the same backend and collective calls whatever the tokens are, and touches
+    # activations in no other way, so a recording of it can be replayed.
+    replayable: bool
+
+    @abstractmethod
+    def allocate(self, blocks: int, max_positions: int) -> None:
+        """Make the caches and position tables, in place of any earlier ones."""
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor:
+        """The final hidden state of each token: [tokens, width], the same on every rank."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 [rows, vocab_size] for some rows of `forward`'s result, without padding."""

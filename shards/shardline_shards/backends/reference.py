@@ -1,0 +1,214 @@
+"""Every operation in plain torch: the oracle for the other backends, and the path of last resort.
+
+No value is read back to the host, so it runs unchanged on any device. A result has the type of
+the activations that it was given, which need not be the type of the weights.
+"""
+
+from dataclasses import dataclass, fields, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardline_shards.backends.base import (
+    QUANTIZATION_BLOCK,
+    Activation,
+    Attention,
+    Backend,
+    EightBit,
+    FourBit,
+    Norm,
+    Rotary,
+    Weight,
+)
+from shardline_shards.batch import Batch
+
+_TILE_ROWS = 32  # queries of one sequence that share one copy of its context
+_ELEMENTS_AT_ONCE = 1 << 23  # bounds the scratch memory of attention and of widened weights
+
+
+@dataclass(frozen=True)
+class ReferenceMatrix:
+    weight: Weight
+    bias: Tensor | None
+    gated: bool
+
+
+@dataclass(frozen=True)
+class ReferenceCache:
+    keys: Tensor  # [slots, kv_heads, head_size]
+    values: Tensor
+
+
+class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
+    name = "reference"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.activation_dtype = dtype
+
+    def matrix(
+        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False
+    ) -> ReferenceMatrix:
+        if isinstance(weight, Tensor):
+            weight = weight.to(self.device, self.dtype).contiguous()
+        else:
+            moved = {name: part.to(self.device) for name, part in _parts(weight).items()}
+            weight = replace(weight, **moved)  # type: ignore[arg-type]
+        if bias is not None:
+            bias = bias.to(self.device, torch.float32)
+        return ReferenceMatrix(weight, bias, gated)
+
+    def matrix_bytes(self, matrix: ReferenceMatrix) -> int:
+        held = sum(part.nbytes for part in _parts(matrix.weight).values())
+        return held + (0 if matrix.bias is None else matrix.bias.nbytes)
+
+    def cache(self, blocks: int, kv_heads: int, head_size: int) -> ReferenceCache:
+        shape = (2, blocks * self.block_size, kv_heads, head_size)
+        keys, values = torch.empty(shape, dtype=self.dtype, device=self.device)
+        return ReferenceCache(keys, values)
+
+    def embed(self, ids: Tensor, table: ReferenceMatrix, first_id: int = 0) -> Tensor:
+        assert isinstance(table.weight, Tensor)
+        rows = ids.long() - first_id
+        held = rows.clamp(0, len(table.weight) - 1)
+        return table.weight.index_select(0, held).masked_fill((rows != held).unsqueeze(1), 0)
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        return _normalize(total.float(), norm).to(x.dtype), total
+
+    def linear(
+        self, x: Tensor, matrix: ReferenceMatrix, activation: Activation | None = None
+    ) -> Tensor:
+        y = _product(x, dequantize(matrix.weight)).float()
+        if matrix.bias is not None:
+            y = y + matrix.bias
+        if matrix.gated:
+            gate, up = y.chunk(2, dim=-1)
+            return (activate(gate, activation) * up).to(x.dtype)
+        return activate(y, activation).to(x.dtype)
+
+    def attend(
+        self, qkv: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention
+    ) -> Tensor:
+        counts = [attention.heads, attention.kv_heads, attention.kv_heads]
+        queries, keys, values = qkv.float().unflatten(1, (sum(counts), -1)).split(counts, dim=1)
+        queries = _place(queries, attention.query_norm, attention.rotary, batch.positions)
+        keys = _place(keys, attention.key_norm, attention.rotary, batch.positions)
+        slots = batch.cache_slots.long()
+        cache.keys.index_copy_(0, slots, keys.to(self.dtype))
+        cache.values.index_copy_(0, slots, values.to(self.dtype))
+        return self._attend_in_tiles(queries, cache, batch, attention).flatten(1).to(qkv.dtype)
+
+    def _attend_in_tiles(
+        self, queries: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention
+    ) -> Tensor:
+        """Cut the ragged batch into equal tiles, each from one sequence, padding the short ones."""
+        tokens, sequences = len(queries), len(batch.context_lengths)
+        height = min(batch.max_query_length, _TILE_ROWS)
+        tiles = min(sequences * -(-batch.max_query_length // height), sequences + tokens // height)
+        sequence, place = _places_in_tiles(batch, height)
+
+        def spread(x: Tensor) -> Tensor:
+            padded = x.new_zeros(tiles * height, *x.shape[1:]).index_copy_(0, place, x)
+            return padded.unflatten(0, (tiles, height))
+
+        slots = self._context_slots(batch).index_select(0, spread(sequence).select(1, 0))
+        per_key = attention.heads * height + 2 * attention.kv_heads * attention.head_size
+        at_once = max(1, _ELEMENTS_AT_ONCE // (slots.shape[1] * per_key))
+        parts = (x.split(at_once) for x in (spread(queries), spread(batch.positions), slots))
+        results = [_attend(*part, cache, attention) for part in zip(*parts, strict=True)]  # type: ignore[call-arg]
+        return torch.cat(results).flatten(0, 1).index_select(0, place)
+
+    def _context_slots(self, batch: Batch) -> Tensor:
+        """[sequences, keys]. Past its end a context repeats its last slot, which holds no NaN."""
+        length = min(batch.max_context_length, batch.block_tables.shape[1] * self.block_size)
+        last = (batch.context_lengths.long() - 1).clamp(min=0).unsqueeze(1)
+        positions = torch.minimum(torch.arange(length, device=last.device), last)
+        blocks = batch.block_tables.long().gather(1, positions // self.block_size)
+        return blocks * self.block_size + positions % self.block_size
+
+
+def dequantize(weight: Weight) -> Tensor:
+    """The [outputs, inputs] tensor that a weight stands for; float32 if it was quantised."""
+    if isinstance(weight, FourBit):
+        codes = torch.stack([weight.codes >> 4, weight.codes & 15], dim=-1)
+        values = weight.codebook.index_select(0, codes.flatten().int())
+        blocks = values.view(len(codes), -1, QUANTIZATION_BLOCK)
+        return (blocks * weight.scales.unsqueeze(-1)).flatten(1)
+    if isinstance(weight, EightBit):
+        return weight.codes.float() * weight.scales.unsqueeze(1) / 127
+    return weight
+
+
+def activate(x: Tensor, activation: Activation | None) -> Tensor:
+    if activation is None:
+        return x
+    if activation == "silu":
+        return functional.silu(x)
+    return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+
+def _parts(weight: Weight) -> dict[str, Tensor]:
+    if isinstance(weight, Tensor):
+        return {"weight": weight}
+    parts = {field.name: getattr(weight, field.name) for field in fields(weight)}
+    return {name: part for name, part in parts.items() if isinstance(part, Tensor)}
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    if x.device.type != "cpu":
+        return functional.linear(x, weight.to(x.dtype))
+    # Most CPUs multiply 16-bit matrices many times slower than they widen them.
+    x, rows = x.float(), max(1, _ELEMENTS_AT_ONCE // weight.shape[1])
+    return torch.cat([functional.linear(x, part.float()) for part in weight.split(rows)], dim=-1)
+
+
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    if norm.centered:
+        x = x - x.mean(-1, keepdim=True)
+    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+    return x if norm.bias is None else x + norm.bias
+
+
+def _place(heads: Tensor, norm: Norm | None, rotary: Rotary | None, positions: Tensor) -> Tensor:
+    """Normalise and rotate [tokens, heads, head_size]."""
+    if norm is not None:
+        heads = _normalize(heads, norm)
+    if rotary is None:
+        return heads
+    cos, sin = (table.index_select(0, positions).unsqueeze(1) for table in (rotary.cos, rotary.sin))
+    half = cos.shape[-1]
+    first, second, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def _places_in_tiles(batch: Batch, height: int) -> tuple[Tensor, Tensor]:
+    """Each token's sequence, and its row when every sequence begins a new tile."""
+    starts = batch.query_starts.long()
+    token = torch.arange(len(batch.positions), device=starts.device)
+    sequence = torch.searchsorted(starts, token, right=True) - 1
+    padding = -starts.diff() % height
+    return sequence, token + (padding.cumsum(0) - padding).index_select(0, sequence)
+
+
+def _attend(
+    queries: Tensor, positions: Tensor, slots: Tensor, cache: ReferenceCache, attention: Attention
+) -> Tensor:
+    """queries [tiles, rows, heads, size], at positions [tiles, rows], over slots [tiles, keys]."""
+    keys, values = (
+        held.index_select(0, slots.flatten()).unflatten(0, slots.shape).float()
+        for held in (cache.keys, cache.values)
+    )
+    grouped = queries.unflatten(2, (attention.kv_heads, -1)) * attention.scale
+    scores = torch.einsum("trhgd,tkhd->thgrk", grouped, keys)
+    if attention.soft_cap is not None:
+        scores = torch.tanh(scores / attention.soft_cap) * attention.soft_cap
+    distance = positions.unsqueeze(-1) - torch.arange(slots.shape[1], device=slots.device)
+    unseen = distance < 0
+    if attention.window is not None:
+        unseen |= distance >= attention.window
+    weights = scores.masked_fill_(unseen.unsqueeze(1).unsqueeze(1), -torch.inf).softmax(-1)
+    return torch.einsum("thgrk,tkhd->trhgd", weights, values).flatten(2, 3)

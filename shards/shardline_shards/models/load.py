@@ -1,0 +1,25 @@
+"""From a checkpoint's folder to this rank's share of the model."""
+
+from shardline_shards.backends.base import AnyBackend
+from shardline_shards.collectives.base import Collectives
+from shardline_shards.config import ModelConfig
+from shardline_shards.models.base import Model
+from shardline_shards.models.decoder import Decoder
+from shardline_shards.models.loader import Loader
+from shardline_shards.models.resolve import resolve
+from shardline_shards.models.tensors import Tensors, mismatch
+
+# Old checkpoints saved tables and masks that are computed from the config.
+_BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")
+
+
+def load_model(config: ModelConfig, backend: AnyBackend, collectives: Collectives) -> Model:
+    resolved = resolve(config)
+    tensors = Tensors.open(config.folder)  # every file is checked before any is read
+    quantize = None if resolved.saved_quantized else resolved.quantize
+    assert resolved.spec is not None
+    model = Decoder(resolved.spec, Loader(tensors, backend, quantize), collectives)
+    for name in tensors.unused():
+        if name.startswith(f"{resolved.spec.names.layers}.") and not name.endswith(_BUFFERS):
+            raise mismatch(f"the config has no place for {name}")
+    return model

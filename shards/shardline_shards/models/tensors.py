@@ -1,0 +1,98 @@
+"""A checkpoint's tensors by name. They are mapped, so only the slices that are used get read."""
+
+import pickle
+import re
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from shardline_shards.errors import SetupError
+from shardline_shards.models.files import local_weight_files
+
+# A checkpoint may have been saved from the bare decoder, or from a class around it.
+_WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
+
+
+class Tensors:
+    def __init__(self, sources: Mapping[str, Callable[[], Tensor]]) -> None:
+        self._sources = {short_name(name): source for name, source in sources.items()}
+        self._used: set[str] = set()
+
+    @classmethod
+    def open(cls, folder: Path) -> "Tensors":
+        sources: dict[str, Callable[[], Tensor]] = {}
+        for path in local_weight_files(folder):
+            try:
+                sources |= _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+            except (SafetensorError, RuntimeError, EOFError, OSError, zipfile.BadZipFile) as error:
+                cause = str(error).partition("\n")[0][:120] or "it ends early"
+                raise SetupError(
+                    f"{path.name} in {folder} is truncated or damaged ({cause}). "
+                    f"Delete {path.resolve()} and download it again."
+                ) from None
+        return cls(sources)
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> "Tensors":
+        return cls(_held(tensors))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._sources
+
+    def view(self, name: str, *shape: int) -> Tensor:
+        """The tensor, still in its file: copy what is to be kept. A shape, if given, is checked."""
+        if name not in self._sources:
+            raise mismatch(f"it has no tensor {name}")
+        self._used.add(name)
+        tensor = self._sources[name]()
+        if shape and tensor.shape != shape:
+            raise mismatch(f"{name} has shape {list(tensor.shape)} instead of {list(shape)}")
+        return tensor
+
+    def unused(self) -> Iterator[str]:
+        return (name for name in self._sources if name not in self._used)
+
+
+def short_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def mismatch(how: str) -> SetupError:
+    return SetupError(
+        f"The checkpoint does not match its config.json: {how}. "
+        "Take the config and the weights from the same revision of one model."
+    )
+
+
+def _safetensors(path: Path) -> dict[str, Callable[[], Tensor]]:
+    # Each view maps the file anew, so its pages leave this process when the view is dropped.
+    def view(name: str) -> Tensor:
+        with safe_open(path, framework="pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+            return tensor
+
+    with safe_open(path, framework="pt") as file:
+        names = file.keys()
+    return {name: partial(view, name) for name in names}
+
+
+def _pickled(path: Path) -> dict[str, Callable[[], Tensor]]:
+    try:
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        tensors = None
+    if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
+        raise SetupError(
+            f"{path} is damaged, or holds more than tensors and could run code when loaded. "
+            "Use a safetensors copy of the checkpoint."
+        )
+    return _held(tensors)
+
+
+def _held(tensors: Mapping[str, Tensor]) -> dict[str, Callable[[], Tensor]]:
+    return {name: tensor.detach for name, tensor in tensors.items()}

@@ -1,0 +1,31 @@
+import functools
+import shutil
+
+import pytest
+
+from tests.checkpoints import make_checkpoint, oracle, oracle_logits
+from tests.shards.models.harness import PROMPTS
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """family -> its folder, which tests share and must not change, and transformers' logits."""
+
+    @functools.cache
+    def make(family):
+        folder = make_checkpoint(tmp_path_factory.mktemp(family), family)
+        model = oracle(folder)
+        return folder, [oracle_logits(model, prompt) for prompt in PROMPTS]
+
+    return make
+
+
+@pytest.fixture
+def editable(tiny, tmp_path):
+    """Like `tiny`, with a copy of the folder."""
+
+    def copy(family="llama"):
+        folder, expected = tiny(family)
+        return shutil.copytree(folder, tmp_path / family), expected
+
+    return copy

@@ -1,0 +1,133 @@
+#include "exchange.h"
+
+#include <algorithm>
+#include <atomic>
+#include <climits>
+#include <cstring>
+#include <sstream>
+
+#include "spin.h"
+
+#ifdef __linux__
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+namespace shardline {
+namespace {
+
+constexpr std::size_t kSlotBytes = 256 << 10;
+
+// Sleeps for a while at most, and not at all if `word` no longer holds `seen`.
+void sleep_on([[maybe_unused]] std::atomic<uint32_t>& word, [[maybe_unused]] uint32_t seen) {
+#ifdef __linux__
+  const timespec longest{0, 20'000'000};
+  syscall(SYS_futex, &word, FUTEX_WAIT, seen, &longest, nullptr, 0);
+#else
+  std::this_thread::sleep_for(std::chrono::microseconds(100));
+#endif
+}
+
+void wake_all([[maybe_unused]] std::atomic<uint32_t>& word) {
+#ifdef __linux__
+  syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+#endif
+}
+
+}  // namespace
+
+struct Exchange::Mailbox {
+  alignas(kCacheLine) std::atomic<uint32_t> posted;  // rounds so far; it wraps around
+  std::atomic<uint32_t> sleepers;
+  uint64_t labels[2];  // the kind and length of the message in each slot
+  alignas(kCacheLine) std::byte slots[2][kSlotBytes];
+
+  bool has_posted(uint32_t round) const { return posted != round - 1; }
+};
+
+std::size_t Exchange::region_bytes(int size) { return size * sizeof(Mailbox); }
+
+Exchange::Exchange(void* region, int rank, int size, double seconds)
+    : timeout(seconds), mailboxes_(static_cast<Mailbox*>(region)), rank_(rank), size_(size) {
+  if (rank < 0 || rank >= size) throw std::invalid_argument("the rank is not in the group");
+}
+
+const std::byte* Exchange::slot(int rank) const { return mailboxes_[rank].slots[round_ % 2]; }
+
+void Exchange::post_and_wait(uint64_t label) {
+  Mailbox& own = mailboxes_[rank_];
+  own.labels[round_ % 2] = label;
+  own.posted = round_;
+  if (own.sleepers > 0) wake_all(own.posted);
+
+  const auto start = Clock::now();
+  for (int rank = 0; rank < size_; ++rank) {
+    Mailbox& peer = mailboxes_[rank];
+    spin_until([&] { return peer.has_posted(round_); });
+    while (!peer.has_posted(round_)) {
+      if (std::chrono::duration<double>(Clock::now() - start).count() > timeout) {
+        std::ostringstream message;
+        message << "rank " << rank;
+        for (int later = rank + 1; later < size_; ++later) {
+          if (!mailboxes_[later].has_posted(round_)) message << " and rank " << later;
+        }
+        message << " did not reach a collective within " << timeout << " s";
+        throw DeadlinePassed(message.str());
+      }
+      ++peer.sleepers;
+      sleep_on(peer.posted, round_ - 1);
+      --peer.sleepers;
+    }
+    if (peer.labels[round_ % 2] != label) {
+      throw std::runtime_error("rank " + std::to_string(rank) +
+                               " is in a collective of another kind or size");
+    }
+  }
+}
+
+// Calls `read(offset, length)` for each piece of the message, once every slot holds that piece.
+// A rank with nothing to say passes null.
+template <class Read>
+void Exchange::rounds(Kind kind, const std::byte* message, std::size_t bytes, Read read) {
+  if (broken_) throw std::runtime_error("an earlier collective of this group failed");
+  broken_ = true;
+  for (std::size_t offset = 0; offset < bytes; offset += kSlotBytes) {
+    const std::size_t length = std::min(kSlotBytes, bytes - offset);
+    ++round_;
+    if (message) std::memcpy(mailboxes_[rank_].slots[round_ % 2], message + offset, length);
+    post_and_wait(bytes << 2 | static_cast<uint64_t>(kind));
+    read(offset, length);
+  }
+  broken_ = false;
+}
+
+void Exchange::sum(float* x, std::size_t count) {
+  const auto add_in_rank_order = [&](std::size_t offset, std::size_t length) {
+    float* total = x + offset / sizeof(float);
+    const auto* so_far = reinterpret_cast<const float*>(slot(0));
+    for (int rank = 1; rank < size_; ++rank) {
+      const auto* term = reinterpret_cast<const float*>(slot(rank));
+      for (std::size_t i = 0; i < length / sizeof(float); ++i) total[i] = so_far[i] + term[i];
+      so_far = total;
+    }
+  };
+  rounds(Kind::sum, reinterpret_cast<std::byte*>(x), count * sizeof(float), add_in_rank_order);
+}
+
+void Exchange::gather(const std::byte* x, std::byte* out, std::size_t bytes) {
+  rounds(Kind::gather, x, bytes, [&](std::size_t offset, std::size_t length) {
+    for (int rank = 0; rank < size_; ++rank) {
+      std::memcpy(out + rank * bytes + offset, slot(rank), length);
+    }
+  });
+}
+
+void Exchange::broadcast(std::byte* x, std::size_t bytes) {
+  rounds(Kind::broadcast, rank_ == 0 ? x : nullptr, bytes,
+         [&](std::size_t offset, std::size_t length) {
+           if (rank_ != 0) std::memcpy(x + offset, slot(0), length);
+         });
+}
+
+}  // namespace shardline

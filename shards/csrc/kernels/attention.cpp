@@ -1,0 +1,267 @@
+// Paged causal attention: store every token's key and value, then attend.
+//
+// A query's scores are all computed before its softmax, and its values are summed in the order of
+// their positions. Keys that it cannot see add an exact zero. So its result does not depend on the
+// queries that share its tile.
+#include <stdexcept>
+
+#include "functions.h"
+#include "table.h"
+#include "tile.h"
+
+namespace shardline::ISA {
+namespace {
+
+constexpr Index kBlockTokens = kPanelWidth;
+constexpr float kInfinity = __builtin_inff();
+
+// Refuses a batch that would reach outside its buffers. Returns the longest context.
+Index check(const Batch& batch, Index tokens, const Cache& cache, const Rotary& rotary) {
+  const auto require = [](bool holds, const char* fault) {
+    if (!holds) throw std::invalid_argument(fault);
+  };
+  const auto all_below = [](const int32_t* values, Index count, Index limit) {
+    uint32_t largest = 0;  // negative values become huge
+    for (Index i = 0; i < count; ++i) largest = max<uint32_t>(largest, values[i]);
+    return count == 0 || largest < limit;
+  };
+  require(batch.query_starts[0] == 0 && batch.query_starts[batch.sequences] == tokens,
+          "query_starts does not cover the tokens");
+  require(all_below(batch.cache_slots, tokens, cache.blocks * kBlockTokens),
+          "a cache slot is outside the cache");
+  require(rotary.half == 0 || all_below(batch.positions, tokens, rotary.positions),
+          "a position is outside the rotary table");
+  Index longest = 0;
+  for (Index sequence = 0; sequence < batch.sequences; ++sequence) {
+    const Index queries = batch.query_starts[sequence + 1] - batch.query_starts[sequence];
+    const Index context = batch.context_lengths[sequence];
+    const Index blocks = ceil_div(context, kBlockTokens);
+    require(0 <= queries && queries <= context, "a sequence has more queries than context");
+    require(blocks <= batch.table_width, "a context is longer than its block table");
+    require(all_below(batch.block_tables + sequence * batch.table_width, blocks, cache.blocks),
+            "a block is outside the cache");
+    longest = max(longest, context);
+  }
+  return longest;
+}
+
+void prepare_head(float* head, Index size, const Norm& norm, const Rotary& rotary, Index position) {
+  if (norm.weight) normalise(norm, head, head, size);
+  const float* cos = rotary.cos + position * rotary.half;
+  const float* sin = rotary.sin + position * rotary.half;
+  float* __restrict second = head + rotary.half;
+  for (Index i = 0; i < rotary.half; ++i) {
+    const float a = head[i], b = second[i];
+    head[i] = a * cos[i] - b * sin[i];
+    second[i] = b * cos[i] + a * sin[i];
+  }
+}
+
+// Replaces scores[0, width) with weights that are zero outside [begin, end). Returns their sum.
+// `width` is a multiple of 16, and so is the position of scores[0].
+float soften(float* scores, Index width, Index begin, Index end, const Attention& attention) {
+  float scale = attention.scale;
+  if (attention.soft_cap != 0) {
+    for (Index i = 0; i < width; i += kLanes) {
+      store(scores + i, tanh(load<Floats>(scores + i) * (scale / attention.soft_cap)));
+    }
+    scale = attention.soft_cap;
+  }
+  for (Index i = 0; i < begin; ++i) scores[i] = -kInfinity;
+  for (Index i = end; i < width; ++i) scores[i] = -kInfinity;
+
+  Floats highest = splat(-kInfinity);
+  for (Index i = 0; i < width; i += 2 * kLanes) {
+    highest = max(highest, max(load<Floats>(scores + i), load<Floats>(scores + i + kLanes)));
+  }
+  float peak = highest[0];
+  UNROLL for (int lane = 1; lane < kLanes; ++lane) peak = max(peak, highest[lane]);
+  Floats sums{};
+  for (Index i = 0; i < width; i += kLanes) {
+    const Floats weights = exp((load<Floats>(scores + i) - peak) * scale);
+    store(scores + i, weights);
+    sums += weights;
+  }
+  return sum_lanes(sums);
+}
+
+template <class Layout>
+class Layer {
+ public:
+  Layer(const Attention& attention, const Cache& cache, const Batch& batch, float* qkv, float* out)
+      : attention_(attention), cache_(cache), batch_(batch), qkv_(qkv), out_(out) {}
+
+  void run(Pool& pool, Index tokens, Index longest_context) const {
+    const Index runs = ceil_div(tokens, kBlockTokens);
+    pool.run(runs * cache_.kv_heads, 0, [&](Index task, float*) {
+      const Index first = task % runs * kBlockTokens;
+      for (Index token = first; token < min(first + kBlockTokens, tokens); ++token) {
+        store_token(token, task / runs);
+      }
+    });
+    const Index tiles = first_tile(batch_.sequences);
+    const Index row_floats = padded_size_ + longest_context + 2 * kBlockTokens;
+    pool.run(tiles * cache_.kv_heads, kTileRows * row_floats,
+             [&](Index task, float* scratch) { attend_tile(task % tiles, task / tiles, scratch); });
+  }
+
+ private:
+  // The queries of one sequence and KV head, token by token and head by head, are cut into tiles.
+  struct Queries {
+    const int32_t* blocks;
+    Index kv_head;
+    Index tokens[kTileRows], heads[kTileRows], positions[kTileRows];
+  };
+
+  std::byte* keys(Index block, Index kv_head) const {
+    return cache_.data + (block * cache_.kv_heads + kv_head) * (key_bytes_ + value_bytes_);
+  }
+
+  float* head_of(Index token, Index head) const {
+    return qkv_ + (token * (attention_.heads + 2 * cache_.kv_heads) + head) * size_;
+  }
+
+  void store_token(Index token, Index kv_head) const {
+    const Index slot = batch_.cache_slots[token], offset = slot % kBlockTokens;
+    float* key = head_of(token, attention_.heads + kv_head);
+    const float* value = key + cache_.kv_heads * size_;
+    prepare_head(key, size_, attention_.key_norm, attention_.rotary, batch_.positions[token]);
+    std::byte* to = keys(slot / kBlockTokens, kv_head);
+    for (Index i = 0; i < size_; ++i) Layout::write(to + i * Layout::kStepBytes, offset, key[i]);
+    to += key_bytes_ + offset * Layout::kStepBytes;
+    for (Index first = 0; first < size_; first += kPanelWidth, to += kValuePanelBytes) {
+      const Index count = min(kPanelWidth, size_ - first);
+      for (Index i = 0; i < count; ++i) Layout::write(to, i, value[first + i]);
+    }
+  }
+
+  // Numbers tiles without a table, at the price of one spare number for some sequences.
+  Index first_tile(Index sequence) const {
+    return batch_.query_starts[sequence] * group_ / kTileRows + sequence;
+  }
+
+  void attend_tile(Index tile, Index kv_head, float* scratch) const {
+    Index sequence = 0;
+    for (Index past = batch_.sequences; past - sequence > 1;) {
+      const Index middle = (sequence + past) / 2;
+      (first_tile(middle) <= tile ? sequence : past) = middle;
+    }
+    const Index start = batch_.query_starts[sequence], end = batch_.query_starts[sequence + 1];
+    const Index first = (tile - first_tile(sequence)) * kTileRows;
+    const Index rows = min<Index>(kTileRows, (end - start) * group_ - first);
+    if (rows <= 0) return;
+    Queries queries{batch_.block_tables + sequence * batch_.table_width, kv_head, {}, {}, {}};
+    for (Index row = 0; row < rows; ++row) {
+      queries.tokens[row] = start + (first + row) / group_;
+      queries.heads[row] = kv_head * group_ + (first + row) % group_;
+      queries.positions[row] = batch_.context_lengths[sequence] - end + queries.tokens[row];
+    }
+    with_rows(rows, [&](auto n) { attend_rows<n()>(queries, scratch); });
+  }
+
+  Index first_visible(Index position) const {
+    return attention_.window ? max<Index>(0, position + 1 - attention_.window) : 0;
+  }
+
+  template <int kRows>
+  void attend_rows(const Queries& queries, float* scratch) const {
+    // Positions from here on are counted from the start of the first visible block.
+    const Index origin = first_visible(queries.positions[0]) / kBlockTokens * kBlockTokens;
+    const Index begin = first_visible(queries.positions[0]) - origin;
+    const Index end = queries.positions[kRows - 1] + 1 - origin;
+    const Index width = ceil_div(end, kBlockTokens) * kBlockTokens;
+    const int32_t* blocks = queries.blocks + origin / kBlockTokens;
+    float* heads = scratch;  // [kRows, padded_size_]: the queries, and later the results
+    float* scores = scratch + kRows * padded_size_;  // [kRows, width]
+
+    for (int row = 0; row < kRows; ++row) {
+      float* query = heads + row * padded_size_;
+      std::memcpy(query, head_of(queries.tokens[row], queries.heads[row]), size_ * sizeof(float));
+      prepare_head(query, size_, attention_.query_norm, attention_.rotary,
+                   batch_.positions[queries.tokens[row]]);
+    }
+    score<kRows>(heads, blocks, queries.kv_head, scores, width);
+    float totals[kRows];
+    for (int row = 0; row < kRows; ++row) {
+      const Index position = queries.positions[row];
+      totals[row] = soften(scores + row * width, width, first_visible(position) - origin,
+                           position + 1 - origin, attention_);
+    }
+    for (Index first = 0; first < size_;) {
+      const bool two = panels_for(kRows) == 2 && first + kPanelWidth < size_;
+      const auto mixer = two ? &Layer::mix<kRows, panels_for(kRows)> : &Layer::mix<kRows, 1>;
+      (this->*mixer)(scores, width, begin, end, blocks, queries.kv_head, first, heads);
+      first += two ? 2 * kPanelWidth : kPanelWidth;
+    }
+    for (int row = 0; row < kRows; ++row) {
+      float* to = out_ + (queries.tokens[row] * attention_.heads + queries.heads[row]) * size_;
+      const float factor = 1.0f / totals[row];
+      for (Index i = 0; i < size_; ++i) to[i] = heads[row * padded_size_ + i] * factor;
+    }
+  }
+
+  template <int kRows>
+  __attribute__((noinline)) void score(const float* queries, const int32_t* blocks, Index kv_head,
+                                       float* scores, Index width) const {
+    constexpr int kPanels = panels_for(kRows);
+    const Index last = width / kBlockTokens - 1;
+    for (Index block = 0; block <= last; block += kPanels) {
+      // A pair at an odd end starts one block early, or takes its only block twice.
+      const Index first = max<Index>(0, min(block, last + 1 - kPanels));
+      const std::byte* panel = keys(blocks[first], kv_head);
+      const Index next = keys(blocks[min(first + 1, last)], kv_head) - panel;
+      Prefetch prefetch{keys(blocks[min(block + 2, last)], kv_head), 64};
+      Tile<kRows, kPanels> tile;
+      tile.clear();
+      tile.accumulate(Layout{}, queries, padded_size_, panel, next, size_, prefetch);
+      tile.each([&](Floats& sum, int row, int second, int lane) INLINE_LAMBDA {
+        store(scores + row * width + min(first + second, last) * kBlockTokens + lane, sum);
+      });
+    }
+  }
+
+  // Sums the values' elements from `first` on, over positions [begin, end).
+  template <int kRows, int kPanels>
+  void mix(const float* weights, Index width, Index begin, Index end, const int32_t* blocks,
+           Index kv_head, Index first, float* results) const {
+    const Index offset = key_bytes_ + first / kPanelWidth * kValuePanelBytes;
+    const Index last = (end - 1) / kBlockTokens;
+    Tile<kRows, kPanels> tile;
+    tile.clear();
+    for (Index position = begin, block = 0; position < end; ++block) {
+      const Index count = min((block + 1) * kBlockTokens, end) - position;
+      const std::byte* panel = keys(blocks[block], kv_head) + offset;
+      Prefetch prefetch{keys(blocks[min(block + 4, last)], kv_head) + offset, 64};
+      tile.accumulate(Layout{}, weights + position, width,
+                      panel + position % kBlockTokens * Layout::kStepBytes, kValuePanelBytes, count,
+                      prefetch);
+      position += count;
+    }
+    tile.store_to(results + first, padded_size_);
+  }
+
+  static constexpr Index kValuePanelBytes = kBlockTokens * Layout::kStepBytes;
+
+  const Attention attention_;
+  const Cache cache_;
+  const Batch batch_;
+  float* const qkv_;
+  float* const out_;
+  const Index size_ = cache_.head_size;
+  const Index padded_size_ = ceil_div(size_, kPanelWidth) * kPanelWidth;
+  const Index group_ = attention_.heads / cache_.kv_heads;
+  const Index key_bytes_ = size_ * Layout::kStepBytes;
+  const Index value_bytes_ = padded_size_ * Layout::kStepBytes;
+};
+
+}  // namespace
+
+void attend(Pool& pool, const Attention& attention, const Cache& cache, const Batch& batch,
+            float* qkv, float* out, Index rows) {
+  const Index longest_context = check(batch, rows, cache, attention.rotary);
+  with_float_format(cache.format, [&](auto layout) {
+    Layer<decltype(layout)>(attention, cache, batch, qkv, out).run(pool, rows, longest_context);
+  });
+}
+
+}  // namespace shardline::ISA

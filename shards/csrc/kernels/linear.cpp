@@ -1,0 +1,188 @@
+// activation(x @ weight.T + bias). A task is one pair of panels and one band of rows.
+#include "functions.h"
+#include "table.h"
+#include "tile.h"
+
+namespace shardline::ISA {
+namespace {
+
+constexpr Index kPairWidth = 2 * kPanelWidth;
+constexpr Index kBandBytes = 256 << 10;  // of x, which stays in the L2 cache while weights pass
+constexpr Index kFewestBandRows = 24, kMostBandRows = 96;
+constexpr Index kWidenedInputs = 256;  // 16 KiB of float32 strips, which stay in the L1 cache
+
+template <class Layout>
+constexpr bool kScaledInBlocks = std::is_same_v<Layout, FourBit>;
+
+// With more rows than this, it pays to widen weights once, into memory, and not in every tile.
+template <class Layout>
+constexpr Index kMostDirectRows = kScaledInBlocks<Layout>        ? 4
+                                  : std::is_same_v<Layout, Int8> ? 2 * kTileRows
+                                                                 : kMostBandRows;
+
+template <class Layout>
+constexpr Index bytes_of(Index inputs) {
+  if (kScaledInBlocks<Layout>) return inputs / kScaleBlock * FourBit::kBlockBytes;
+  return inputs * Layout::kStepBytes;
+}
+
+// Some rows of x, and some inputs of one or two panels.
+struct Operands {
+  const float* x;
+  Index x_stride;
+  float* sums;  // [rows, 32]
+  Index inputs;
+  const std::byte* weights;
+  const std::byte* stored;  // the same weights as the matrix holds them, if those are widened
+  Index panel_stride;
+};
+
+// `Stored` is the matrix's layout, and `Read` that of operands.weights.
+template <int kRows, int kPanels, class Stored, class Read>
+__attribute__((noinline)) void multiply_tile(const Read& read, const Operands& operands,
+                                             Prefetch& cursor) {
+  const Read layout = read;
+  const auto [x, x_stride, sums, inputs, weights, stored, panel_stride] = operands;
+  Prefetch prefetch = cursor;
+  Tile<kRows, kPanels> tile;
+  if constexpr (kScaledInBlocks<Stored>) {
+    for (Index input = 0; input < inputs; input += kScaleBlock) {
+      tile.clear();
+      tile.accumulate(layout, x + input, x_stride, weights + bytes_of<Read>(input), panel_stride,
+                      kScaleBlock, prefetch);
+      const std::byte* scales = stored + bytes_of<FourBit>(input) + FourBit::kCodeBytes;
+      tile.each([&](Floats& sum, int row, int panel, int lane) INLINE_LAMBDA {
+        float* total = operands.sums + row * kPairWidth + panel * kPanelWidth + lane;
+        const auto scale = load<Floats>(scales + panel * operands.panel_stride + 4 * lane);
+        store(total, multiply_add(sum, scale, load<Floats>(total)));
+      });
+    }
+  } else {
+    tile.load_from(sums, kPairWidth);
+    tile.accumulate(layout, x, x_stride, weights, panel_stride, inputs, prefetch);
+    tile.store_to(sums, kPairWidth);
+  }
+  cursor = prefetch;
+}
+
+// One panel with all rows, in tiles of nearly equal height.
+template <class Stored, class Read>
+void multiply_panel(const Read& read, Operands operands, Index rows, Prefetch& prefetch) {
+  for (Index tiles = ceil_div(rows, kTileRows); tiles > 0; --tiles) {
+    const Index height = ceil_div(rows, tiles);
+    with_rows(height, [&](auto n) { multiply_tile<n(), 1, Stored>(read, operands, prefetch); });
+    operands.x += height * operands.x_stride;
+    operands.sums += height * kPairWidth;
+    rows -= height;
+  }
+}
+
+template <class Layout>
+void widen(const Layout& stored, const std::byte* from, Index inputs, float* to) {
+  const Layout layout = stored;
+  for (Index input = 0; input < inputs; input += Layout::kStepInputs) {
+    const Index within = input % kScaleBlock;
+    const Index offset = within / Layout::kStepInputs * Layout::kStepBytes;
+    layout.read(from + bytes_of<Layout>(input - within) + offset,
+                [&](int i, Strip strip) INLINE_LAMBDA {
+                  UNROLL for (int part = 0; part < kParts; ++part) {
+                    store(to + (input + i) * kPanelWidth + part * kLanes, strip.part[part]);
+                  }
+                });
+  }
+}
+
+// Adds the products with a pair of panels to operands.sums, and meanwhile fetches the next pair.
+template <class Layout>
+void multiply_pair(const Layout& layout, const Operands& pair, Index rows, float* widened) {
+  if (pair.inputs == 0) return;
+  const bool direct = rows <= kMostDirectRows<Layout>;
+  const Index passes = ceil_div(rows, kTileRows);
+  // Tiles take a step for each 64 bytes that they read, which leaves out the scales.
+  const Index read_bytes =
+      pair.inputs * (direct ? Layout::kStepBytes / Layout::kStepInputs : Float32::kStepBytes);
+  Prefetch prefetch{pair.weights + 2 * pair.panel_stride,
+                    ceil_div(64 * pair.panel_stride, passes * read_bytes)};
+
+  if (panels_for(rows) == 2) {
+    return with_rows<2>(rows,
+                        [&](auto n) { multiply_tile<n(), 2, Layout>(layout, pair, prefetch); });
+  }
+  for (Index panel = 0; panel < 2; ++panel) {
+    Operands part = pair;
+    part.sums += panel * kPanelWidth;
+    part.stored = part.weights += panel * pair.panel_stride;
+    if (direct) {
+      multiply_panel<Layout>(layout, part, rows, prefetch);
+      continue;
+    }
+    part.weights = reinterpret_cast<const std::byte*>(widened);
+    for (Index input = 0; input < pair.inputs; input += kWidenedInputs) {
+      part.inputs = min(kWidenedInputs, pair.inputs - input);
+      widen(layout, part.stored, part.inputs, widened);
+      multiply_panel<Layout>(Float32{}, part, rows, prefetch);
+      part.x += kWidenedInputs;
+      part.stored += bytes_of<Layout>(kWidenedInputs);
+    }
+  }
+}
+
+// Turns one row of a pair's sums into outputs.
+INLINE void finish(const Matrix& matrix, Activation activation, Index pair, float* sums,
+                   float* row) {
+  Floats values[2 * kParts];
+  UNROLL for (int i = 0; i < 2 * kParts; ++i) {
+    const Index at = pair * kPairWidth + i * kLanes;
+    values[i] = load<Floats>(sums + i * kLanes);
+    if (matrix.scales) values[i] *= load<Floats>(matrix.scales + at);
+    if (matrix.bias) values[i] += load<Floats>(matrix.bias + at);
+  }
+  const Index width = matrix.gated ? kPanelWidth : kPairWidth;
+  const Index count = min(width, matrix.outputs - pair * width);
+  float* to = count == width ? row + pair * width : sums;
+  UNROLL for (int i = 0; i < kParts; ++i) {
+    const Floats first = activate(activation, values[i]), second = values[kParts + i];
+    store(to + i * kLanes, matrix.gated ? first * second : first);
+    if (!matrix.gated) store(to + kPanelWidth + i * kLanes, activate(activation, second));
+  }
+  if (count < width) std::memcpy(row + pair * width, sums, count * sizeof(float));
+}
+
+template <class Layout>
+void multiply(Pool& pool, const Layout& layout, const Matrix& matrix, Activation activation,
+              const float* x, float* out, Index rows) {
+  const Index inputs = matrix.inputs, panel_bytes = bytes_of<Layout>(inputs);
+  const Index pairs = ceil_div(matrix.outputs, matrix.gated ? kPanelWidth : kPairWidth);
+  const Index fitting = kBandBytes / max<Index>(inputs * sizeof(float), 1);
+  const Index bands = ceil_div(rows, max(kFewestBandRows, min(fitting, kMostBandRows)));
+  const Index band_rows = ceil_div(ceil_div(rows, bands), kTileRows) * kTileRows;
+  constexpr Index kWidenedFloats = kWidenedInputs * kPanelWidth;
+
+  const auto body = [&](Index task, float* scratch) {
+    const Index pair = task % pairs, first = task / pairs * band_rows;
+    const Index height = min(band_rows, rows - first);
+    const std::byte* weights = matrix.panels + 2 * pair * panel_bytes;
+    float* sums = scratch + kWidenedFloats;
+    std::memset(sums, 0, height * kPairWidth * sizeof(float));
+    multiply_pair(layout, {x + first * inputs, inputs, sums, inputs, weights, weights, panel_bytes},
+                  height, scratch);
+    for (Index row = 0; row < height; ++row) {
+      finish(matrix, activation, pair, sums + row * kPairWidth,
+             out + (first + row) * matrix.outputs);
+    }
+  };
+  pool.run(ceil_div(rows, band_rows) * pairs, kWidenedFloats + band_rows * kPairWidth, body);
+}
+
+}  // namespace
+
+void linear(Pool& pool, const Matrix& matrix, Activation activation, const float* x, float* out,
+            Index rows) {
+  if (rows == 0) return;
+  const auto with = [&](auto layout) { multiply(pool, layout, matrix, activation, x, out, rows); };
+  if (matrix.format == Format::four_bit) return with(FourBit{Codebook(matrix.codebook)});
+  if (matrix.format == Format::int8) return with(Int8{});
+  with_float_format(matrix.format, with);
+}
+
+}  // namespace shardline::ISA

@@ -1,0 +1,64 @@
+// The operations that treat each row alone: embedding and norms.
+#include "formats.h"
+#include "functions.h"
+#include "table.h"
+
+namespace shardline::ISA {
+namespace {
+
+template <class Body>
+void for_each_row(Pool& pool, Index rows, Index width, Body body) {
+  const Index rows_per_task = ceil_div(2048, width);  // less is not worth handing over
+  pool.run(ceil_div(rows, rows_per_task), 0, [&](Index task, float*) {
+    const Index end = min(rows, (task + 1) * rows_per_task);
+    for (Index row = task * rows_per_task; row < end; ++row) body(row);
+  });
+}
+
+template <class Layout>
+void read_output(Layout layout, const Matrix& matrix, Index output, float* out) {
+  const std::byte* from = matrix.panels + output / kPanelWidth * matrix.inputs * Layout::kStepBytes;
+  for (Index input = 0; input < matrix.inputs; ++input, from += Layout::kStepBytes) {
+    layout.read(from, [&](int, Strip strip) {
+      out[input] = strip.part[output % kPanelWidth / kLanes][output % kLanes];
+    });
+  }
+}
+
+}  // namespace
+
+void normalise(const Norm& norm, const float* x, float* out, Index width) {
+  const float mean = norm.centered ? sum_over(x, width, [](auto v) { return v; }) / width : 0.0f;
+  const float squares = sum_over(x, width, [&](auto v) { return (v - mean) * (v - mean); });
+  const float factor = 1.0f / __builtin_sqrtf(squares / width + norm.eps);
+  for (Index i = 0; i < width; ++i) out[i] = (x[i] - mean) * factor * norm.weight[i];
+  if (norm.bias) {
+    for (Index i = 0; i < width; ++i) out[i] += norm.bias[i];
+  }
+}
+
+void add_norm(Pool& pool, const Norm& norm, Index width, const float* x, float* residual,
+              float* out, Index rows) {
+  for_each_row(pool, rows, width, [&](Index row) {
+    const Index start = row * width;
+    if (residual) {
+      for (Index i = start; i < start + width; ++i) residual[i] += x[i];
+    }
+    normalise(norm, (residual ? residual : x) + start, out + start, width);
+  });
+}
+
+void embed(Pool& pool, const Matrix& table, Index first_id, const int32_t* ids, float* out,
+           Index rows) {
+  for_each_row(pool, rows, table.inputs, [&](Index row) {
+    const Index output = ids[row] - first_id;
+    float* to = out + row * table.inputs;
+    if (output < 0 || output >= table.outputs) {
+      std::memset(to, 0, table.inputs * sizeof(float));
+    } else {
+      with_float_format(table.format, [&](auto layout) { read_output(layout, table, output, to); });
+    }
+  });
+}
+
+}  // namespace shardline::ISA

@@ -1,0 +1,158 @@
+// Vectors, and the few operations on them that differ between instruction sets.
+// Everything else in this folder is written once, in the compiler's generic vector arithmetic.
+#pragma once
+
+#include <cstring>
+
+#include "operations.h"
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+// Sums stay in registers only if the code around them is inlined and its small loops unrolled.
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace shardline::ISA {
+
+// kTileRows is the most rows whose 16 sums each fit in registers beside the weights.
+#if defined(__AVX2__)
+constexpr int kLanes = 8, kTileRows = 6;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kTileRows = 5;
+#else
+constexpr int kLanes = 4, kTileRows = 2;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+
+template <class T>
+INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+template <class T>
+INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+// a * b + c
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE Floats load_int8(const void* from) {
+#if defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+#elif defined(__aarch64__)
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))))));
+#else
+  const auto* codes = static_cast<const int8_t*>(from);
+  return __builtin_convertvector(Ints{codes[0], codes[1], codes[2], codes[3]}, Floats);
+#endif
+}
+
+INLINE Floats load_float16(const void* from) {
+#if defined(__AVX2__)
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(__aarch64__)
+  return vcvt_f32_f16(load<float16x4_t>(from));
+#else
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  const Words half = __builtin_convertvector(load<Halves>(from), Words);
+  const Ints magnitude = (Ints)(half & 0x7fff);
+  const Ints normal = (magnitude << 13) + (magnitude >= 0x7c00 ? 224 << 23 : 112 << 23);
+  const Floats subnormal = __builtin_convertvector(magnitude, Floats) * 0x1p-24f;
+  return (Floats)((Words)(magnitude < 0x400 ? (Ints)subnormal : normal) | (half & 0x8000) << 16);
+#endif
+}
+
+// Rounds to the nearest, ties to even.
+INLINE uint16_t to_float16(float value) {
+#if defined(__AVX2__)
+  return _mm_extract_epi16(_mm_cvtps_ph(_mm_set_ss(value), _MM_FROUND_TO_NEAREST_INT), 0);
+#else
+  const uint32_t sign = load<uint32_t>(&value) >> 16 & 0x8000;
+  const float size = __builtin_fabsf(value);
+  if (!(size < 65520.0f)) return sign | (size == size ? 0x7c00 : 0x7e00);
+  if (size < 0x1p-14f) return sign | static_cast<uint32_t>(__builtin_rintf(size * 0x1p24f));
+  const uint32_t bits = load<uint32_t>(&size) - (112 << 23);
+  return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+#endif
+}
+
+// Sixteen floats, looked up exactly. A byte shuffle reads a table of 16 bytes, so there is a table
+// for each byte of a float, and the four results are interleaved.
+class Codebook {
+ public:
+  explicit Codebook(const float* values) : values_(values) {
+    for (int byte = 0; byte < 4; ++byte) {
+      for (std::size_t i = 0; i < sizeof(Bytes); ++i) {
+        planes_[byte][i] = reinterpret_cast<const uint8_t*>(values + i % 16)[byte];
+      }
+    }
+  }
+
+  // Within each 128 bits, out[j] gets the values of codes 4 * j to 4 * j + 3.
+  INLINE void look_up(Bytes codes, Floats (&out)[4]) const {
+#if defined(__AVX2__)
+    __m256i b[4];
+    UNROLL for (int i = 0; i < 4; ++i) b[i] =
+        _mm256_shuffle_epi8((__m256i)planes_[i], (__m256i)codes);
+    const __m256i low[2] = {_mm256_unpacklo_epi8(b[0], b[1]), _mm256_unpackhi_epi8(b[0], b[1])};
+    const __m256i high[2] = {_mm256_unpacklo_epi8(b[2], b[3]), _mm256_unpackhi_epi8(b[2], b[3])};
+    UNROLL for (int i = 0; i < 2; ++i) {
+      out[2 * i] = (Floats)_mm256_unpacklo_epi16(low[i], high[i]);
+      out[2 * i + 1] = (Floats)_mm256_unpackhi_epi16(low[i], high[i]);
+    }
+#elif defined(__aarch64__)
+    uint8x16_t b[4];
+    UNROLL for (int i = 0; i < 4; ++i) b[i] = vqtbl1q_u8(planes_[i], codes);
+    const uint8x16x2_t low = vzipq_u8(b[0], b[1]), high = vzipq_u8(b[2], b[3]);
+    UNROLL for (int i = 0; i < 2; ++i) {
+      out[2 * i] = (Floats)vzip1q_u16((uint16x8_t)low.val[i], (uint16x8_t)high.val[i]);
+      out[2 * i + 1] = (Floats)vzip2q_u16((uint16x8_t)low.val[i], (uint16x8_t)high.val[i]);
+    }
+#else
+    UNROLL for (int j = 0; j < 4; ++j) {
+      out[j] = Floats{values_[codes[4 * j]], values_[codes[4 * j + 1]], values_[codes[4 * j + 2]],
+                      values_[codes[4 * j + 3]]};
+    }
+#endif
+  }
+
+ private:
+  Bytes planes_[4];
+  const float* values_;  // read where there is no byte shuffle
+};
+
+}  // namespace shardline::ISA

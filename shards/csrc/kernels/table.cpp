@@ -1,0 +1,7 @@
+#include "table.h"
+
+namespace shardline::ISA {
+
+const InstructionSet kernels = {embed, add_norm, linear, attend};
+
+}  // namespace shardline::ISA

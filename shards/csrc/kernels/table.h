@@ -1,0 +1,18 @@
+// What the files of this folder define.
+#pragma once
+
+#include "operations.h"
+
+namespace shardline::ISA {
+
+void embed(Pool&, const Matrix& table, Index first_id, const int32_t* ids, float* out, Index rows);
+void add_norm(Pool&, const Norm&, Index width, const float* x, float* residual, float* out,
+              Index rows);
+void linear(Pool&, const Matrix&, Activation, const float* x, float* out, Index rows);
+void attend(Pool&, const Attention&, const Cache&, const Batch&, float* qkv, float* out,
+            Index rows);
+
+// One row. `out` may be `x`.
+void normalise(const Norm&, const float* x, float* out, Index width);
+
+}  // namespace shardline::ISA

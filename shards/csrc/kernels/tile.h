@@ -1,0 +1,99 @@
+// The inner loop of every product, attention's two included.
+//
+// Each output has one sum, in one lane, that takes its inputs in order. The shape of a tile only
+// decides which sums are in registers together, so it never changes a result.
+#pragma once
+
+#include <type_traits>
+
+#include "formats.h"
+
+namespace shardline::ISA {
+
+// A cursor that runs through memory that will be needed later, one step for each step of a tile.
+struct Prefetch {
+  const std::byte* next;
+  Index stride;
+
+  INLINE void step() {
+    __builtin_prefetch(next, 0, 2);
+    next += stride;
+  }
+};
+
+// The sums of kRows rows with kPanels panels.
+template <int kRows, int kPanels>
+struct Tile {
+  Strip sums[kRows][kPanels];
+
+  template <class Visit>
+  INLINE void each(Visit visit) {
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+        UNROLL for (int i = 0; i < kParts; ++i) {
+          visit(sums[row][panel].part[i], row, panel, i * kLanes);
+        }
+      }
+    }
+  }
+
+  INLINE void clear() {
+    each([](Floats& sum, int, int, int) INLINE_LAMBDA { sum = Floats{}; });
+  }
+
+  INLINE void load_from(const float* from, Index stride) {
+    each([&](Floats& sum, int row, int panel, int lane) INLINE_LAMBDA {
+      sum = load<Floats>(from + row * stride + panel * kPanelWidth + lane);
+    });
+  }
+
+  INLINE void store_to(float* to, Index stride) {
+    each([&](Floats& sum, int row, int panel, int lane)
+             INLINE_LAMBDA { store(to + row * stride + panel * kPanelWidth + lane, sum); });
+  }
+
+  // Adds x[row, input] * weight[input] for `inputs` inputs. Panels lie `panel_stride` bytes apart.
+  template <class Layout>
+  INLINE void accumulate(const Layout& layout, const float* x, Index x_stride,
+                         const std::byte* weights, Index panel_stride, Index inputs,
+                         Prefetch& prefetch) {
+    const auto step = [&]() INLINE_LAMBDA {
+      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+        layout.read(weights + panel * panel_stride, [&](int input, Strip strip) INLINE_LAMBDA {
+          UNROLL for (int row = 0; row < kRows; ++row) {
+            const Floats factor = splat(x[row * x_stride + input]);
+            UNROLL for (int i = 0; i < kParts; ++i) {
+              Floats& sum = sums[row][panel].part[i];
+              sum = multiply_add(factor, strip.part[i], sum);
+            }
+          }
+        });
+      }
+      x += Layout::kStepInputs;
+      weights += Layout::kStepBytes;
+    };
+    // One prefetch for each 64 bytes of weights.
+    constexpr Index kSteps = ceil_div(64, kPanels * Layout::kStepBytes);
+    constexpr Index kLines = ceil_div(kPanels * Layout::kStepBytes, 64);
+    Index steps = inputs / Layout::kStepInputs;
+    for (; steps >= kSteps; steps -= kSteps) {
+      UNROLL for (int i = 0; i < kLines; ++i) prefetch.step();
+      UNROLL for (int i = 0; i < kSteps; ++i) step();
+    }
+    for (; steps > 0; --steps) step();
+  }
+};
+
+// Calls `use` with `rows`, which is at most kMost, as a compile-time constant.
+template <int kMost = kTileRows, class Use>
+INLINE void with_rows(Index rows, Use use) {
+  if constexpr (kMost > 1) {
+    if (rows < kMost) return with_rows<kMost - 1>(rows, use);
+  }
+  use(std::integral_constant<int, kMost>{});
+}
+
+// So few rows have too few sums to hide the latency of an addition, and take two panels at once.
+constexpr int panels_for(int rows) { return 2 * rows < kTileRows ? 2 : 1; }
+
+}  // namespace shardline::ISA

@@ -1,0 +1,188 @@
+// The Python face of the kernels; shardline_shards/_kernels.pyi describes it.
+// Memory is passed by address, and its owner keeps it alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <memory>
+
+#include "exchange.h"
+#include "operations.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace shardline {
+namespace {
+
+// An integer from Python that converts to whichever pointer is wanted.
+struct Pointer {
+  uintptr_t address;
+  template <class T>
+  operator T*() const {
+    return reinterpret_cast<T*>(address);
+  }
+};
+Pointer at(uintptr_t address) { return {address}; }
+
+// A kernel bound to its buffers. It can be run many times, on any number of rows that they hold.
+struct Operation {
+  std::function<void(Index rows, const Batch* batch)> run;
+};
+
+using Named = std::pair<std::string, const InstructionSet*>;
+
+// Those that this processor can run, the fastest first.
+std::vector<Named> instruction_sets() {
+  std::vector<Named> sets;
+#ifdef HAVE_AVX2
+  // Every processor with these two has F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    sets.emplace_back("avx2", &avx2::kernels);
+  }
+#endif
+  sets.emplace_back("portable", &portable::kernels);
+  return sets;
+}
+
+class Kernels {
+ public:
+  Kernels(const std::string& instruction_set, int threads)
+      : pool_(std::make_shared<Pool>(threads)) {
+    for (const auto& [name, set] : instruction_sets()) {
+      if (name == instruction_set) set_ = set;
+    }
+    if (!set_) throw std::invalid_argument("this processor cannot run " + instruction_set);
+  }
+
+  Operation embed(const Matrix& table, Index first_id, uintptr_t ids, uintptr_t out) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->embed(*pool_, table, first_id, at(ids), at(out), rows);
+    }};
+  }
+
+  Operation add_norm(const Norm& norm, Index width, uintptr_t x, uintptr_t residual,
+                     uintptr_t out) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->add_norm(*pool_, norm, width, at(x), at(residual), at(out), rows);
+    }};
+  }
+
+  Operation linear(const Matrix& matrix, Activation activation, uintptr_t x, uintptr_t out) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->linear(*pool_, matrix, activation, at(x), at(out), rows);
+    }};
+  }
+
+  Operation attend(const Attention& attention, const Cache& cache, uintptr_t qkv,
+                   uintptr_t out) const {
+    return {[=, *this](Index rows, const Batch* batch) {
+      if (!batch) throw std::invalid_argument("attention needs a batch");
+      set_->attend(*pool_, attention, cache, *batch, at(qkv), at(out), rows);
+    }};
+  }
+
+ private:
+  const InstructionSet* set_ = nullptr;
+  std::shared_ptr<Pool> pool_;
+};
+
+void bind_arguments(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::float32)
+      .value("bfloat16", Format::bfloat16)
+      .value("float16", Format::float16)
+      .value("int8", Format::int8)
+      .value("four_bit", Format::four_bit);
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh);
+
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__", [](Matrix* self, Format format, Index outputs, Index inputs, bool gated,
+                          uintptr_t panels, uintptr_t bias, uintptr_t scales, uintptr_t codebook) {
+        *self = {format, outputs, inputs, gated, at(panels), at(bias), at(scales), at(codebook)};
+      });
+  nb::class_<Norm>(m, "Norm").def(
+      "__init__", [](Norm* self, uintptr_t weight, uintptr_t bias, float eps, bool centered) {
+        *self = {at(weight), at(bias), eps, centered};
+      });
+  nb::class_<Cache>(m, "Cache")
+      .def("__init__", [](Cache* self, Format format, Index blocks, Index kv_heads, Index head_size,
+                          uintptr_t data) {
+        *self = {format, blocks, kv_heads, head_size, at(data)};
+      });
+  nb::class_<Rotary>(m, "Rotary")
+      .def("__init__", [](Rotary* self, uintptr_t cos, uintptr_t sin, Index positions, Index half) {
+        *self = {at(cos), at(sin), positions, half};
+      });
+  nb::class_<Attention>(m, "Attention")
+      .def(nb::init<Index, float, Index, float, Rotary, Norm, Norm>());
+  nb::class_<Batch>(m, "Batch")
+      .def("__init__", [](Batch* self, Index sequences, Index table_width, uintptr_t positions,
+                          uintptr_t slots, uintptr_t starts, uintptr_t lengths, uintptr_t tables) {
+        *self = {sequences,  table_width, at(positions), at(slots),
+                 at(starts), at(lengths), at(tables)};
+      });
+}
+
+void bind_kernels(nb::module_& m) {
+  m.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const auto& set : instruction_sets()) names.push_back(set.first);
+    return names;
+  });
+  nb::class_<Operation>(m, "Operation")
+      .def(
+          "run",
+          [](const Operation& self, Index rows, const Batch* batch) { self.run(rows, batch); },
+          "rows"_a, "batch"_a = nb::none(), nb::call_guard<nb::gil_scoped_release>());
+  m.def("chain", [](const std::vector<Operation>& operations) {
+    return Operation{[operations](Index rows, const Batch* batch) {
+      for (const Operation& operation : operations) operation.run(rows, batch);
+    }};
+  });
+  nb::class_<Kernels>(m, "Kernels")
+      .def(nb::init<const std::string&, int>())
+      .def("embed", &Kernels::embed)
+      .def("add_norm", &Kernels::add_norm)
+      .def("linear", &Kernels::linear)
+      .def("attend", &Kernels::attend);
+}
+
+void bind_exchange(nb::module_& m) {
+  nb::exception<DeadlinePassed>(m, "DeadlinePassed", PyExc_TimeoutError);
+  nb::class_<Exchange>(m, "Exchange")
+      .def_static("region_bytes", &Exchange::region_bytes)
+      .def("__init__", [](Exchange* self, uintptr_t region, int rank, int size,
+                          double timeout) { new (self) Exchange(at(region), rank, size, timeout); })
+      .def_rw("timeout", &Exchange::timeout)
+      .def("sum",
+           [](Exchange* self, uintptr_t x, Index width) {
+             return Operation{[=](Index rows, const Batch*) { self->sum(at(x), rows * width); }};
+           })
+      .def(
+          "gather",
+          [](Exchange& self, uintptr_t x, uintptr_t out, std::size_t bytes) {
+            self.gather(at(x), at(out), bytes);
+          },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def(
+          "broadcast",
+          [](Exchange& self, uintptr_t x, std::size_t bytes) { self.broadcast(at(x), bytes); },
+          nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace
+}  // namespace shardline
+
+NB_MODULE(_kernels, m) {
+  nb::set_leak_warnings(false);  // a model lives until its process ends
+  shardline::bind_arguments(m);
+  shardline::bind_kernels(m);
+  shardline::bind_exchange(m);
+}

@@ -1,0 +1,113 @@
+"""The compiled CPU kernels; csrc/operations.h describes their arguments.
+
+Memory is passed by address, 0 for none. Its owner must keep it alive.
+"""
+
+import enum
+from collections.abc import Sequence
+from typing import TypeAlias
+
+_Address: TypeAlias = int
+
+class Format(enum.Enum):
+    float32 = 0
+    bfloat16 = 1
+    float16 = 2
+    int8 = 3
+    four_bit = 4
+
+class Activation(enum.Enum):
+    none = 0
+    silu = 1
+    gelu = 2
+    gelu_tanh = 3
+
+class Matrix:
+    def __init__(
+        self,
+        format: Format,
+        outputs: int,
+        inputs: int,
+        gated: bool,
+        panels: _Address,
+        bias: _Address,
+        scales: _Address,
+        codebook: _Address,
+        /,
+    ) -> None: ...
+
+class Norm:
+    def __init__(self, weight: _Address, bias: _Address, eps: float, centered: bool, /) -> None: ...
+
+class Cache:
+    def __init__(
+        self, format: Format, blocks: int, kv_heads: int, head_size: int, data: _Address, /
+    ) -> None: ...
+
+class Rotary:
+    def __init__(self, cos: _Address, sin: _Address, positions: int, half: int, /) -> None: ...
+
+class Attention:
+    def __init__(
+        self,
+        heads: int,
+        scale: float,
+        window: int,
+        soft_cap: float,
+        rotary: Rotary,
+        query_norm: Norm,
+        key_norm: Norm,
+        /,
+    ) -> None: ...
+
+class Batch:
+    def __init__(
+        self,
+        sequences: int,
+        table_width: int,
+        positions: _Address,
+        cache_slots: _Address,
+        query_starts: _Address,
+        context_lengths: _Address,
+        block_tables: _Address,
+        /,
+    ) -> None: ...
+
+class Operation:
+    """A kernel bound to its buffers. It runs without the GIL, on as many rows as they hold."""
+
+    def run(self, rows: int, batch: Batch | None = None) -> None: ...
+
+def chain(operations: Sequence[Operation], /) -> Operation:
+    """One operation that runs these in order."""
+
+def instruction_sets() -> list[str]:
+    """The builds that this processor can run, the fastest first."""
+
+class Kernels:
+    """One build of the kernels, with a pool of threads."""
+
+    def __init__(self, instruction_set: str, threads: int, /) -> None: ...
+    def embed(self, table: Matrix, first_id: int, ids: _Address, out: _Address, /) -> Operation: ...
+    def add_norm(
+        self, norm: Norm, width: int, x: _Address, residual: _Address, out: _Address, /
+    ) -> Operation: ...
+    def linear(
+        self, matrix: Matrix, activation: Activation, x: _Address, out: _Address, /
+    ) -> Operation: ...
+    def attend(
+        self, attention: Attention, cache: Cache, qkv: _Address, out: _Address, /
+    ) -> Operation: ...
+
+class DeadlinePassed(TimeoutError): ...
+
+class Exchange:
+    """Collectives among the ranks that have mapped one zero-filled region."""
+
+    timeout: float
+    @staticmethod
+    def region_bytes(size: int, /) -> int: ...
+    def __init__(self, region: _Address, rank: int, size: int, timeout: float, /) -> None: ...
+    def sum(self, x: _Address, width: int, /) -> Operation: ...
+    def gather(self, x: _Address, out: _Address, bytes: int, /) -> None: ...
+    def broadcast(self, x: _Address, bytes: int, /) -> None: ...

@@ -1,0 +1,150 @@
+"""The backend's operations, each one call of a compiled kernel.
+
+The kernels take addresses, so shapes and types are checked here.
+"""
+
+import torch
+from torch import Tensor
+
+from shardline_shards import _kernels
+from shardline_shards.backends.base import (
+    Activation,
+    Attention,
+    Backend,
+    Forward,
+    Norm,
+    Rotary,
+    Weight,
+)
+from shardline_shards.backends.cpu.cores import threads_for
+from shardline_shards.backends.cpu.memory import Arena
+from shardline_shards.backends.cpu.packing import (
+    PANEL,
+    PackedMatrix,
+    PagedCache,
+    address,
+    new_cache,
+    pack,
+)
+from shardline_shards.backends.cpu.replay import new_rows, replaying, submit
+from shardline_shards.batch import Batch
+
+
+class CpuBackend(Backend[PackedMatrix, PagedCache]):
+    name = "cpu"
+    device = torch.device("cpu")
+    activation_dtype = torch.float32
+    block_size = PANEL
+    bit_exact = True
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        rank: int = 0,
+        world_size: int = 1,
+        threads: int | None = None,
+        instruction_set: str | None = None,
+    ) -> None:
+        self.dtype = dtype
+        self.threads = threads or threads_for(rank, world_size)
+        self.instruction_set = instruction_set or _kernels.instruction_sets()[0]
+        self._kernels = _kernels.Kernels(self.instruction_set, self.threads)
+        self._arena = Arena()
+
+    def matrix(
+        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False
+    ) -> PackedMatrix:
+        return pack(weight, bias, gated, self.dtype, self._arena)
+
+    def matrix_bytes(self, matrix: PackedMatrix) -> int:
+        return sum(part.nbytes for part in matrix.held)
+
+    def cache(self, blocks: int, kv_heads: int, head_size: int) -> PagedCache:
+        # Loading is over. From now on torch has only small jobs, and its threads, which spin
+        # after each one, would take cores from the kernels.
+        torch.set_num_threads(1)
+        return new_cache(blocks, kv_heads, head_size, self.dtype)
+
+    def embed(self, ids: Tensor, table: PackedMatrix, first_id: int = 0) -> Tensor:
+        if not table.is_table:
+            raise ValueError("rows cannot be looked up in a quantised or gated matrix")
+        if ids.dtype != torch.int32 or not ids.is_contiguous():
+            ids = ids.int().contiguous()
+        out = new_rows(ids, table.inputs)
+        operation = self._kernels.embed(table.handle, first_id, ids.data_ptr(), out.data_ptr())
+        submit(operation, ids, table)
+        return out
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        rows, width = x.shape
+        out = new_rows(x, width)
+        operation = self._kernels.add_norm(
+            _norm(norm, width),
+            width,
+            _floats(x, rows, width),
+            0 if residual is None else _floats(residual, rows, width),
+            out.data_ptr(),
+        )
+        submit(operation, x, norm)
+        return out, x if residual is None else residual
+
+    def linear(
+        self, x: Tensor, matrix: PackedMatrix, activation: Activation | None = None
+    ) -> Tensor:
+        out = new_rows(x, matrix.outputs)
+        operation = self._kernels.linear(
+            matrix.handle,
+            _kernels.Activation[activation or "none"],
+            _floats(x, x.shape[0], matrix.inputs),
+            out.data_ptr(),
+        )
+        submit(operation, x, matrix)
+        return out
+
+    def attend(self, qkv: Tensor, cache: PagedCache, batch: Batch, attention: Attention) -> Tensor:
+        heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_size
+        if (kv_heads, size) != (cache.kv_heads, cache.head_size) or heads % max(kv_heads, 1):
+            raise ValueError(f"{heads} heads over {kv_heads} of size {size} do not fit this cache")
+        settings = _kernels.Attention(
+            heads,
+            attention.scale,
+            attention.window or 0,
+            attention.soft_cap or 0.0,
+            _rotary(attention.rotary, size),
+            _norm(attention.query_norm, size),
+            _norm(attention.key_norm, size),
+        )
+        source = _floats(qkv, batch.positions.shape[0], (heads + 2 * kv_heads) * size)
+        out = new_rows(qkv, heads * size)
+        operation = self._kernels.attend(settings, cache.handle, source, out.data_ptr())
+        submit(operation, qkv, (cache, attention), batch)
+        return out
+
+    def accelerate(self, forward: Forward, spare_block: int, max_context_length: int) -> Forward:
+        return replaying(forward)
+
+
+def _floats(tensor: Tensor, *shape: int) -> int:
+    """The address of a tensor that a kernel can read as `shape`."""
+    if tensor.shape != shape or tensor.dtype != torch.float32 or not tensor.is_contiguous():
+        raise ValueError(
+            f"expected contiguous float32 {list(shape)}, got {tensor.dtype} {list(tensor.shape)}"
+        )
+    return address(tensor)
+
+
+def _norm(norm: Norm | None, width: int) -> _kernels.Norm:
+    if norm is None:
+        return _kernels.Norm(0, 0, 0.0, False)
+    bias = 0 if norm.bias is None else _floats(norm.bias, width)
+    return _kernels.Norm(_floats(norm.weight, width), bias, norm.eps, norm.centered)
+
+
+def _rotary(rotary: Rotary | None, head_size: int) -> _kernels.Rotary:
+    if rotary is None:
+        return _kernels.Rotary(0, 0, 0, 0)
+    positions, half = rotary.cos.shape
+    if 2 * half > head_size:
+        raise ValueError(f"cannot rotate {2 * half} values of a head of {head_size}")
+    cos, sin = _floats(rotary.cos, positions, half), _floats(rotary.sin, positions, half)
+    return _kernels.Rotary(cos, sin, positions, half)

@@ -1,0 +1,123 @@
+"""Weights and caches in the layouts that the kernels read (csrc/kernels/formats.h)."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardline_shards import _kernels
+from shardline_shards.backends.base import QUANTIZATION_BLOCK, EightBit, FourBit, Weight
+from shardline_shards.backends.cpu.memory import Arena, untouched
+
+PANEL = 16  # outputs in a panel, and tokens in a cache block
+_WEIGHTS_AT_ONCE = 1 << 18  # packing needs little memory beside its result, and stays in cache
+
+_FLOAT_FORMATS = {
+    torch.float32: _kernels.Format.float32,
+    torch.bfloat16: _kernels.Format.bfloat16,
+    torch.float16: _kernels.Format.float16,
+}
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    handle: _kernels.Matrix
+    outputs: int  # after gating
+    inputs: int
+    is_table: bool  # its rows can be looked up
+    held: tuple[Tensor, ...]  # what the handle points into
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    handle: _kernels.Cache
+    kv_heads: int
+    head_size: int
+    held: Tensor
+
+
+def new_cache(blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> PagedCache:
+    strips = head_size + head_size + -head_size % PANEL  # of keys, and of padded values
+    data = untouched(blocks * kv_heads * strips * PANEL * dtype.itemsize)
+    handle = _kernels.Cache(_FLOAT_FORMATS[dtype], blocks, kv_heads, head_size, data.data_ptr())
+    return PagedCache(handle, kv_heads, head_size, data)
+
+
+def pack(
+    weight: Weight, bias: Tensor | None, gated: bool, dtype: torch.dtype, arena: Arena
+) -> PackedMatrix:
+    rows, inputs = (weight if isinstance(weight, Tensor) else weight.codes).shape
+    if gated and rows % 2:
+        raise ValueError(f"a gated matrix needs an even number of rows, not {rows}")
+    if bias is not None and bias.shape != (rows,):
+        raise ValueError(f"a matrix of {rows} rows cannot have a bias of shape {tuple(bias.shape)}")
+    order = _row_order(rows, gated)
+    scales = codebook = None
+    if isinstance(weight, FourBit):
+        form, inputs = _kernels.Format.four_bit, 2 * inputs
+        if inputs != weight.scales.shape[1] * QUANTIZATION_BLOCK:
+            raise ValueError(f"4-bit rows of {inputs} weights are not whole blocks with one scale")
+        panels = _fill(arena, order, inputs, lambda part: _four_bit_panels(weight, part))
+        codebook = weight.codebook.to(torch.float32, copy=True)
+    elif isinstance(weight, EightBit):
+        form = _kernels.Format.int8
+        panels = _fill(arena, order, inputs, lambda part: _panels(weight.codes[part]))
+        scales = weight.scales.float()[order] / 127
+    else:
+        form = _FLOAT_FORMATS[dtype]
+        panels = _fill(arena, order, inputs, lambda part: _float_panels(weight, part, dtype))
+
+    parts = (panels, None if bias is None else bias.float()[order], scales, codebook)
+    outputs = rows // 2 if gated else rows
+    handle = _kernels.Matrix(form, outputs, inputs, gated, *map(address, parts))
+    held = tuple(part for part in parts if part is not None)
+    return PackedMatrix(handle, outputs, inputs, isinstance(weight, Tensor) and not gated, held)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _row_order(rows: int, gated: bool) -> Tensor:
+    """The source row of each packed output. Padding repeats row 0; its results are dropped."""
+    halves = torch.arange(rows).view(2 if gated else 1, rows // 2 if gated else rows)
+    halves = functional.pad(halves, (0, -halves.shape[1] % (PANEL if gated else 2 * PANEL)))
+    return halves.unflatten(1, (halves.shape[1] // PANEL, PANEL)).transpose(0, 1).flatten()
+
+
+def _fill(arena: Arena, order: Tensor, inputs: int, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
+    """Copy `lay_out(rows)`, which has one entry for each panel, into the arena a slab at a time."""
+    if inputs == 0 or len(order) == 0:
+        return arena.take(0)
+    panels, at_once = len(order) // PANEL, max(1, _WEIGHTS_AT_ONCE // (inputs * PANEL))
+    first = lay_out(order[:PANEL])
+    packed = arena.take(panels * first.nbytes).view(first.dtype).view(panels, *first.shape[1:])
+    for rows, slab in zip(order.split(at_once * PANEL), packed.split(at_once), strict=True):
+        slab.copy_(lay_out(rows))
+    return packed
+
+
+def _panels(rows: Tensor) -> Tensor:
+    """[panels * 16, inputs] as [panels, inputs, 16]."""
+    return rows.unflatten(0, (-1, PANEL)).transpose(1, 2)
+
+
+def _float_panels(weight: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.bfloat16:  # outputs i and i + 8 are neighbours
+        rows = rows.view(-1, 2, PANEL // 2).transpose(1, 2).flatten()
+    return _panels(weight.detach().index_select(0, rows).to(dtype))
+
+
+def _four_bit_panels(weight: FourBit, rows: Tensor) -> Tensor:
+    """uint8 [panels, blocks, 512 bytes of codes + 16 float32 scales]."""
+    panels, blocks = len(rows) // PANEL, weight.scales.shape[1]
+    # A step is four inputs, held in two source bytes; output 8 * c + 4 * a + d is at [c, a, d].
+    source = weight.codes.index_select(0, rows).view(panels, 2, 2, 4, -1, 2)
+    early, late = source.unbind(-1)
+    even, odd = (early >> 4) | (late & 0xF0), (early & 0x0F) | (late << 4)
+    codes = torch.stack([even, odd])  # [b, panel, c, a, d, step]
+    codes = codes.permute(1, 5, 3, 0, 2, 4).reshape(panels, blocks, -1)
+    scales = _panels(weight.scales[rows].float()).contiguous().view(torch.uint8)
+    return torch.cat([codes, scales], dim=-1)

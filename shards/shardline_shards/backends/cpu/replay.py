@@ -1,0 +1,132 @@
+"""Record a forward pass once, as a chain of kernel calls, and replay it without Python.
+
+The recording runs nothing. Its activations are `Traced` tensors with room for MOST_ROWS rows, and
+an operation on one goes onto its tape. A replay runs the same kernels on the first rows of the
+same buffers, so it gives the same bits as a plain call.
+"""
+
+import logging
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardline_shards import _kernels
+from shardline_shards.backends.base import Forward
+from shardline_shards.batch import Batch
+
+logger = logging.getLogger(__name__)
+
+MOST_ROWS = 1024  # beyond this, Python's share of a step is too small to matter
+
+
+class _NotReplayableError(Exception):
+    pass
+
+
+class _Tape:
+    def __init__(self) -> None:
+        self.operations: list[_kernels.Operation] = []
+        self.held: list[object] = []  # whatever the operations point into
+        self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
+
+    def trace(self, buffer: Tensor) -> "Traced":
+        self.held.append(buffer)
+        traced = buffer.as_subclass(Traced)
+        traced.tape, traced.buffer = self, buffer
+        return traced
+
+    def rows(self, width: int) -> "Traced":
+        """A buffer is used again once the model lets go of it, so a few serve all layers."""
+        free = self._free[width]
+        buffer = free.pop() if free else torch.empty(MOST_ROWS, width, dtype=torch.float32)
+        traced = self.trace(buffer)
+        weakref.finalize(traced, free.append, buffer)
+        return traced
+
+
+class Traced(Tensor):
+    """An activation during recording. Torch may describe it, but not compute with it."""
+
+    tape: _Tape
+    buffer: Tensor
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func.__name__ in {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "size"}:
+            with torch._C.DisableTorchFunctionSubclass():
+                answer = func(*args, **(kwargs or {}))
+            if not isinstance(answer, Tensor):
+                return answer
+        raise _NotReplayableError(f"torch's {func.__name__}")
+
+
+def new_rows(like: Tensor, width: int) -> Tensor:
+    """An uninitialised result with as many rows as `like`."""
+    if isinstance(like, Traced):
+        return like.tape.rows(width)
+    return torch.empty(like.shape[0], width, dtype=torch.float32)
+
+
+def submit(
+    operation: _kernels.Operation, x: Tensor, uses: object, batch: Batch | None = None
+) -> None:
+    """Run an operation on the rows of `x`, or record it. It points into `uses` as well."""
+    if isinstance(x, Traced):
+        x.tape.operations.append(operation)
+        x.tape.held.append(uses)
+    else:
+        operation.run(x.shape[0], None if batch is None else _describe(batch))
+
+
+def replaying(forward: Forward) -> Forward:
+    """`forward`, replayed; or as it is, if it does anything that cannot be recorded."""
+    try:
+        return _Replay(forward)
+    except _NotReplayableError as error:
+        logger.debug("Steps are not replayed: the forward pass uses %s", error)
+        return forward
+
+
+class _Replay:
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+        self._tape = tape = _Tape()
+        self._token_ids, self._positions = torch.zeros(2, MOST_ROWS, dtype=torch.int32)
+        token_ids, positions = tape.trace(self._token_ids), tape.trace(self._positions)
+        unread = tape.trace(torch.empty(0))  # attention is given the batch of each replay
+        hidden = forward(Batch(token_ids, positions, unread, unread, unread, unread, 1, 1))
+        if not isinstance(hidden, Traced):
+            raise _NotReplayableError("a result of its own")
+        self._hidden = hidden.buffer
+        self._chain = _kernels.chain(tape.operations)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        rows = batch.token_ids.shape[0]
+        if rows > MOST_ROWS:
+            return self._forward(batch)
+        self._token_ids[:rows] = batch.token_ids
+        self._positions[:rows] = batch.positions
+        self._chain.run(rows, _describe(batch))
+        return self._hidden[:rows]
+
+
+def _describe(batch: Batch) -> _kernels.Batch:
+    arrays = (
+        batch.positions,
+        batch.cache_slots,
+        batch.query_starts,
+        batch.context_lengths,
+        batch.block_tables,
+    )
+    if not all(array.dtype == torch.int32 and array.is_contiguous() for array in arrays):
+        raise ValueError("the tensors of a batch must be int32 and contiguous")
+    tokens, (sequences, table_width) = batch.token_ids.shape[0], batch.block_tables.shape
+    if [array.shape[0] for array in arrays[:4]] != [tokens, tokens, sequences + 1, sequences]:
+        raise ValueError("the lengths of a batch's tensors do not agree")
+    return _kernels.Batch(sequences, table_width, *map(Tensor.data_ptr, arrays))

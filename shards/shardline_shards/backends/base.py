@@ -85,7 +85,6 @@ class Backend(ABC, Generic[Matrix, Cache]):
     activation_dtype: torch.dtype
     block_size: int = 16
     bit_exact: bool = False  # a row's result does not depend on the other rows
-    steps_in_flight: int = 1
 
     @abstractmethod
     def matrix(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:

@@ -12,6 +12,7 @@ class Collectives(ABC):
     rank: int
     size: int
     bit_exact: bool  # an element's sum does not depend on where it lies in the tensor
+    capturable: bool = False  # its calls can be recorded in a CUDA graph
 
     @abstractmethod
     def sum(self, x: Tensor) -> Tensor:
@@ -33,6 +34,7 @@ class Alone(Collectives):
     rank = 0
     size = 1
     bit_exact = True
+    capturable = True
 
     def sum(self, x: Tensor) -> Tensor:
         return x

@@ -1,0 +1,74 @@
+"""Collectives over torch.distributed. gloo and NCCL differ only in how the group is made."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardline_shards.collectives.base import Collectives
+
+
+class Distributed(Collectives):
+    def __init__(self, name: str, group: dist.ProcessGroup) -> None:
+        self.name = name
+        self.rank = group.rank()
+        self.size = group.size()
+        # A ring adds each part of a tensor in its own order, which two terms do not notice.
+        self.bit_exact = self.size <= 2
+        self.capturable = name == "nccl"
+        self._group = group
+
+    @classmethod
+    def gloo(
+        cls, store: dist.Store, rank: int, size: int, timeout: float, *, local: bool = True
+    ) -> "Distributed":
+        gloo = dist.ProcessGroupGloo
+        options = gloo._Options()  # type: ignore[attr-defined]
+        options._timeout = timedelta(seconds=timeout)
+        # The default device listens on whatever the host's name resolves to.
+        options._devices = [
+            gloo.create_device(hostname="127.0.0.1") if local else gloo.create_default_device()
+        ]
+        backend = gloo(store, rank, size, options)
+        group = dist.ProcessGroup(store, rank, size)
+        kind = dist.ProcessGroup.BackendType.GLOO
+        group._set_default_backend(kind)
+        for device in ("cpu", "cuda"):
+            group._register_backend(torch.device(device), kind, backend)
+        return cls("gloo", group)
+
+    @classmethod
+    def nccl(
+        cls, store: dist.Store, rank: int, size: int, timeout: float, device: torch.device
+    ) -> "Distributed":
+        """This becomes the process's default group."""
+        # When a collective fails or passes its deadline, abort it and end the process.
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        dist.init_process_group(
+            "nccl",
+            store=store,
+            rank=rank,
+            world_size=size,
+            timeout=timedelta(seconds=timeout),
+            device_id=device,  # connects now, rather than inside the first step or a graph
+        )
+        assert dist.group.WORLD is not None
+        return cls("nccl", dist.group.WORLD)
+
+    def set_deadline(self, seconds: float) -> None:
+        self._group.set_timeout(timedelta(seconds=seconds))
+
+    def sum(self, x: Tensor) -> Tensor:
+        dist.all_reduce(x, group=self._group)
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        gathered = x.new_empty((self.size, *x.shape))
+        dist.all_gather(list(gathered.unbind()), x.contiguous(), group=self._group)
+        return gathered
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        dist.broadcast(x, group=self._group, group_src=0)
+        return x

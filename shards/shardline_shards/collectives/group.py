@@ -1,0 +1,72 @@
+"""How the ranks find each other, and which collectives they use."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from shardline_shards.collectives.base import Alone, Collectives
+from shardline_shards.collectives.distributed import Distributed
+from shardline_shards.config import ShardConfig
+from shardline_shards.errors import SetupError
+
+# Ranks load and compile at their own pace. One that dies meanwhile is the launcher's to notice.
+START_UP_SECONDS = 3600.0
+
+
+@dataclass(frozen=True)
+class Group:
+    collectives: Collectives
+    store: dist.Store | None = None  # None in a group of one
+    step_timeout: float = START_UP_SECONDS
+
+    @classmethod
+    def join(cls, config: ShardConfig, device: torch.device, fallbacks: list[str]) -> "Group":
+        """Appends to `fallbacks` if `auto` has to settle for slower collectives."""
+        if config.world_size == 1:
+            return cls(Alone())
+        timeout = timedelta(seconds=START_UP_SECONDS)
+        store, _, _ = next(
+            dist.rendezvous(config.rendezvous, config.rank, config.world_size, timeout=timeout)
+        )
+        store.set_timeout(timeout)
+        _exchange(store, "started", config.rank, config.world_size, "")
+        return cls(_connect(config, device, store, fallbacks), store, config.step_timeout)
+
+    def meet(self, occasion: str, word: str = "") -> list[str]:
+        """Wait for every rank, however long start-up takes it, and return what each said."""
+        if self.store is None:
+            return [word]
+        return _exchange(self.store, occasion, self.collectives.rank, self.collectives.size, word)
+
+    def begin_serving(self) -> None:
+        if isinstance(self.collectives, Distributed):
+            self.collectives.set_deadline(self.step_timeout)
+
+
+def _exchange(store: dist.Store, occasion: str, rank: int, size: int, word: str) -> list[str]:
+    store.set(f"{occasion}/{rank}", f":{word}")  # a store may not hold an empty value
+    return [store.get(f"{occasion}/{other}").decode()[1:] for other in range(size)]
+
+
+def _connect(
+    config: ShardConfig, device: torch.device, store: dist.Store, fallbacks: list[str]
+) -> Collectives:
+    rank, size, local = config.rank, config.world_size, config.rendezvous.startswith("file:")
+    fastest = "nccl" if device.type == "cuda" else "shm" if local else "gloo"
+    name = fastest if config.collectives == "auto" else config.collectives
+    if name not in (fastest, "gloo"):
+        raise SetupError(f"--collectives {name} cannot join these shards. Use {fastest}.")
+    if name == "nccl":
+        return Distributed.nccl(store, rank, size, START_UP_SECONDS, device)
+    if name == "shm":
+        try:
+            from shardline_shards.collectives.shm import SharedMemory
+        except ImportError as error:
+            if config.collectives == "shm":
+                raise SetupError(f"--collectives shm needs the C++ kernels: {error}") from error
+            fallbacks.append("The C++ kernels are not built, so the shards add up over gloo.")
+        else:
+            return SharedMemory(store, rank, size, config.step_timeout)
+    return Distributed.gloo(store, rank, size, START_UP_SECONDS, local=local)

@@ -1,0 +1,80 @@
+"""The host as a device. numpy's vectorised selection is ten times as fast as torch's."""
+
+import platform
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline_shards.hardware.base import Array, Hardware, Mark
+from shardline_shards.hardware.host import available_memory
+
+
+class Moment:
+    """A mark in work that is done as soon as it is asked for."""
+
+    def __init__(self) -> None:
+        self.seconds = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_time(self, end_event: "Moment", /) -> float:
+        return (end_event.seconds - self.seconds) * 1000
+
+
+class Cpu(Hardware):
+    device = torch.device("cpu")
+    asynchronous = False
+    max_logits = 1 << 22
+    probe_tokens = 32
+    probe_context = 1024
+    cache_share = 0.25  # the host has other tenants
+
+    def __init__(self, local_ranks: int = 1) -> None:
+        self.name = _processor_name()
+        self._local_ranks = local_ranks
+
+    def upload(self, array: Array) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(array))
+
+    def download(self, tensors: Sequence[Tensor]) -> list[Array]:
+        return [tensor.numpy() for tensor in tensors]
+
+    def mark(self) -> Mark:
+        return Moment()
+
+    def spare_bytes(self, largest_step: Callable[[], object]) -> int:
+        # The largest step takes seconds here, and its activations are small beside the host.
+        return available_memory() // self._local_ranks
+
+    def confirm(self, largest_step: Callable[[], object]) -> None:
+        """The cache's pages are not yet in use, so a step now would show nothing."""
+
+    def argmax(self, x: Tensor) -> Tensor:
+        return torch.from_numpy(x.numpy().argmax(-1, keepdims=True))
+
+    def largest(self, x: Tensor, count: int) -> Tensor:
+        values = -x.numpy()
+        if 2 * count < values.shape[-1]:
+            values.partition(count - 1)
+            values = values[:, :count]
+        values.sort()
+        return torch.from_numpy(-values[:, :count])
+
+    def most_at_least(self, x: Tensor, floors: Tensor) -> int:
+        reached = np.packbits(x.numpy() >= floors.numpy(), axis=-1)
+        return max(int(np.bitwise_count(reached).sum(-1).max()), 1)
+
+
+def _processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())

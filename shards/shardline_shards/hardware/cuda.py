@@ -1,0 +1,78 @@
+"""One NVIDIA GPU. All work goes to the current stream, so it happens in the order asked."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline_shards.errors import SetupError
+from shardline_shards.hardware.base import Array, Hardware, Mark
+
+# For what the largest step does not show: CUDA graphs and their buffers, kernels that are loaded
+# later, and fragmentation.
+_HEADROOM_BYTES = 1 << 30
+
+
+class Cuda(Hardware):
+    asynchronous = True
+    max_logits = 1 << 25
+    probe_tokens = 512
+    probe_context = 8192
+    cache_share = 1.0
+
+    def __init__(self, index: int, memory_fraction: float) -> None:
+        if not torch.cuda.is_available():
+            raise SetupError(
+                f"torch {torch.__version__} cannot use a GPU here. Install a CUDA build of torch "
+                "that suits the driver, or pass --device cpu."
+            )
+        self.device = torch.device("cuda", index % torch.cuda.device_count())
+        self.name = torch.cuda.get_device_name(self.device)
+        self._memory_fraction = memory_fraction
+        torch.cuda.set_device(self.device)
+
+    def upload(self, array: Array) -> Tensor:
+        # A copy from pageable memory would wait for the stream. torch does not hand out the pinned
+        # block again until the copy is done.
+        pinned = torch.from_numpy(np.ascontiguousarray(array)).pin_memory()
+        return pinned.to(self.device, non_blocking=True)
+
+    def download(self, tensors: Sequence[Tensor]) -> list[Array]:
+        if not tensors:
+            return []
+        # A non-blocking copy to the host lands in pinned memory.
+        return unpack(pack(tensors).to("cpu", non_blocking=True), tensors)
+
+    def mark(self) -> Mark:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def spare_bytes(self, largest_step: Callable[[], object]) -> int:
+        torch.cuda.empty_cache()
+        largest_step()
+        # torch still reserves the step's peak, so the driver does not count that as free.
+        free, total = torch.cuda.mem_get_info(self.device)
+        torch.cuda.empty_cache()
+        return free - int(total * (1 - self._memory_fraction)) - _HEADROOM_BYTES
+
+    def confirm(self, largest_step: Callable[[], object]) -> None:
+        largest_step()
+
+
+def pack(tensors: Sequence[Tensor]) -> Tensor:
+    """The bytes of all the tensors, so that one copy moves them."""
+    # Flattening would leave a single element whatever stride it had, which `view` refuses.
+    flat = (x.contiguous().as_strided([x.numel()], [1]) for x in tensors)
+    return torch.cat([x.view(torch.uint8) for x in flat])
+
+
+def unpack(packed: Tensor, like: Sequence[Tensor]) -> list[Array]:
+    """Views of `pack`'s result on the host. They are made without reading it."""
+    data, arrays, start = packed.numpy(), [], 0
+    for tensor in like:
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        arrays.append(data[start : start + tensor.nbytes].view(dtype).reshape(tensor.shape))
+        start += tensor.nbytes
+    return arrays

@@ -1,0 +1,64 @@
+"""How much of the machine this process may use, container limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+# For cgroup v2 and v1: the limit, the usage, and the line of memory.stat that can be reclaimed.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can be used without swapping or passing a cgroup's limit."""
+    kibibytes = _entry(root / "proc/meminfo", "MemAvailable:")
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    room = [installed // 2 if kibibytes is None else kibibytes * 1024]
+    for group in _cgroups(root, "memory"):
+        for limit_file, usage_file, reclaimable in _MEMORY_FILES:
+            if (limit := _numbers(group / limit_file)) and (usage := _numbers(group / usage_file)):
+                cached = _entry(group / "memory.stat", reclaimable) or 0
+                room.append(limit[0] - usage[0] + cached)
+    return max(min(room), 0)
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """How many threads can run at once without being throttled."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    for group in _cgroups(root, "cpu"):
+        files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        match [number for name in files for number in _numbers(group / name)]:
+            case [quota, period]:
+                cores.append(math.floor(quota / period))
+    return max(min(cores), 1)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it. A container mounts its own as the top one."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            own = Path(path.lstrip("/"))
+            yield from (mount / group for group in (own, *own.parents))
+
+
+def _numbers(file: Path) -> list[int]:
+    """The words for no limit, "max" and -1, are left out."""
+    return [int(word) for word in _text(file).split() if word.isdigit()]
+
+
+def _entry(file: Path, key: str) -> int | None:
+    lines = (line.split() for line in _text(file).splitlines())
+    return next((int(words[1]) for words in lines if words[:1] == [key]), None)
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""

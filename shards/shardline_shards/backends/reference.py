@@ -113,7 +113,7 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
 
         def spread(x: Tensor) -> Tensor:
             padded = x.new_zeros(tiles * height, *x.shape[1:]).index_copy_(0, place, x)
-            return padded.unflatten(0, (tiles, height))
+            return padded.view(tiles, height, *x.shape[1:])
 
         slots = self._context_slots(batch).index_select(0, spread(sequence).select(1, 0))
         per_key = attention.heads * height + 2 * attention.kv_heads * attention.head_size

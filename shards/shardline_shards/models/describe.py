@@ -26,7 +26,7 @@ class ModelFacts:
 
 def describe_model(config: ModelConfig, world_size: int) -> ModelFacts:
     model = resolve(config)
-    if model.quantize and not model.saved_quantized and find_spec("bitsandbytes") is None:
+    if model.to_quantize and find_spec("bitsandbytes") is None:
         raise SetupError(
             f"--quantize {model.quantize} needs bitsandbytes: pip install 'shardline[quantize]'."
         )

@@ -56,7 +56,8 @@ def _qwen3_moe(options: Options) -> DecoderSpec:
     dense = options.get("mlp_only_layers", list, [])
     step = options.get("decoder_sparse_step", int, 1)
     spec = _qwen3(options)
-    if window := _flag(options, "use_sliding_window") and options.optional("sliding_window", int):
+    if _flag(options, "use_sliding_window"):  # on every layer, whatever `max_window_layers` says
+        window = options.optional("sliding_window", int)
         spec = _each_layer(spec, lambda _: {"window": window})
     return _each_layer(spec, lambda i: {} if i in dense or (i + 1) % step else sparse)
 

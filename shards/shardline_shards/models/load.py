@@ -16,9 +16,12 @@ _BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")
 def load_model(config: ModelConfig, backend: AnyBackend, collectives: Collectives) -> Model:
     resolved = resolve(config)
     tensors = Tensors.open(config.folder)  # every file is checked before any is read
-    quantize = None if resolved.saved_quantized else resolved.quantize
-    assert resolved.spec is not None
-    model = Decoder(resolved.spec, Loader(tensors, backend, quantize), collectives)
+    if resolved.spec is None:
+        # transformers takes seconds and hundreds of megabytes to import.
+        from shardline_shards.models.adapter.model import load_with_transformers
+
+        return load_with_transformers(config, resolved, tensors, backend, collectives)
+    model = Decoder(resolved.spec, Loader(tensors, backend, resolved.to_quantize), collectives)
     for name in tensors.unused():
         if name.startswith(f"{resolved.spec.names.layers}.") and not name.endswith(_BUFFERS):
             raise mismatch(f"the config has no place for {name}")

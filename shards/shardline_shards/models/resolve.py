@@ -18,12 +18,17 @@ _RECURRENT_LAYERS = ("mamba", "linear_attention", "conv", "recurrent", "hybrid")
 
 @dataclass(frozen=True, kw_only=True)
 class Resolved:
+    family: str
     spec: DecoderSpec | None  # None: transformers runs the model
     vocab_size: int
     max_positions: int | None
     dtype: DType
     quantize: Quantize | None
     saved_quantized: bool  # the checkpoint already holds that form
+
+    @property
+    def to_quantize(self) -> Quantize | None:
+        return None if self.saved_quantized else self.quantize
 
 
 def resolve(config: ModelConfig) -> Resolved:
@@ -38,6 +43,7 @@ def resolve(config: ModelConfig) -> Resolved:
     if spec is None:
         _refuse_what_cannot_work(options)
     return Resolved(
+        family=options.get("model_type", str),
         spec=spec,
         vocab_size=spec.vocab_size if spec else options.get("vocab_size", int),
         max_positions=spec.max_positions if spec else _max_positions(config, options),
@@ -54,6 +60,15 @@ def rope_override(config: ModelConfig) -> dict[str, Any] | None:
     if not 1 <= config.rope_factor < float("inf"):
         raise SetupError(f"--rope-factor must be at least 1, but it is {config.rope_factor}.")
     return {"rope_type": config.rope_scaling or "linear", "factor": config.rope_factor}
+
+
+def with_scaling(parameters: Mapping[str, Any], scaling: Mapping[str, Any]) -> dict[str, Any]:
+    """rope_parameters with `scaling` in place of their own. Layers with a window keep theirs."""
+    if "full_attention" in parameters:
+        full = with_scaling(parameters["full_attention"] or {}, scaling)
+        return {**parameters, "full_attention": full}
+    kept = parameters.keys() & {"rope_theta", "partial_rotary_factor"}
+    return {**{key: parameters[key] for key in kept}, **scaling}
 
 
 def _native_spec(config: ModelConfig, options: Options) -> DecoderSpec | None:
@@ -74,7 +89,8 @@ def _native_spec(config: ModelConfig, options: Options) -> DecoderSpec | None:
         return spec
     if any(layer.rope is None for layer in spec.layers):
         raise SetupError(f"`{family}` has no rotary embedding. Leave out --rope-scaling.")
-    scaled = _read_spec(family, _with_scaling(values, override))
+    parameters = with_scaling(values.get("rope_parameters") or {}, override)
+    scaled = _read_spec(family, values | {"rope_parameters": parameters, "rope_scaling": None})
     positions = int(Options(values).get("max_position_embeddings", int) * config.rope_factor)
     return replace(scaled, max_positions=positions)
 
@@ -84,19 +100,6 @@ def _read_spec(family: str, values: Mapping[str, Any]) -> DecoderSpec:
     spec = FAMILIES[family](options)
     options.refuse_the_rest()
     return spec
-
-
-def _with_scaling(values: Mapping[str, Any], scaling: Mapping[str, Any]) -> dict[str, Any]:
-    """The config with `scaling` in place of any that it has, in either spelling."""
-
-    def unscaled(parameters: Mapping[str, Any]) -> dict[str, Any]:
-        if "full_attention" in parameters:
-            return {**parameters, "full_attention": unscaled(parameters["full_attention"] or {})}
-        kept = parameters.keys() & {"rope_theta", "partial_rotary_factor"}
-        return {key: parameters[key] for key in kept}
-
-    plain = unscaled(values.get("rope_parameters") or {})
-    return {**values, "rope_parameters": plain, "rope_scaling": dict(scaling)}
 
 
 def _saved_quantization(options: Options) -> Quantize | None:

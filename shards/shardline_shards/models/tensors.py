@@ -3,6 +3,7 @@
 import pickle
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,7 @@ _WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
 
 class Tensors:
     def __init__(self, sources: Mapping[str, Callable[[], Tensor]]) -> None:
-        self._sources = {short_name(name): source for name, source in sources.items()}
+        self._sources = {_short_name(name): source for name, source in sources.items()}
         self._used: set[str] = set()
 
     @classmethod
@@ -42,10 +43,11 @@ class Tensors:
         return cls(_held(tensors))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._sources
+        return _short_name(name) in self._sources
 
     def view(self, name: str, *shape: int) -> Tensor:
         """The tensor, still in its file: copy what is to be kept. A shape, if given, is checked."""
+        name = _short_name(name)
         if name not in self._sources:
             raise mismatch(f"it has no tensor {name}")
         self._used.add(name)
@@ -54,11 +56,19 @@ class Tensors:
             raise mismatch(f"{name} has shape {list(tensor.shape)} instead of {list(shape)}")
         return tensor
 
+    def float_type(self) -> torch.dtype:
+        """The type in which most of the floats are stored."""
+        sizes: Counter[torch.dtype] = Counter()
+        for source in self._sources.values():
+            if (tensor := source()).is_floating_point():
+                sizes[tensor.dtype] += tensor.numel()
+        return max(sizes, key=sizes.__getitem__, default=torch.float32)
+
     def unused(self) -> Iterator[str]:
         return (name for name in self._sources if name not in self._used)
 
 
-def short_name(name: str) -> str:
+def _short_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 

@@ -1,10 +1,24 @@
 import functools
 import shutil
+import threading
 
 import pytest
 
+from shardline_shards.models.adapter import model as adapter
 from tests.checkpoints import make_checkpoint, oracle, oracle_logits
 from tests.shards.models.harness import PROMPTS
+
+
+@pytest.fixture(autouse=True)
+def one_build_at_a_time(monkeypatch):
+    """Ranks are threads here, and transformers patches torch while it builds a model."""
+    lock, build = threading.Lock(), adapter.build
+
+    def locked(*arguments):
+        with lock:
+            return build(*arguments)
+
+    monkeypatch.setattr(adapter, "build", locked)
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,97 @@
+"""Our side of transformers' attention interface."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from shardline_shards.backends.base import AnyBackend, Attention
+from shardline_shards.batch import Batch
+
+NAME = "shardline"
+# What a model may ask of attention that no backend does.
+_UNSUPPORTED = {
+    "s_aux": "sinks",
+    "sinks": "sinks",
+    "position_bias": "a position bias",
+    "indices": "a sparse pattern",
+    "block_indices": "a sparse pattern",
+}
+
+
+class Unsupported(Exception):
+    """Why a model cannot work here, as a clause."""
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Stands for a causal mask. A model that computes with its mask fails on this, as it should."""
+
+    window: int | None
+
+
+@dataclass
+class Step:
+    """One forward pass. The nth call to attend uses the nth cache."""
+
+    backend: AnyBackend
+    batch: Batch
+    caches: Sequence[Any] | None  # None in a trial, which makes do with two blocks of scratch
+    calls: list[Attention] = field(default_factory=list)
+
+    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
+        if self.caches is None:
+            cache = self.backend.cache(2, attention.kv_heads, attention.head_size)
+        else:
+            cache = self.caches[len(self.calls)]
+        self.calls.append(attention)
+        return self.backend.attend(qkv, cache, self.batch, attention)
+
+
+def register() -> None:
+    AttentionInterface.register(NAME, _attend)
+    AttentionMaskInterface.register(NAME, _mask)
+
+
+def _mask(*, local_size: int | None = None, **_: object) -> _Mask:
+    return _Mask(local_size)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    *,
+    shardline_step: Step | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, size], already rotated, and gives [1, tokens, heads, size]."""
+    if shardline_step is None:
+        raise Unsupported("its layers do not pass their arguments on to attention")
+    if not isinstance(attention_mask, _Mask) or not getattr(module, "is_causal", True):
+        raise Unsupported("its attention is not plainly causal")
+    for name, feature in _UNSUPPORTED.items():
+        if others.get(name) is not None:
+            raise Unsupported(f"its attention has {feature}")
+    size = max(query.shape[-1], value.shape[-1])  # they differ in latent attention
+    parts = [functional.pad(part, (0, size - part.shape[-1])) for part in (query, key, value)]
+    qkv = torch.cat([part.squeeze(0).transpose(0, 1) for part in parts], dim=1).flatten(1)
+    attention = Attention(
+        heads=query.shape[1],
+        kv_heads=key.shape[1],
+        head_size=size,
+        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
+        window=attention_mask.window,
+        soft_cap=softcap,
+    )
+    result = shardline_step.attend(qkv.to(shardline_step.backend.activation_dtype), attention)
+    heads = result.view(1, len(qkv), attention.heads, size).narrow(-1, 0, value.shape[-1])
+    return heads.contiguous(), None

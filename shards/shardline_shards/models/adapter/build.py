@@ -1,0 +1,69 @@
+"""Has transformers build a model over the checkpoint's mapped files."""
+
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.utils import logging
+
+from shardline_shards.config import ModelConfig
+from shardline_shards.errors import SetupError
+from shardline_shards.models.adapter import attention
+from shardline_shards.models.adapter.attention import Unsupported
+from shardline_shards.models.options import Options
+from shardline_shards.models.resolve import Resolved, rope_override, with_scaling
+from shardline_shards.models.tensors import mismatch
+
+
+def build(config: ModelConfig, resolved: Resolved, stored_dtype: torch.dtype) -> Any:
+    """Asked for the type that they are stored in, transformers leaves the weights on disk."""
+    attention.register()
+    logging.disable_progress_bar()
+    model, report = AutoModelForCausalLM.from_pretrained(
+        config.folder,
+        config=_settings(config),
+        dtype=stored_dtype,
+        device_map={"": "cpu"} if resolved.saved_quantized else None,
+        attn_implementation=attention.NAME,
+        trust_remote_code=config.trust_remote_code,
+        weights_only=True,
+        ignore_mismatched_sizes=True,  # reported below, in one line
+        output_loading_info=True,
+    )
+    if report["missing_keys"]:
+        raise mismatch(f"it has no tensor {min(report['missing_keys'])}")
+    if report["mismatched_keys"]:
+        name, found, expected = min(report["mismatched_keys"])
+        raise mismatch(f"{name} has shape {list(found)} instead of {list(expected)}")
+    return model
+
+
+def _settings(config: ModelConfig) -> Any:
+    known = Options.read(config.folder).get("model_type", str) in CONFIG_MAPPING
+    if not known and not _brings_its_own_code(config):
+        raise Unsupported("this release of transformers does not know it")
+    settings = AutoConfig.from_pretrained(config.folder, trust_remote_code=config.trust_remote_code)
+    if type(settings) not in MODEL_FOR_CAUSAL_LM_MAPPING and not _brings_its_own_code(config):
+        raise Unsupported("it is not a causal language model")
+    kinds = set(getattr(settings, "layer_types", None) or ())
+    if other := kinds - {"full_attention", "sliding_attention"}:
+        raise Unsupported(f"it has layers of type {min(other)}")
+    if override := rope_override(config):
+        if not getattr(settings, "rope_parameters", None):
+            raise Unsupported("it has no rotary embedding. Leave out --rope-scaling")
+        settings.rope_parameters = with_scaling(settings.rope_parameters, override)
+    return settings
+
+
+def _brings_its_own_code(config: ModelConfig) -> bool:
+    """Whether the checkpoint brings its own code, which may run only with the operator's leave."""
+    if "AutoModelForCausalLM" not in Options.read(config.folder).get("auto_map", dict, {}):
+        return False
+    if not config.trust_remote_code:
+        raise SetupError(
+            "This model is defined by Python code in its checkpoint. Read that code, and pass "
+            "--trust-remote-code to run it."
+        )
+    return True

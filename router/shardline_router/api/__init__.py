@@ -1,1 +1,1 @@
-"""The HTTP dialects. Each only translates to and from the one request type."""
+"""HTTP. A dialect translates a body into a `Request`, and tokens into its own replies."""

@@ -1,1 +1,1 @@
-"""Between text and token ids: tokenizer, chat template, decoding, stop strings, grammars."""
+"""Between text and token ids: tokenising, chat templates, decoding, stop strings and grammars."""

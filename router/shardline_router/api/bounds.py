@@ -1,0 +1,14 @@
+"""The limits on a request that no flag changes. Each is far above ordinary use."""
+
+HEAD_BYTES = 64 * 1024  # the request line and the headers
+JSON_DEPTH = 64
+MESSAGES = 2048
+CONTENT_PARTS = 1024  # in one message
+STOP_CHARACTERS = 1024  # in one stop string
+TOKEN_ID_ENTRIES = 1024  # in `logit_bias`, and in `stop_token_ids`
+CHOICES = 128  # `n`
+TOOLS = 128
+GRAMMAR_CHARACTERS = 200_000  # a schema, a regex, or the schemas of all tools
+CACHE_SALT_CHARACTERS = 256
+PRIORITY = 100  # either side of 0
+SCALE = 1e6  # temperatures and repetition penalties stay within this factor of 1

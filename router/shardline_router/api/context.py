@@ -1,0 +1,143 @@
+"""What a route may use, and the checks that all dialects share."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from shardline_router.api import bounds
+from shardline_router.api.body import given, parse_json
+from shardline_router.config import RouterConfig
+from shardline_router.errors import ContextTooLong, InvalidRequest, Unavailable
+from shardline_router.request import Candidate, Grammar
+from shardline_router.service import Service
+from shardline_router.text.codec import Codec
+from shardline_router.text.grammar import json_rule
+
+T = TypeVar("T")
+
+_SEEDS = 2**64
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps the samples of seed s apart from those of seed s + 1
+
+
+class Context:
+    def __init__(
+        self, config: RouterConfig, service: Service, codec: "asyncio.Future[Codec]"
+    ) -> None:
+        self.model = config.model
+        self.api = config.api
+        self.service = service
+        self._codec = codec
+        # Two sets of workers, so that an ordinary request never waits behind a heavy one.
+        self._light = ThreadPoolExecutor(config.api.validation_workers, "validation")
+        self._heavy = ThreadPoolExecutor(config.api.validation_workers, "heavy-validation")
+
+    @property
+    def codec(self) -> Codec:
+        if not self._codec.done() or self._codec.cancelled() or self._codec.exception():
+            raise Unavailable("the server is loading its tokenizer")
+        return self._codec.result()
+
+    async def off_loop(self, work: Callable[[], T], heavy: bool) -> T:
+        workers = self._heavy if heavy else self._light
+        return await asyncio.get_running_loop().run_in_executor(workers, work)
+
+    def prompt_ids(
+        self,
+        prompt: str | Sequence[int],
+        param: str,
+        add_special_tokens: bool = True,
+        truncate: int | None = None,
+    ) -> tuple[int, ...]:
+        """Tokenise a prompt and check it. `truncate` keeps only that many of its last tokens."""
+        tokens = (
+            self.codec.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
+        )
+        length, limit = (
+            min(len(tokens), truncate or len(tokens)),
+            self.service.limits.max_input_tokens,
+        )
+        if length > limit:
+            raise ContextTooLong(
+                f"`{param}` must have at most {limit} tokens (--max-input-tokens). Given: {length}",
+                param,
+            )
+        if length == 0:
+            raise InvalidRequest(f"`{param}` cannot be empty", param)
+        ids = tuple((tokens if isinstance(tokens, Sequence) else tokens.ids)[-length:])
+        self.check_token_ids(ids, param)
+        return ids
+
+    def check_token_ids(self, ids: Collection[int], param: str) -> None:
+        for token_id in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token_id < self.model.vocab_size:
+                raise InvalidRequest(
+                    f"`{param}` must hold token ids from 0 to {self.model.vocab_size - 1}. "
+                    + given(token_id),
+                    param,
+                )
+
+    def candidates(
+        self,
+        prompt_ids: tuple[int, ...],
+        count: int,
+        seed: int | None,
+        max_new_tokens: int | None,
+        param: str,
+    ) -> tuple[Candidate, ...]:
+        """`count` samples of one prompt. `param` is the dialect's name for `max_new_tokens`."""
+        room = self.room_after(prompt_ids)
+        if max_new_tokens is not None and max_new_tokens > room:
+            raise ContextTooLong(
+                f"the prompt's tokens + `{param}` must be at most {room + len(prompt_ids)} "
+                f"(--max-total-tokens). Given: {len(prompt_ids)} + {max_new_tokens}",
+                param,
+            )
+        first = secrets.randbits(64) if seed is None else seed
+        return tuple(
+            Candidate(
+                prompt_ids=prompt_ids,
+                max_new_tokens=max_new_tokens or room,
+                seed=(first + sample * _SEED_STRIDE) % _SEEDS,
+            )
+            for sample in range(count)
+        )
+
+    def room_after(self, prompt_ids: Sequence[int]) -> int:
+        return self.service.limits.max_total_tokens - len(prompt_ids)
+
+    def top_k(self, value: int) -> int:
+        return value if 0 < value < self.model.vocab_size else 0
+
+    def stops(self, stop: str | Sequence[str]) -> tuple[str, ...]:
+        stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        check_limit("stop", len(stops), self.api.max_stop_sequences, "--max-stop-sequences")
+        return stops
+
+    def top_n(self, value: int, param: str) -> int:
+        check_limit(param, value, self.api.max_top_n_tokens, "--max-top-n-tokens")
+        return value
+
+    def grammar(self, lark: str, param: str) -> Grammar:
+        if self.api.disable_grammar_support:
+            raise InvalidRequest(f"`{param}` is turned off (--disable-grammar-support)", param)
+        check_limit(param, len(lark), bounds.GRAMMAR_CHARACTERS, "characters of grammar")
+        return self.codec.grammars.compile(lark, param)
+
+
+def check_limit(param: str, value: int, limit: int, source: str) -> None:
+    if value > limit:
+        raise InvalidRequest(f"`{param}` is limited to {limit} ({source}). {given(value)}", param)
+
+
+def schema_rule(schema: dict[str, Any] | str, param: str) -> str:
+    """The grammar rule for a JSON Schema, given as an object or as its text."""
+    if isinstance(schema, str):
+        try:
+            schema = parse_json(schema.encode())
+        except ValueError as error:
+            raise InvalidRequest(f"cannot read `{param}` as JSON: {error}", param) from None
+    if not isinstance(schema, dict):
+        raise InvalidRequest(f"`{param}` must be a JSON Schema object. {given(schema)}", param)
+    return json_rule(schema)

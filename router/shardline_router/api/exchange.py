@@ -1,0 +1,225 @@
+"""Carries one generation from a validated body to its last byte, for any dialect."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from shardline_router.api.body import Fields, validate
+from shardline_router.api.context import Context
+from shardline_router.api.endpoint import Call, as_request_error, in_proportion
+from shardline_router.api.wire import Dialect, dump, json_response
+from shardline_router.errors import InvalidRequest
+from shardline_router.events import Token
+from shardline_router.request import Request
+from shardline_router.service import Generation, Timing
+
+KEEP_ALIVE_SECONDS = 5.0  # a stream that is silent for a whole period gets a comment
+_INLINE_TOKENS = 256  # a longer reply is put together off the event loop
+
+_STREAM_HEADERS = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+
+
+class GenerationBody(Fields):
+    @property
+    def sequences(self) -> int:
+        """How many places the request needs."""
+        raise NotImplementedError
+
+    @property
+    def has_grammar(self) -> bool:
+        raise NotImplementedError
+
+
+BodyT = TypeVar("BodyT", bound=GenerationBody)
+
+
+class Reply(ABC):
+    """A translated request, and the way back: its tokens in the dialect's words."""
+
+    request: Request
+    streamed: bool
+    prompt_characters: int
+    samples: int  # the candidates of one prompt, which are next to each other
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(first.prompt_ids) for first in self.request.candidates[:: self.samples])
+
+    @abstractmethod
+    def event(self, token: Token) -> bytes:
+        """What a stream sends for one token. This runs on the event loop, so it is cheap."""
+
+    def last_events(self) -> bytes:
+        """What a stream sends after its last token."""
+        return b""
+
+    @abstractmethod
+    def whole(self, outputs: Sequence[list[Token]]) -> object:
+        """The unstreamed reply, from the tokens of each candidate."""
+
+
+def cached_tokens(token: Token) -> int:
+    """How much of the prompt came from the cache. Only a sequence's first token says."""
+    return token.prompt.cached_tokens if token.prompt else 0
+
+
+def mean_logprob(tokens: Sequence[Token]) -> float:
+    """What `best_of` ranks its candidates by."""
+    return sum(token.logprob for token in tokens) / len(tokens)
+
+
+def generating(
+    dialect: Dialect, shape: type[BodyT], translate: Callable[[BodyT, Context], Reply]
+) -> Callable[[Call], Awaitable[ASGIApp]]:
+    """The handler of a route that generates. `translate` runs off the event loop."""
+
+    async def handle(call: Call) -> ASGIApp:
+        context = call.context
+        try:
+            body = await in_proportion(context, call.size, lambda: validate(shape, call.data))
+        except InvalidRequest:
+            with context.service.reserve(1):  # counts it as a request that failed validation
+                raise
+        heavy = call.is_heavy or body.has_grammar
+        return Exchange(
+            context,
+            dialect,
+            body.sequences,
+            lambda: context.off_loop(lambda: translate(body, context), heavy),
+        )
+
+    return handle
+
+
+class Exchange:
+    """The ASGI response that holds a request's places for as long as its client is there."""
+
+    def __init__(
+        self,
+        context: Context,
+        dialect: Dialect,
+        sequences: int,
+        translate: Callable[[], Awaitable[Reply]],
+    ) -> None:
+        self._context = context
+        self._dialect = dialect
+        self._sequences = sequences
+        self._translate = translate
+        self._stream: _EventStream | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(TimeoutError):  # the client left
+            async with asyncio.timeout(None) as presence:
+                watcher = asyncio.create_task(_expire_on_disconnect(receive, presence))
+                try:
+                    ending = await self._generate_or_refuse(send)
+                finally:
+                    watcher.cancel()
+                    if self._stream:
+                        self._stream.stop_keep_alive()
+            # The places are free before the client sees the end, so its next request finds them.
+            if isinstance(ending, Response):
+                await ending(scope, receive, send)
+            elif self._stream:
+                await self._stream.write(ending, more=False)
+
+    async def _generate_or_refuse(self, send: Send) -> Response | bytes:
+        """Return the whole response, or the last bytes of a stream."""
+        try:
+            with self._context.service.reserve(self._sequences) as generation:
+                reply = await self._translate()
+                generation.submit(reply.request)
+                if reply.streamed:
+                    await self._relay(generation, reply, send)
+                    return reply.last_events() + self._dialect.end_of_stream
+                outputs: list[list[Token]] = [[] for _ in reply.request.candidates]
+                async for tokens in generation:
+                    for token in tokens:
+                        outputs[token.index].append(token)
+                timing = generation.timing
+            return await self._respond(reply, outputs, timing)
+        except Exception as failure:
+            error = as_request_error(failure)
+            return (self._dialect.error_event if self._stream else self._dialect.refusal)(error)
+
+    async def _relay(self, generation: Generation, reply: Reply, send: Send) -> None:
+        await generation.admitted()  # so that a queue timeout is a status, not an event
+        self._stream = stream = _EventStream(send)
+        await stream.open(_STREAM_HEADERS | self._compute_headers(reply))
+        event = reply.event
+        async for tokens in generation:
+            await stream.write(b"".join(map(event, tokens)))
+
+    async def _respond(self, reply: Reply, outputs: list[list[Token]], timing: Timing) -> Response:
+        generated = sum(map(len, outputs))
+        if generated > _INLINE_TOKENS or reply.request.score_prompt:
+            content = await self._context.off_loop(lambda: dump(reply.whole(outputs)), heavy=False)
+        else:
+            content = dump(reply.whole(outputs))
+        total = timing.validation + timing.queue + timing.inference
+        figures = {
+            "x-compute-time": round(total, 6),
+            "x-total-time": int(1000 * total),
+            "x-validation-time": int(1000 * timing.validation),
+            "x-queue-time": int(1000 * timing.queue),
+            "x-inference-time": int(1000 * timing.inference),
+            "x-time-per-token": int(1000 * timing.inference / generated),
+            "x-prompt-tokens": reply.prompt_tokens,
+            "x-generated-tokens": generated,
+            "x-cached-tokens": sum(
+                cached_tokens(tokens[0]) for tokens in outputs[:: reply.samples]
+            ),
+        }
+        headers = self._compute_headers(reply) | {name: str(n) for name, n in figures.items()}
+        return json_response(content, headers=headers)
+
+    def _compute_headers(self, reply: Reply) -> dict[str, str]:
+        facts = self._context.service.facts
+        device = facts.get("device_name") or facts.get("model_device_type", "unknown")
+        kind = self._context.api.compute_type or f"{facts.get('num_shard', 1)}-{device}"
+        return {
+            "x-compute-type": "-".join(kind.encode("ascii", "ignore").decode().split()),
+            "x-compute-characters": str(reply.prompt_characters),
+        }
+
+
+async def _expire_on_disconnect(receive: Receive, presence: asyncio.Timeout) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    presence.reschedule(0)
+
+
+class _EventStream:
+    """A response of server-sent events. One slow task a stream keeps it alive through silence."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._is_silent = True
+        self._keep_alive = asyncio.create_task(self._fill_silences())
+
+    async def open(self, headers: dict[str, str]) -> None:
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+
+    def write(self, data: bytes, more: bool = True) -> Awaitable[None]:
+        self._is_silent = False
+        return self._send({"type": "http.response.body", "body": data, "more_body": more})
+
+    def stop_keep_alive(self) -> None:
+        self._keep_alive.cancel()
+
+    async def _fill_silences(self) -> None:
+        while True:
+            self._is_silent = True
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._is_silent:
+                await self.write(b":\n\n")

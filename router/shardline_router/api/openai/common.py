@@ -1,0 +1,138 @@
+"""What chat and completions share: the sampling fields, the envelope of a reply, and usage."""
+
+import secrets
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from shardline_router.api import bounds
+from shardline_router.api.context import Context, check_limit
+from shardline_router.api.exchange import Reply
+from shardline_router.api.openai.schema import CommonBody
+from shardline_router.api.version import VERSION
+from shardline_router.api.wire import dump, event
+from shardline_router.errors import InvalidRequest
+from shardline_router.events import Token
+from shardline_router.request import Candidate, Grammar, Request, Sampling
+
+Json = dict[str, Any]
+
+FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}
+_LOWEST_LOGPROB = -9999.0  # OpenAI's, since JSON has no -inf
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _LOWEST_LOGPROB)
+
+
+def to_request(
+    body: CommonBody,
+    context: Context,
+    candidates: tuple[Candidate, ...],
+    top_n: int | None,
+    grammar: Grammar | None,
+) -> Request:
+    """`top_n` is None if no logprobs are needed."""
+    shortest = min(candidate.max_new_tokens for candidate in candidates)
+    check_limit("min_tokens", body.min_tokens, shortest, "the most tokens that may be generated")
+    if grammar and body.min_tokens:
+        raise InvalidRequest(
+            "`min_tokens` cannot be combined with `response_format` or `tools`", "min_tokens"
+        )
+    return Request(
+        candidates=candidates,
+        sampling=_sampling(body, context, top_n),
+        stop=context.stops(body.stop),
+        keep_stop_text=body.include_stop_str_in_output,
+        skip_special_tokens=body.skip_special_tokens,
+        grammar=grammar,
+        priority=body.priority,
+        cache_salt=body.cache_salt,
+    )
+
+
+def _sampling(body: CommonBody, context: Context, top_n: int | None) -> Sampling:
+    bias = {int(token_id): value for token_id, value in body.logit_bias.items()}
+    context.check_token_ids(bias, "logit_bias")
+    context.check_token_ids(body.stop_token_ids, "stop_token_ids")
+    model_ends = frozenset() if body.ignore_eos else context.codec.end_ids
+    greedy = min(body.temperature, body.top_p) < 1 / bounds.SCALE
+    return Sampling(
+        logit_bias=bias,
+        repetition_penalty=body.repetition_penalty,
+        frequency_penalty=body.frequency_penalty,
+        presence_penalty=body.presence_penalty,
+        min_new_tokens=body.min_tokens,
+        end_ids=model_ends.union(body.stop_token_ids),
+        temperature=0.0 if greedy else body.temperature,
+        top_k=context.top_k(body.top_k),
+        top_p=1.0 if greedy else body.top_p,
+        min_p=body.min_p,
+        typical_p=body.typical_p,
+        logprobs="none" if top_n is None else "raw",
+        top_n=top_n or 0,
+    )
+
+
+class ChoicesReply(Reply):
+    """A reply that is a list of choices, or a stream of chunks with one choice each."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+    counts_output = True
+
+    def __init__(self, body: CommonBody, context: Context) -> None:
+        self.streamed = body.stream
+        self._options = body.stream_options
+        self._envelope = {
+            "id": self.id_prefix + secrets.token_hex(12),
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": context.model.name,
+            "system_fingerprint": f"shardline-{VERSION}",
+        }
+        # Most of a chunk never changes, so it is written once.
+        self._chunk_head = b"data: " + dump(self._envelope)[:-1] + b',"choices":['
+        self._chunk_tail = b'],"usage":null}\n\n' if self._options.include_usage else b"]}\n\n"
+        self._generated = 0
+        self._cached = 0
+
+    @abstractmethod
+    def chunk_choice(self, token: Token) -> Json: ...
+
+    @abstractmethod
+    def choices(self, outputs: Sequence[list[Token]]) -> list[Json]: ...
+
+    def event(self, token: Token) -> bytes:
+        self._count(token)
+        choice = self.chunk_choice(token)
+        if self._options.continuous_usage_stats:
+            return event({**self._envelope, "choices": [choice], "usage": self._usage()})
+        return self._chunk_head + dump(choice) + self._chunk_tail
+
+    def last_events(self) -> bytes:
+        if not self._options.include_usage:
+            return b""
+        return event({**self._envelope, "choices": [], "usage": self._usage()})
+
+    def whole(self, outputs: Sequence[list[Token]]) -> object:
+        for tokens in outputs:
+            for token in tokens:
+                self._count(token)
+        return {**self._envelope, "choices": self.choices(outputs), "usage": self._usage()}
+
+    def _count(self, token: Token) -> None:
+        self._generated += 1
+        if token.prompt and token.index % self.samples == 0:  # a prompt is counted once
+            self._cached += token.prompt.cached_tokens
+
+    def _usage(self) -> Json:
+        prompt, generated = self.prompt_tokens, self._generated if self.counts_output else 0
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
+        }

@@ -1,0 +1,72 @@
+"""OpenAI's routes and the shape of its errors."""
+
+from starlette.responses import Response
+
+from shardline_router.api.body import given
+from shardline_router.api.context import Context
+from shardline_router.api.endpoint import Call, Operation
+from shardline_router.api.exchange import generating
+from shardline_router.api.openai.chat import ChatReply
+from shardline_router.api.openai.completions import CompletionReply
+from shardline_router.api.openai.schema import ChatBody, CompletionBody
+from shardline_router.api.wire import Dialect, HttpError, json_response
+from shardline_router.errors import (
+    ContextTooLong,
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    Unavailable,
+)
+
+
+def _describe(error: RequestError) -> tuple[int, object]:
+    # The client retries a 5xx, and a failed generation would fail again: hence 424, as in TGI.
+    status, kind, code, message = 424, "server_error", error.kind, error.message
+    match error:
+        case HttpError():
+            status, kind = error.status, "invalid_request_error" if error.status < 500 else kind
+        case ContextTooLong():  # LiteLLM knows this error by its first words
+            status, kind, code = 400, "invalid_request_error", "context_length_exceeded"
+            message = f"This model's maximum context length is exceeded: {message}"
+        case InvalidRequest():
+            status, kind = 400, "invalid_request_error"
+        case Overloaded():
+            status, kind = 429, "rate_limit_error"
+        case Unavailable():
+            status = 503
+    return status, {"error": {"message": message, "type": kind, "param": error.param, "code": code}}
+
+
+DIALECT = Dialect(_describe, end_of_stream=b"data: [DONE]\n\n")
+
+
+def _model_card(context: Context) -> dict[str, object]:
+    return {
+        "id": context.model.name,
+        "object": "model",
+        "created": 0,
+        "owned_by": context.model.id,
+        "max_model_len": context.service.limits.max_total_tokens,
+    }
+
+
+async def models(call: Call) -> Response:
+    return json_response({"object": "list", "data": [_model_card(call.context)]})
+
+
+async def model(call: Call) -> Response:
+    name, served = call.http.path_params["model"], call.context.model
+    if name not in (served.name, served.id):
+        raise HttpError(404, "model_not_found", f"this server has {served.name}. {given(name)}")
+    return json_response(_model_card(call.context))
+
+
+chat = generating(DIALECT, ChatBody, ChatReply)
+completions = generating(DIALECT, CompletionBody, CompletionReply)
+
+OPERATIONS = (
+    Operation("POST", "/v1/chat/completions", "Answer a conversation", DIALECT, chat, (ChatBody,)),
+    Operation("POST", "/v1/completions", "Continue text", DIALECT, completions, (CompletionBody,)),
+    Operation("GET", "/v1/models", "The served models", DIALECT, models),
+    Operation("GET", "/v1/models/{model:path}", "One served model", DIALECT, model),
+)

@@ -1,0 +1,70 @@
+"""TGI's routes and the shape of its errors."""
+
+from functools import partial
+
+from starlette.responses import Response
+
+from shardline_router.api.body import validate
+from shardline_router.api.context import Context
+from shardline_router.api.endpoint import Call, Operation
+from shardline_router.api.exchange import generating
+from shardline_router.api.tgi.reply import GenerateReply
+from shardline_router.api.tgi.schema import GenerateBody, RootBody
+from shardline_router.api.tgi.tokens import token_list
+from shardline_router.api.wire import Dialect, HttpError, json_response
+from shardline_router.errors import (
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    TemplateError,
+    Unavailable,
+)
+
+
+def _describe(error: RequestError) -> tuple[int, object]:
+    status, kind, prefix = 424, error.kind, "Request failed during generation: "
+    match error:
+        case HttpError():
+            status, prefix = error.status, ""
+        case TemplateError():
+            status, kind, prefix = 422, "template_error", "Template error: "
+        case InvalidRequest():
+            status, prefix = 422, "Input validation error: "
+        case Overloaded():
+            status, prefix = 429, "Model is overloaded: "
+        case Unavailable():
+            status, prefix = 503, ""
+    return status, {"error": prefix + error.message, "error_type": kind}
+
+
+DIALECT = Dialect(_describe)
+
+
+def _root_reply(body: RootBody, context: Context) -> GenerateReply:
+    """POST / answers as a transformers pipeline would: in a list, and with the prompt."""
+    full_text = context.model.pipeline_tag in (None, "text-generation")
+    return GenerateReply(
+        body, context, streamed=body.stream, full_text_by_default=full_text, in_list=True
+    )
+
+
+async def tokenize(call: Call) -> Response:
+    def work() -> bytes:
+        text = validate(GenerateBody, call.data).inputs
+        return token_list(call.context.codec, text, add_special_tokens=True)
+
+    return json_response(await call.context.off_loop(work, call.is_heavy))
+
+
+root = generating(DIALECT, RootBody, _root_reply)
+generate = generating(DIALECT, GenerateBody, partial(GenerateReply, streamed=False))
+generate_stream = generating(DIALECT, GenerateBody, partial(GenerateReply, streamed=True))
+
+OPERATIONS = (
+    Operation("POST", "/", "Generate text, streamed or not", DIALECT, root, (RootBody,)),
+    Operation("POST", "/generate", "Generate text", DIALECT, generate, (GenerateBody,)),
+    Operation(
+        "POST", "/generate_stream", "Stream tokens", DIALECT, generate_stream, (GenerateBody,)
+    ),
+    Operation("POST", "/tokenize", "The tokens of `inputs`", DIALECT, tokenize, (GenerateBody,)),
+)

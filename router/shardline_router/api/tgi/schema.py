@@ -1,0 +1,64 @@
+"""TGI's request bodies."""
+
+from pydantic import Field
+
+from shardline_router.api import bounds
+from shardline_router.api.body import (
+    Integer,
+    Items,
+    Penalty,
+    RepetitionPenalty,
+    Scheduling,
+    StopString,
+)
+from shardline_router.api.constraint import Constraint
+from shardline_router.api.exchange import GenerationBody
+
+
+class Parameters(Scheduling):
+    max_new_tokens: Integer | None = Field(None, ge=1, description="Default: fill the context.")
+    do_sample: bool = Field(
+        False, description="Implied by top_k, top_p, typical_p and a temperature other than 1."
+    )
+    temperature: float = Field(1.0, gt=0, le=bounds.SCALE)
+    top_k: Integer | None = Field(None, ge=1)
+    top_p: float | None = Field(None, gt=0, le=1)
+    typical_p: float | None = Field(None, gt=0, le=1)
+    repetition_penalty: RepetitionPenalty = 1.0
+    frequency_penalty: Penalty = Field(0.0, description="Times a token's share of the sequence.")
+    seed: Integer | None = Field(None, ge=0, lt=2**64)
+    stop: Items[StopString] | StopString = Field([], description="The match stays in the output.")
+    truncate: Integer | None = Field(None, ge=1, description="Keep this many last prompt tokens.")
+    best_of: Integer = Field(1, ge=1, description="Sample this many, and return the likeliest.")
+    grammar: Constraint | None = None
+    details: bool = Field(False, description="Report each token with its log probability.")
+    decoder_input_details: bool = Field(False, description="Report the prompt's tokens too.")
+    top_n_tokens: Integer = Field(0, ge=0, description="Alternatives to report for each token.")
+    return_full_text: bool | None = Field(None, description="Put the prompt before the output.")
+    watermark: bool = Field(False, description="Not supported: true is refused.")
+    adapter_id: str | None = Field(None, description="Not supported: refused.")
+
+    @property
+    def samples(self) -> bool:
+        narrowed = (self.top_k, self.top_p, self.typical_p) != (None, None, None)
+        return self.do_sample or narrowed or self.temperature != 1
+
+
+class GenerateBody(GenerationBody):
+    inputs: str = Field(min_length=1)
+    parameters: Parameters = Field(
+        default_factory=lambda: Parameters.model_validate({"do_sample": True}),
+        description="As in TGI, leaving this out samples, and {} is greedy.",
+    )
+
+    @property
+    def sequences(self) -> int:
+        return self.parameters.best_of
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.parameters.grammar is not None
+
+
+class RootBody(GenerateBody):
+    stream: bool = False

@@ -1,0 +1,85 @@
+"""Turns a sequence's tokens into text as they arrive."""
+
+from codecs import utf_8_decode
+from collections.abc import Sequence
+
+from shardline_router.events import FinishReason
+from shardline_router.request import Candidate, Request
+from shardline_router.text.stops import Finder
+from shardline_router.text.vocabulary import Vocabulary
+
+_LONGEST_PARTIAL_CHARACTER = 3  # bytes, and so tokens
+
+
+class Decoder:
+    """The texts of successive tokens. A character comes with the token that completes it."""
+
+    __slots__ = ("_at_start", "_partial", "_vocabulary")
+
+    def __init__(self, vocabulary: Vocabulary, at_start: bool = True) -> None:
+        self._vocabulary = vocabulary
+        self._at_start = at_start
+        self._partial = b""
+
+    def step(self, token_id: int) -> str:
+        if self._at_start:
+            self._at_start = not self._vocabulary[token_id].data
+            data, text, _ = self._vocabulary.opening(token_id)
+        else:
+            data, text, _ = self._vocabulary[token_id]
+        if text is None or self._partial:
+            data = self._partial + data
+            text, used = utf_8_decode(data, "replace", False)
+            self._partial = data[used:]
+        return text
+
+    def follow(self, prompt_ids: Sequence[int]) -> None:
+        """Take up where a prompt leaves off, which may be inside a character."""
+        if all(self._vocabulary[token_id].special for token_id in reversed(prompt_ids)):
+            return
+        self._at_start = False
+        for token_id in prompt_ids[-_LONGEST_PARTIAL_CHARACTER:]:
+            self.step(token_id)
+
+    def flush(self) -> str:
+        partial, self._partial = self._partial, b""
+        return partial.decode(errors="replace")
+
+
+class TextStream:
+    """One sequence's output: what each token says, and what the reply grows by."""
+
+    __slots__ = ("_decoder", "_keep_stop", "_skip_special", "_stops", "_unstoppable", "_vocabulary")
+
+    def __init__(self, vocabulary: Vocabulary, request: Request, candidate: Candidate) -> None:
+        self._vocabulary = vocabulary
+        # A grammar has matched every byte of the output, a leading space included.
+        self._decoder = Decoder(vocabulary, at_start=request.grammar is None)
+        if request.continues_prompt:
+            self._decoder.follow(candidate.prompt_ids)
+        self._skip_special = request.skip_special_tokens
+        self._stops = Finder(request.stop) if request.stop else None
+        self._keep_stop = request.keep_stop_text
+        self._unstoppable = request.sampling.min_new_tokens  # tokens still to come
+
+    def push(self, token_id: int, finish_reason: FinishReason | None) -> tuple[str, str, bool]:
+        """Return the token's text, the reply's growth, and whether a stop string matched."""
+        piece = self._vocabulary[token_id]
+        if finish_reason == "eos_token" or (piece.special and self._skip_special):
+            text = piece.data.decode(errors="replace")
+            delta = self._decoder.flush() if finish_reason else ""
+        else:
+            text = self._decoder.step(token_id)
+            if finish_reason:
+                text += self._decoder.flush()
+            delta = text
+        if self._stops is None:
+            return text, delta, False
+        self._unstoppable -= 1
+        if self._unstoppable >= 0:
+            return text, delta, False
+
+        clear, match = self._stops.feed(delta)
+        if self._keep_stop:  # nothing needs holding back: only what follows a match is cut
+            return text, delta.removesuffix(match.rest) if match else delta, match is not None
+        return text, clear + self._stops.held if finish_reason else clear, match is not None

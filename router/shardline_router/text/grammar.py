@@ -1,0 +1,104 @@
+"""Structured output: llguidance turns a grammar into a mask of allowed tokens at each step.
+
+Every constraint is written in llguidance's Lark dialect, so that they can be combined.
+"""
+
+import json
+import logging
+import re
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from tokenizers import Tokenizer
+
+from shardline_router.errors import GenerationError, InvalidRequest
+from shardline_router.text.schemas import for_generation
+
+logger = logging.getLogger(__name__)
+
+CACHED_GRAMMARS = 64
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """The body of a rule that matches JSON which is valid under `schema`."""
+    return f"%json {json.dumps(for_generation(schema))}"
+
+
+def regex_rule(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+class CompiledGrammar:
+    def __init__(self, matcher: LLMatcher, end_ids: frozenset[int]) -> None:
+        self.matcher = matcher  # stays at the start; guides work on copies
+        self.end_ids = end_ids
+
+    def start(self) -> "MatcherGuide":
+        return MatcherGuide(self)
+
+
+class MatcherGuide:
+    def __init__(self, grammar: CompiledGrammar) -> None:
+        self._grammar = grammar
+        self._matcher: LLMatcher | None = None  # copied on first use, which is off the event loop
+
+    def next_mask(self, token_id: int | None) -> bytes:
+        if self._matcher is None:
+            self._matcher = self._grammar.matcher.deep_copy()
+        # Under ignore_eos a sequence outlives its end token, which leaves the text as it was.
+        if token_id is not None and token_id not in self._grammar.end_ids:
+            self._matcher.consume_token(token_id)
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise GenerationError(f"the grammar cannot go on: {_reason(self._matcher)}")
+        return mask
+
+
+class Grammars:
+    """Compiles grammars for one tokenizer, and keeps the most recent."""
+
+    def __init__(self, tokenizer: Tokenizer, end_ids: frozenset[int], vocab_size: int) -> None:
+        self._end_ids = end_ids
+        self._compile = lru_cache(CACHED_GRAMMARS)(self._compile_afresh)
+        self._tokenizer: LLTokenizer | None = None
+        # Built now, because building holds the GIL and would pause every stream.
+        try:
+            self._tokenizer = LLTokenizer(
+                tokenizer.to_str(),
+                n_vocab=max(vocab_size, tokenizer.get_vocab_size()),
+                eos_token=sorted(end_ids),
+            )
+        except ValueError as error:
+            logger.warning("Structured output and tool calls are off for this tokenizer: %s", error)
+
+    def compile(self, lark: str, param: str) -> CompiledGrammar:
+        """Blocks, but releases the GIL. `param` is the field to blame for a bad grammar."""
+        try:
+            return self._compile(lark)
+        except ValueError as error:
+            raise InvalidRequest(f"`{param}` cannot be enforced: {error}", param) from None
+
+    def is_control_token(self, token_id: int) -> bool:
+        """Whether a grammar must name this token by id, because text never matches it."""
+        return self._tokenizer is not None and self._tokenizer.is_special_token(token_id)
+
+    def _compile_afresh(self, lark: str) -> CompiledGrammar:
+        if self._tokenizer is None:
+            raise ValueError("this model's tokenizer does not support grammars")
+        matcher = LLMatcher(
+            self._tokenizer,
+            LLMatcher.grammar_from_lark(lark),
+            log_level=0,
+            limits=LLParserLimits(verbose_errors=False),
+        )
+        matcher.compute_bitmask()  # a grammar that is too complex fails here, before admission
+        if matcher.is_error():
+            raise ValueError(_reason(matcher))
+        return CompiledGrammar(matcher, self._end_ids)
+
+
+def _reason(matcher: LLMatcher) -> str:
+    """llguidance's message, without its listing of a Lark source that the client never wrote."""
+    lines = [line for line in matcher.get_error().splitlines() if not re.match(r"\s*\d* \|", line)]
+    return re.sub(r"at \d+\(\d+\): ", "", " ".join(" ".join(lines).split()))[:300]

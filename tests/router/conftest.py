@@ -1,0 +1,39 @@
+from contextlib import ExitStack
+
+import pytest
+
+from shardline_router.text.codec import Codec
+from tests.router.fake_engine import Site
+from tests.router.tokenizers_for_tests import byte_level, sentence_piece, write_model
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A model with a byte-level tokenizer, and its codec."""
+    model = write_model(tmp_path_factory.mktemp("bytes"), byte_level())
+    return model, Codec.load(model)
+
+
+@pytest.fixture(scope="session")
+def tiny_pieces(tmp_path_factory):
+    model = write_model(tmp_path_factory.mktemp("pieces"), sentence_piece())
+    return model, Codec.load(model)
+
+
+@pytest.fixture(scope="module")
+def shared_site(tiny):
+    with Site(*tiny) as site:
+        yield site
+
+
+@pytest.fixture
+def site(shared_site):
+    shared_site.service.reset()
+    return shared_site
+
+
+@pytest.fixture
+def start_site(tiny):
+    """Starts a server with other settings, or another model."""
+    with ExitStack() as stack:
+        yield lambda model=tiny, **settings: stack.enter_context(Site(*model, **settings))

@@ -59,7 +59,7 @@ class Shard:
         self._run_steps(runner, commands, link)
 
     def start(self, bounds: shard_pb2.Start) -> tuple[Runner, shard_pb2.Ready]:
-        self.group.meet("loaded")
+        self.group.meet("loaded")  # asleep, where a collective would spin
         collectives = self.group.collectives
         warm_up = WarmUp(self.model, self.backend, self.hardware, collectives, bounds)
         blocks, forward, cost = warm_up.run()

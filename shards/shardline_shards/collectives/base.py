@@ -11,6 +11,7 @@ class Collectives(ABC):
     name: str
     rank: int
     size: int
+    timeout: float  # seconds that a wait may take; it can be changed
     bit_exact: bool  # an element's sum does not depend on where it lies in the tensor
     capturable: bool = False  # its calls can be recorded in a CUDA graph
 

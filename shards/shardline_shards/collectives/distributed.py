@@ -6,12 +6,13 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import Store
 
 from shardline_shards.collectives.base import Collectives
 
 
 class Distributed(Collectives):
-    def __init__(self, name: str, group: dist.ProcessGroup) -> None:
+    def __init__(self, name: str, group: dist.ProcessGroup, timeout: float) -> None:
         self.name = name
         self.rank = group.rank()
         self.size = group.size()
@@ -19,10 +20,11 @@ class Distributed(Collectives):
         self.bit_exact = self.size <= 2
         self.capturable = name == "nccl"
         self._group = group
+        self._timeout = timeout
 
     @classmethod
     def gloo(
-        cls, store: dist.Store, rank: int, size: int, timeout: float, *, local: bool = True
+        cls, store: Store, rank: int, size: int, timeout: float, *, local: bool = True
     ) -> "Distributed":
         gloo = dist.ProcessGroupGloo
         options = gloo._Options()  # type: ignore[attr-defined]
@@ -37,11 +39,11 @@ class Distributed(Collectives):
         group._set_default_backend(kind)
         for device in ("cpu", "cuda"):
             group._register_backend(torch.device(device), kind, backend)
-        return cls("gloo", group)
+        return cls("gloo", group, timeout)
 
     @classmethod
     def nccl(
-        cls, store: dist.Store, rank: int, size: int, timeout: float, device: torch.device
+        cls, store: Store, rank: int, size: int, timeout: float, device: torch.device
     ) -> "Distributed":
         """This becomes the process's default group."""
         # When a collective fails or passes its deadline, abort it and end the process.
@@ -55,9 +57,15 @@ class Distributed(Collectives):
             device_id=device,  # connects now, rather than inside the first step or a graph
         )
         assert dist.group.WORLD is not None
-        return cls("nccl", dist.group.WORLD)
+        return cls("nccl", dist.group.WORLD, timeout)
 
-    def set_deadline(self, seconds: float) -> None:
+    @property
+    def timeout(self) -> float:
+        return self._timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._timeout = seconds
         self._group.set_timeout(timedelta(seconds=seconds))
 
     def sum(self, x: Tensor) -> Tensor:

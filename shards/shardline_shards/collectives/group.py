@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
-import torch.distributed as dist
+from torch.distributed import Store
+from torch.distributed.rendezvous import rendezvous
 
 from shardline_shards.collectives.base import Alone, Collectives
 from shardline_shards.collectives.distributed import Distributed
@@ -18,7 +19,7 @@ START_UP_SECONDS = 3600.0
 @dataclass(frozen=True)
 class Group:
     collectives: Collectives
-    store: dist.Store | None = None  # None in a group of one
+    store: Store | None = None  # None in a group of one
     step_timeout: float = START_UP_SECONDS
 
     @classmethod
@@ -28,30 +29,25 @@ class Group:
             return cls(Alone())
         timeout = timedelta(seconds=START_UP_SECONDS)
         store, _, _ = next(
-            dist.rendezvous(config.rendezvous, config.rank, config.world_size, timeout=timeout)
+            rendezvous(config.rendezvous, config.rank, config.world_size, timeout=timeout)
         )
         store.set_timeout(timeout)
-        _exchange(store, "started", config.rank, config.world_size, "")
         return cls(_connect(config, device, store, fallbacks), store, config.step_timeout)
 
     def meet(self, occasion: str, word: str = "") -> list[str]:
         """Wait for every rank, however long start-up takes it, and return what each said."""
         if self.store is None:
             return [word]
-        return _exchange(self.store, occasion, self.collectives.rank, self.collectives.size, word)
+        self.store.set(f"{occasion}/{self.collectives.rank}", f":{word}")  # never an empty value
+        keys = (f"{occasion}/{rank}" for rank in range(self.collectives.size))
+        return [self.store.get(key).decode()[1:] for key in keys]
 
     def begin_serving(self) -> None:
-        if isinstance(self.collectives, Distributed):
-            self.collectives.set_deadline(self.step_timeout)
-
-
-def _exchange(store: dist.Store, occasion: str, rank: int, size: int, word: str) -> list[str]:
-    store.set(f"{occasion}/{rank}", f":{word}")  # a store may not hold an empty value
-    return [store.get(f"{occasion}/{other}").decode()[1:] for other in range(size)]
+        self.collectives.timeout = self.step_timeout
 
 
 def _connect(
-    config: ShardConfig, device: torch.device, store: dist.Store, fallbacks: list[str]
+    config: ShardConfig, device: torch.device, store: Store, fallbacks: list[str]
 ) -> Collectives:
     rank, size, local = config.rank, config.world_size, config.rendezvous.startswith("file:")
     fastest = "nccl" if device.type == "cuda" else "shm" if local else "gloo"
@@ -68,5 +64,5 @@ def _connect(
                 raise SetupError(f"--collectives shm needs the C++ kernels: {error}") from error
             fallbacks.append("The C++ kernels are not built, so the shards add up over gloo.")
         else:
-            return SharedMemory(store, rank, size, config.step_timeout)
+            return SharedMemory(store, rank, size, START_UP_SECONDS)
     return Distributed.gloo(store, rank, size, START_UP_SECONDS, local=local)

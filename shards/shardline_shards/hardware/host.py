@@ -1,6 +1,5 @@
 """How much of the machine this process may use, container limits included."""
 
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,14 +25,20 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """How many threads can run at once without being throttled."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = [len(affinity(0)) if affinity else os.cpu_count() or 1]
+    """The physical cores in the affinity mask, or the cgroup's quota if that is smaller.
+
+    A second thread on one core adds no vector units. A quota is rounded down, since a group that
+    overdraws it is frozen for the rest of the period.
+    """
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = [len({_text(root / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})]
     for group in _cgroups(root, "cpu"):
         files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         match [number for name in files for number in _numbers(group / name)]:
             case [quota, period]:
-                cores.append(math.floor(quota / period))
+                cores.append(quota // period)
     return max(min(cores), 1)
 
 

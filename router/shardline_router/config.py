@@ -30,7 +30,22 @@ class Limits:
     max_batch_total_tokens: int | None  # None until the shards have sized the cache
     waiting_served_ratio: float
     max_waiting_tokens: int
-    queue_timeout: float | None
+    queue_timeout: float | None  # seconds
+    max_queue_delay: float = 0.0  # seconds
+
+    @property
+    def places(self) -> int:
+        """The most sequences that one shard group can hold."""
+        return min(
+            self.max_batch_size or self.max_concurrent_requests, self.max_concurrent_requests
+        )
+
+    def describe(self) -> str:
+        values = {name.replace("_", "-"): value for name, value in vars(self).items()}
+        values["max-queue-delay-ms"] = 1000 * values.pop("max-queue-delay")
+        return " ".join(
+            f"--{name} {'none' if value is None else value}" for name, value in values.items()
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +72,7 @@ class EngineConfig:
     steps_in_flight: int | None  # None takes what suits the backend
     step_timeout: float
     max_restarts: int
-    lower_limits_to_fit: bool  # the token limits are defaults, which a small cache may lower
+    least_total_tokens: int  # a small cache may lower max_total_tokens, down to this
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,5 +81,5 @@ class RouterConfig:
     limits: Limits
     api: ApiConfig
     engine: EngineConfig
-    shard_addresses: tuple[str, ...]
+    shard_addresses: tuple[tuple[str, ...], ...]  # for each replica, for each rank
     graceful_termination_timeout: float

@@ -1,0 +1,41 @@
+"""How long a step takes, and so how much optional work fits in one."""
+
+from dataclasses import dataclass
+from math import sqrt
+
+# Prompt chunks may add to a step the larger of: so many seconds, so many times its other work.
+# Beside decoding sequences that bounds the pause in their streams. With none, it bounds how long
+# a newcomer or a cancellation waits for the step to end.
+PREFILL_BESIDE_DECODES = (0.12, 4)
+PREFILL_ALONE = (2.0, 16)
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """Measured by the shards at warm-up."""
+
+    step_seconds: float = 0.0
+    token_seconds: float = 0.0
+    pair_seconds: float = 0.0  # for each query and each key that it attends to
+
+    def of_row(self, start: int, length: int) -> float:
+        return length * (self.token_seconds + (start + length / 2) * self.pair_seconds)
+
+    def longest_row(self, start: int, seconds: float, limit: int) -> int:
+        """The most tokens, up to `limit`, that a row from `start` can hold in that time."""
+        if self.of_row(start, limit) <= seconds:
+            return limit
+        if seconds <= 0:
+            return 0
+        linear = self.token_seconds + start * self.pair_seconds
+        return int(2 * seconds / (linear + sqrt(linear**2 + 2 * self.pair_seconds * seconds)))
+
+    def prefill_allowance(self, decoding: int, context_tokens: int) -> float:
+        """Seconds of prompt chunks for a step, given how many decode and their total context."""
+        floor, multiple = PREFILL_BESIDE_DECODES if decoding else PREFILL_ALONE
+        rest = self.step_seconds + decoding * self.token_seconds
+        return max(floor, multiple * (rest + context_tokens * self.pair_seconds))
+
+    def drafts_are_cheap(self, sequences: int) -> bool:
+        """True while a step's time goes mostly to reading weights, which extra rows share."""
+        return sequences == 1 or sequences * self.token_seconds <= self.step_seconds

@@ -1,0 +1,68 @@
+"""One step, as the scheduler hands it out and takes it back."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from shardline_router.events import FinishReason
+from shardline_router.scheduling.sequence import Sequence
+
+Method = Literal["prefill", "decode"]
+
+
+class Join(NamedTuple):
+    slot: int
+    sequence: Sequence
+    token_ids: tuple[int, ...]
+    score_prompt: bool
+
+
+@dataclass(slots=True)
+class Plan:
+    """The fields of shard.proto's Step, with the sequence of each row beside them."""
+
+    id: int
+    joins: list[Join] = field(default_factory=list)
+    grown_slots: list[int] = field(default_factory=list)
+    grown_blocks: list[int] = field(default_factory=list)
+    sequences: list[Sequence] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    sample_counts: list[int] = field(default_factory=list)
+    draft_ids: list[int] = field(default_factory=list)
+    masks: dict[int, bytes] = field(default_factory=dict)  # by row
+    prefill_tokens: int = 0
+
+    @property
+    def method(self) -> Method:
+        return "prefill" if self.prefill_tokens else "decode"
+
+    def add_row(self, sequence: Sequence, length: int, samples: int) -> None:
+        """Continue a sequence from where it is planned to, telling the shards what they lack."""
+        slot = sequence.slot
+        assert slot is not None
+        if sequence.blocks_sent < len(sequence.blocks):
+            if not sequence.blocks_sent:
+                tokens = tuple(sequence.tokens)
+                self.joins.append(Join(slot, sequence, tokens, sequence.scores_prompt))
+            unsent = sequence.blocks[sequence.blocks_sent :]
+            self.grown_slots += [slot] * len(unsent)
+            self.grown_blocks += unsent
+            sequence.blocks_sent = len(sequence.blocks)
+        if samples and sequence.mask is not None:
+            self.masks[len(self.slots)] = sequence.mask
+        self.sequences.append(sequence)
+        self.slots.append(slot)
+        self.starts.append(sequence.planned)
+        self.lengths.append(length)
+        self.sample_counts.append(samples)
+
+
+class Sampled(NamedTuple):
+    """A token that a sequence has accepted."""
+
+    sequence: Sequence
+    row: int
+    offset: int  # in the step's token_ids
+    nth: int  # among its row's tokens
+    finish_reason: FinishReason | None

@@ -1,0 +1,180 @@
+"""The state machine whose invariants are the limits.
+
+Sequences go from being validated (`reserve`), to the queue (`submit`), to a place in a group
+(`plan`), and out (`Group.record`, `cancel`). Each limit is tested at the one door that it guards,
+before anything passes, and every gauge is read from this state.
+"""
+
+from functools import cache
+from itertools import accumulate, islice
+
+from shardline_router.config import Limits
+from shardline_router.errors import InvalidRequest, Overloaded
+from shardline_router.scheduling.admission import Admission
+from shardline_router.scheduling.group import Group
+from shardline_router.scheduling.placement import choose
+from shardline_router.scheduling.plan import Plan
+from shardline_router.scheduling.queue import WaitQueue
+from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.timeline import Stage
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, groups: int = 1) -> None:
+        self.limits = limits
+        self.queue: WaitQueue[Sequence] = WaitQueue()
+        self.groups = [Group(limits) for _ in range(groups)]
+        self.validating = 0
+        self._admissions: list[Admission] = []
+        self._steps = 0
+
+    @property
+    def placed(self) -> int:
+        return sum(len(group.members) for group in self.groups)
+
+    @property
+    def concurrent(self) -> int:
+        return self.validating + len(self.queue) + self.placed
+
+    @property
+    def delay_ends(self) -> float | None:
+        """When `plan` should be called again though nothing has happened."""
+        if self.queue.reason is not Stage.QUEUE_DELAY:
+            return None
+        return self.queue.head.submitted + self.limits.max_queue_delay
+
+    def reserve(self, count: int) -> None:
+        """Count sequences that are being validated, until `unreserve`."""
+        limit = self.limits.max_concurrent_requests
+        if count > limit:
+            raise InvalidRequest(
+                f"the request needs {count} sequences, and --max-concurrent-requests is {limit}"
+            )
+        if self.concurrent + count > limit:
+            raise Overloaded(f"Model is overloaded: --max-concurrent-requests is {limit}")
+        self.validating += count
+
+    def unreserve(self, count: int) -> None:
+        self.validating -= count
+
+    def submit(self, sequences: list[Sequence], now: float) -> None:
+        """Queue a request's sequences, which were reserved, or refuse them all."""
+        if not self.queue:
+            obstacles = [group.obstacle(sequences[:1]) for group in self.groups]
+            self.queue.hold(_chief(obstacles) or Stage.QUEUE_STEP, now)
+        for sequence in sequences:
+            self.queue.push(sequence)
+        limit = self.limits.max_queued_requests
+        if limit is None or len(self.queue) <= limit:
+            return
+        self._admit(now, waive=True)  # nobody is refused while policy alone keeps a place empty
+        if len(self.queue) <= limit:
+            return
+        for sequence in sequences:
+            self.cancel(sequence, now)
+        most = self._room_when_idle(sequences) + limit
+        if len(sequences) > most:
+            raise InvalidRequest(
+                f"the request needs {len(sequences)} sequences, and the batch and the queue "
+                f"together hold {most} like them (--max-queued-requests is {limit})"
+            )
+        raise Overloaded(f"Model is overloaded: --max-queued-requests is {limit}")
+
+    def cancel(self, sequence: Sequence, now: float) -> None:
+        """End a submitted sequence wherever it is. Its rows in flight will be ignored."""
+        if sequence.ended:
+            return
+        if sequence.slot is None:
+            self.queue.remove(sequence, now)
+        else:
+            next(group for group in self.groups if sequence in group).remove(sequence)
+        sequence.end(now)
+
+    def plan(self, group: Group, now: float) -> Plan | None:
+        """A group's next step, if it has work and may be sent another."""
+        if not group.up or len(group.in_flight) == group.capacity.steps_in_flight:
+            return None
+        plan = Plan(self._steps)
+        # Blocks go to those that run, then to those that were interrupted, then to newcomers.
+        group.plan_decodes(plan, now)
+        group.resume()
+        self._rescue(group)
+        self._admit(now, waive=False)
+        group.plan_prefills(plan, now)
+        if not plan.sequences:
+            return None
+        group.in_flight.append(plan)
+        group.policy.steps_since_admission += 1
+        self._steps += 1
+        return plan
+
+    def take_admissions(self) -> list[Admission]:
+        """Those made since the last call, less the sequences that were then refused."""
+        admissions, self._admissions = self._admissions, []
+        return [
+            Admission(kept, concat)
+            for sequences, concat in admissions
+            if (kept := [sequence for sequence in sequences if not sequence.ended])
+        ]
+
+    def _rescue(self, group: Group) -> None:
+        """Take over from groups that are down. Suspects stay, so as not to take this one down."""
+        for lost in self.groups:
+            for sequence in [] if lost.up else list(lost.members):
+                if group.obstacle([sequence]):
+                    return
+                if not sequence.suspect:
+                    lost.remove(sequence)
+                    group.place(sequence)
+
+    def _admit(self, now: float, *, waive: bool) -> None:
+        if not self.queue:
+            return
+        admissions: dict[Group, Admission] = {}
+        # A group's policy is asked once, before any of these newcomers has joined it.
+        policy = cache(lambda group: None if waive else self._policy_obstacle(group, now))
+        while self.queue:
+            head = self.queue.head
+            obstacles = {group: group.obstacle([head]) for group in self.groups}
+            reason = _chief(list(obstacles.values()))
+            if not reason:
+                roomy = [group for group, obstacle in obstacles.items() if not obstacle]
+                group = choose(roomy, head, lambda group: not policy(group))
+                reason = policy(group)
+            if reason:
+                self.queue.hold(reason, now)
+                break
+            if group not in admissions:
+                admissions[group] = Admission([], group.policy.reason if group.members else None)
+                group.policy.steps_since_admission = 0
+            self.queue.remove(head, now)
+            head.timeline.enter(Stage.PREFILL_WAIT, now)
+            group.place(head)
+            admissions[group].sequences.append(head)
+        self._admissions += admissions.values()
+
+    def _policy_obstacle(self, group: Group, now: float) -> Stage | None:
+        """Why a group that has room should wait for more company."""
+        if not group.members:
+            gathering = now < self.queue.head.submitted + self.limits.max_queue_delay
+            full = len(self.queue) >= group.free_places or not gathering
+            return None if full or group.obstacle(list(self.queue)) else Stage.QUEUE_DELAY
+        minimum = group.policy.minimum(len(group.members), group.free_places)
+        if len(self.queue) < minimum or group.obstacle(list(islice(self.queue, minimum))):
+            return Stage.QUEUE_CONCAT_POLICY
+        return None
+
+    def _room_when_idle(self, sequences: list[Sequence]) -> int:
+        room = 0
+        for group in self.groups:
+            needs = (group.cache.blocks_for(each.prompt_length) for each in sequences[room:])
+            fitting = sum(total <= group.capacity.block_count for total in accumulate(needs))
+            room += min(fitting, group.places)
+        return room
+
+
+def _chief(obstacles: list[Stage | None]) -> Stage | None:
+    """None if any group has room; else a reason, from a group that is up if there is one."""
+    if None in obstacles:
+        return None
+    return min(obstacles, key=lambda obstacle: obstacle is Stage.QUEUE_RESTART)

@@ -28,6 +28,9 @@ class Generation(Protocol):
     def submit(self, request: Request) -> None:
         """Queue the request whole, or raise Overloaded or InvalidRequest."""
 
+    async def admitted(self) -> None:
+        """Return once the request can no longer time out in the queue, or raise QueueTimeout."""
+
     def __aiter__(self) -> "Generation": ...
 
     async def __anext__(self) -> list[Token]:

@@ -1,0 +1,179 @@
+"""The requests in progress: takes them in, hands them their tokens, and counts their outcomes."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from shardline_proto import shard_pb2 as pb
+from shardline_router.errors import GenerationError, QueueTimeout, RequestError, Unavailable
+from shardline_router.generation import LiveGeneration
+from shardline_router.masks import Masks
+from shardline_router.output import Decoder, Output, TextStream
+from shardline_router.request import Request
+from shardline_router.scheduling.plan import Plan, Sampled
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.scheduling.sequence import Sequence
+from shardline_router.telemetry.metrics import Metrics
+from shardline_router.wire import top_tokens
+
+log = logging.getLogger(__name__)
+
+LOADING = "loading"
+
+
+class Dispatcher:
+    """`wake` is called whenever the scheduler may have something new to plan."""
+
+    def __init__(self, scheduler: Scheduler, metrics: Metrics, wake: Callable[[], None]) -> None:
+        self.refusal: str | None = LOADING  # why no request is taken, if none is
+        self.masks = Masks(wake, self.fail_sequence)
+        self._scheduler = scheduler
+        self._metrics = metrics
+        self.wake = wake
+        self._decoder: Decoder | None = None
+        self._open: set[LiveGeneration] = set()
+        self._idle = asyncio.Event()
+        self._outputs: dict[Sequence, Output] = {}  # of the sequences that still owe tokens
+
+    def open(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        if self.refusal == LOADING:
+            self.refusal = None
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for the others."""
+        self.refusal = "draining"
+        while self._open:
+            self._idle.clear()
+            await self._idle.wait()
+
+    def close(self, reason: str) -> None:
+        """Refuse new requests, and fail the others."""
+        self.refusal = reason
+        for generation in self._open:
+            self._fail(generation, Unavailable(f"the server is unavailable: {reason}"))
+
+    @contextmanager
+    def reserve(self, sequences: int) -> Iterator[LiveGeneration]:
+        self._metrics.requests.count.value += 1
+        generation = LiveGeneration(self._submit)
+        self._open.add(generation)
+        failure = "dropped"
+        try:
+            if self.refusal:
+                raise Unavailable(f"the server is unavailable: {self.refusal}")
+            self._scheduler.reserve(sequences)
+            generation.reserved = sequences
+            yield generation
+        except RequestError as error:
+            generation.error = generation.error or error
+            raise
+        except Exception:
+            failure = "incomplete"
+            raise
+        finally:
+            self._release(generation)
+            if generation.complete:
+                self._metrics.requests.succeeded(generation.timing, generation.generated)
+            else:
+                kind = generation.error.kind if generation.error else failure
+                self._metrics.requests.failure[kind].value += 1
+            self._open.remove(generation)
+            self._idle.set()
+
+    def note_admissions(self) -> bool:
+        """Return whether any newcomer has joined running sequences."""
+        admissions = self._scheduler.take_admissions()
+        for admission in admissions:
+            self._metrics.admitted(admission)
+            for sequence in admission.sequences:
+                self._outputs[sequence].generation.stop_timeout()
+        if admissions:
+            self.wake()  # they may have gone to another group
+        return any(admission.concat for admission in admissions)
+
+    def request_masks(self, sampled: list[Sampled]) -> None:
+        for sequence, *_ in sampled:
+            if sequence.request.grammar and not sequence.ended:
+                self.masks.request(sequence, self._outputs[sequence])
+
+    def deliver(self, plan: Plan, result: pb.StepResult, sampled: list[Sampled]) -> None:
+        details = {each.row: each for each in result.details}
+        for row, detail in details.items():
+            sequence = plan.sequences[row]
+            if detail.error:
+                self.fail_sequence(sequence, GenerationError(detail.error))
+            elif detail.prompt_logprobs and sequence in self._outputs:
+                self._outputs[sequence].add_scores(plan.starts[row], detail)
+        token_ids, logprobs = list(result.token_ids), list(result.logprobs)
+        for sequence, row, offset, nth, reason in sampled:
+            output = self._outputs.get(sequence)
+            if output is None:
+                continue
+            top = top_tokens(details[row].top[nth]) if sequence.request.sampling.top_n else ()
+            try:
+                if output.add_token(token_ids[offset], logprobs[offset], top, reason):
+                    self._end(sequence)
+            except Exception as error:
+                self.fail_sequence(sequence, error)
+
+    def fail_sequence(self, sequence: Sequence, error: Exception) -> None:
+        """Fail its whole request, and no other."""
+        if not isinstance(error, RequestError):
+            log.error("A request failed inside the router", exc_info=error)
+            error = GenerationError(f"the router failed with {type(error).__name__}")
+        if output := self._outputs.get(sequence):
+            self._fail(output.generation, error)
+
+    def _submit(self, generation: LiveGeneration, request: Request) -> None:
+        assert self._decoder is not None
+        if generation.error:
+            raise generation.error
+        assert len(request.candidates) <= generation.reserved
+        texts = [self._decoder.stream(request, candidate) for candidate in request.candidates]
+        now = monotonic()
+        sequences = [Sequence(request, candidate, now) for candidate in request.candidates]
+        self._release(generation)
+        try:
+            self._scheduler.submit(sequences, now)
+            self._accept(generation, sequences, texts)
+        finally:
+            self.note_admissions()  # a refusal, too, may have admitted others
+            self.wake()
+
+    def _accept(
+        self, generation: LiveGeneration, sequences: list[Sequence], texts: list[TextStream]
+    ) -> None:
+        generation.sequences = sequences
+        generation.unfinished = len(sequences)
+        generation.generated = [0] * len(sequences)
+        self._metrics.requests.accepted(sequences)
+        for index, (sequence, text) in enumerate(zip(sequences, texts, strict=True)):
+            self._outputs[sequence] = output = Output(generation, index, sequence, text)
+            if sequence.request.grammar:
+                self.masks.request(sequence, output)
+        if timeout := self._scheduler.limits.queue_timeout:
+            error = QueueTimeout(f"the request waited for {timeout:g} s (--queue-timeout)")
+            loop = asyncio.get_running_loop()
+            generation.timeout = loop.call_later(timeout, self._fail, generation, error)
+
+    def _fail(self, generation: LiveGeneration, error: RequestError) -> None:
+        if generation.unfinished or not generation.sequences:
+            generation.fail(generation.error or error)
+            self._release(generation)
+
+    def _release(self, generation: LiveGeneration) -> None:
+        """Give up whatever it still holds."""
+        self._scheduler.unreserve(generation.reserved)
+        generation.reserved = 0
+        generation.stop_timeout()
+        for sequence in generation.sequences:
+            self._end(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        self._outputs.pop(sequence, None)
+        if not sequence.ended:
+            self._scheduler.cancel(sequence, monotonic())
+            self.wake()

@@ -1,0 +1,163 @@
+"""The loop: plan a step, run it, record it. One runs for each shard group."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from time import monotonic
+
+from shardline_proto import shard_pb2 as pb
+from shardline_router import wire
+from shardline_router.config import EngineConfig
+from shardline_router.dispatcher import Dispatcher
+from shardline_router.errors import GenerationError
+from shardline_router.scheduling.group import Group
+from shardline_router.scheduling.plan import Plan, Sampled
+from shardline_router.scheduling.recovery import RESTART_WINDOW, Recovery
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.shard_link import ShardLink, ShardsLost, Supervisor
+from shardline_router.telemetry.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class CannotServe(Exception):
+    """The server has to stop. The message says why, and is shown without a traceback."""
+
+
+class Engine:
+    def __init__(
+        self,
+        group: Group,
+        scheduler: Scheduler,
+        dispatcher: Dispatcher,
+        recovery: Recovery,
+        metrics: Metrics,
+        config: EngineConfig,
+    ) -> None:
+        self._group = group
+        self._scheduler = scheduler
+        self._dispatcher = dispatcher
+        self._recovery = recovery
+        self._metrics = metrics
+        self._config = config
+        self._news = asyncio.Event()
+        self._sent_at: deque[float] = deque()  # of the steps in flight
+        self._last_result_at = 0.0
+
+    def wake(self) -> None:
+        self._news.set()
+
+    async def run(
+        self,
+        addresses: tuple[str, ...],
+        supervisor: Supervisor,
+        on_ready: Callable[[list[pb.Ready]], Awaitable[None]],
+    ) -> None:
+        """Serve on one set of shards after another. Ends only by raising CannotServe."""
+        has_served = False
+        while True:
+            link = ShardLink(addresses, supervisor, self._config.step_timeout, self.wake)
+            try:
+                async with link:
+                    reports = await self._warm_up(link)
+                    await on_ready(reports)
+                    self._group.open(wire.capacity(reports[0], self._config))
+                    has_served = True
+                    await self._serve(link)
+            except ShardsLost as loss:
+                if not has_served:
+                    raise CannotServe(str(loss)) from None
+                self._recover(loss)
+                supervisor.restart()
+
+    async def _serve(self, link: ShardLink) -> None:
+        epoch = self._recovery.epoch
+        while True:
+            self._news.clear()
+            result = link.take_result()
+            if result is None:
+                self._send_steps(link, epoch)
+                await self._wait_for_news()
+                continue
+            plan = self._group.in_flight[0]
+            if (result.epoch, result.id) != (epoch, plan.id):
+                raise ShardsLost(f"rank 0 answered step {result.id} in place of {plan.id}")
+            sampled = self._record(plan, result)
+            # The shards get their next step before the clients get their tokens.
+            await self._dispatcher.masks.grace()
+            self._send_steps(link, epoch)
+            await asyncio.sleep(0)
+            began = monotonic()
+            self._dispatcher.deliver(plan, result, sampled)
+            self._metrics.steps[plan.method].decode.observe(monotonic() - began)
+
+    def _send_steps(self, link: ShardLink, epoch: int) -> None:
+        while True:
+            began = monotonic()
+            plan = self._scheduler.plan(self._group, began)
+            joined = self._dispatcher.note_admissions()
+            if plan is None:
+                return
+            link.send(wire.step_command(plan, epoch))
+            self._sent_at.append(monotonic())
+            self._metrics.sent(plan)
+            if joined:
+                self._metrics.concat_duration.observe(monotonic() - began)
+
+    def _record(self, plan: Plan, result: pb.StepResult) -> list[Sampled]:
+        now = monotonic()
+        counts = list(result.token_counts)
+        sampled = self._group.record(counts, list(result.token_ids), now)
+        self._dispatcher.request_masks(sampled)
+        steps = self._metrics.steps[plan.method]
+        steps.success.value += 1
+        steps.duration.observe(now - max(self._sent_at.popleft(), self._last_result_at))
+        steps.forward.observe(result.forward_seconds)
+        steps.filter.observe(monotonic() - now)
+        self._metrics.sampled(counts)
+        self._last_result_at = now
+        return sampled
+
+    async def _wait_for_news(self) -> None:
+        deadline = None if self._group.members else self._scheduler.delay_ends
+        with suppress(TimeoutError):
+            async with asyncio.timeout(deadline and deadline - monotonic()):
+                await self._news.wait()
+
+    async def _warm_up(self, link: ShardLink) -> list[pb.Ready]:
+        limits, group = self._scheduler.limits, self._group
+        start = pb.Start(
+            max_sequences=group.places,
+            max_sequence_tokens=limits.max_total_tokens,
+            max_step_tokens=group.prefill_tokens + group.places * (1 + self._config.speculate),
+            max_cache_tokens=limits.max_batch_total_tokens or 0,
+        )
+        link.send(pb.Command(start=start))
+        while not (reports := link.reports()):
+            await self._news.wait()
+            self._news.clear()
+        return reports
+
+    def _recover(self, loss: ShardsLost) -> None:
+        """Prepare to replay on new shards, or raise CannotServe."""
+        for plan in self._group.in_flight:
+            self._metrics.steps[plan.method].failure.value += 1
+        stalled = max(self._sent_at[0], self._last_result_at) if self._sent_at else monotonic()
+        self._sent_at.clear()
+        budget = self._group.prefill_tokens
+        verdict = self._recovery.judge(self._group, stalled, out_of_memory=loss.out_of_memory)
+        if verdict.culprit:
+            error = GenerationError(f"this request crashes the shards even alone: {loss}")
+            self._dispatcher.fail_sequence(verdict.culprit, error)
+        if not verdict.restart:
+            raise CannotServe(
+                f"{loss}. No restart is left: --max-restarts allows "
+                f"{self._config.max_restarts} in {RESTART_WINDOW / 60:g} minutes"
+            )
+        self._metrics.restarts.value += 1
+        log.warning("%s. Restarting, to replay %d sequences", loss, len(self._group.members))
+        if self._group.prefill_tokens < budget:
+            log.warning("Steps now hold at most %d prompt tokens", self._group.prefill_tokens)
+        self._dispatcher.wake()  # other groups may take its sequences

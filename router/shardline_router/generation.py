@@ -1,0 +1,99 @@
+"""One request inside the engine: its sequences, its unread tokens and its outcome."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+
+from shardline_router.errors import RequestError
+from shardline_router.events import Token
+from shardline_router.request import Request
+from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.timeline import Stage
+from shardline_router.service import Timing
+
+
+class LiveGeneration:
+    """Implements service.Generation. Unread tokens are bounded by the request's own limits."""
+
+    def __init__(self, submit: Callable[["LiveGeneration", Request], None]) -> None:
+        self.arrived = monotonic()
+        self.reserved = 0  # sequences counted as being validated
+        self.sequences: list[Sequence] = []
+        self.unfinished = 0
+        self.generated: list[int] = []  # tokens handed over, for each sequence
+        self.error: RequestError | None = None
+        self.timeout: asyncio.TimerHandle | None = None  # set while it can time out in the queue
+        self._submit = submit
+        self._unread: list[Token] = []
+        self._reader: asyncio.Future[None] | None = None
+
+    def submit(self, request: Request) -> None:
+        self._submit(self, request)
+
+    async def admitted(self) -> None:
+        while self.timeout:
+            await self._news()
+        if self.error:
+            raise self.error
+
+    def __aiter__(self) -> "LiveGeneration":
+        return self
+
+    async def __anext__(self) -> list[Token]:
+        while not self._unread:
+            if self.error:
+                raise self.error
+            if not self.unfinished:
+                raise StopAsyncIteration
+            await self._news()
+        tokens, self._unread = self._unread, []
+        return tokens
+
+    @property
+    def complete(self) -> bool:
+        """Every token has been made and read."""
+        return bool(self.sequences) and not (self.unfinished or self._unread or self.error)
+
+    @property
+    def stages(self) -> dict[Stage, float]:
+        """Seconds in each stage so far, along the sequence that ends last."""
+        now = monotonic()
+        if not self.sequences:
+            return {Stage.VALIDATION: now - self.arrived}
+        timelines = (sequence.timeline.seconds(now) for sequence in self.sequences)
+        slowest = min(timelines, key=lambda seconds: seconds.get(Stage.DELIVERY, 0.0))
+        return {Stage.VALIDATION: self.sequences[0].submitted - self.arrived, **slowest}
+
+    @property
+    def timing(self) -> Timing:
+        stages = self.stages
+        validation = stages.pop(Stage.VALIDATION)
+        stages.pop(Stage.DELIVERY, None)
+        queue = sum(seconds for stage, seconds in stages.items() if stage.in_queue)
+        return Timing(validation, queue, sum(stages.values()) - queue)
+
+    def add(self, token: Token) -> None:
+        self._unread.append(token)
+        self.generated[token.index] += 1
+        if token.finish_reason:
+            self.unfinished -= 1
+        self._notify()
+
+    def fail(self, error: RequestError) -> None:
+        self.error = error
+        self.stop_timeout()
+        self._notify()
+
+    def stop_timeout(self) -> None:
+        if self.timeout:
+            self.timeout.cancel()
+            self.timeout = None
+            self._notify()
+
+    def _news(self) -> asyncio.Future[None]:
+        self._reader = asyncio.get_running_loop().create_future()
+        return self._reader
+
+    def _notify(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)

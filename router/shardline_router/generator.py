@@ -1,0 +1,116 @@
+"""One served model: its scheduler, requests and engines, put together as a Service."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+
+from shardline_proto import shard_pb2 as pb
+from shardline_router import wire
+from shardline_router.config import EngineConfig, Limits
+from shardline_router.dispatcher import Dispatcher
+from shardline_router.engine import CannotServe, Engine
+from shardline_router.output import Decoder
+from shardline_router.scheduling.recovery import Recovery
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.service import Generation
+from shardline_router.shard_link import Supervisor
+from shardline_router.telemetry.instruments import Registry
+from shardline_router.telemetry.metrics import Metrics, Series
+
+log = logging.getLogger(__name__)
+
+
+class Generator:
+    def __init__(
+        self, limits: Limits, config: EngineConfig, addresses: tuple[tuple[str, ...], ...]
+    ) -> None:
+        self.facts: Mapping[str, object] = {}
+        self.scheduler = Scheduler(limits, groups=len(addresses))
+        self._config = config
+        self._addresses = addresses
+        self._registry = Registry()
+        self._metrics = Metrics(Series(self._registry), self.scheduler, config.speculate)
+        self.dispatcher = Dispatcher(self.scheduler, self._metrics, self._wake)
+        recovery = Recovery(config.max_restarts)
+        self._engines = [
+            Engine(group, self.scheduler, self.dispatcher, recovery, self._metrics, config)
+            for group in self.scheduler.groups
+        ]
+        self._first_reports: dict[int, list[pb.Ready]] = {}
+        self._sized = asyncio.Event()
+
+    @property
+    def limits(self) -> Limits:
+        return self.scheduler.limits
+
+    @property
+    def unready_reason(self) -> str | None:
+        serving = any(group.up for group in self.scheduler.groups)
+        return self.dispatcher.refusal or (None if serving else "restarting")
+
+    def reserve(self, sequences: int) -> AbstractContextManager[Generation]:
+        return self.dispatcher.reserve(sequences)
+
+    def render_metrics(self) -> bytes:
+        return self._registry.render()
+
+    async def run(self, supervisors: Sequence[Supervisor], decoder: Awaitable[Decoder]) -> None:
+        """Serve until cancelled, or raise CannotServe in an exception group."""
+        async with asyncio.TaskGroup() as tasks:
+            for index, engine in enumerate(self._engines):
+                on_ready = partial(self._on_ready, index)
+                tasks.create_task(engine.run(self._addresses[index], supervisors[index], on_ready))
+            loaded = await decoder
+            await self._sized.wait()
+            await asyncio.sleep(0)  # lets the engines open their groups
+            self.dispatcher.open(loaded)
+            self._announce()
+
+    def _wake(self) -> None:
+        for engine in self._engines:
+            engine.wake()
+
+    async def _on_ready(self, index: int, reports: list[pb.Ready]) -> None:
+        """The first shards of all the replicas settle the limits, and later ones must meet them."""
+        if self._sized.is_set():
+            _check_fit(_cache_tokens(reports), self.limits.max_total_tokens)
+            log.info("Replica %d has restarted", index)
+            return
+        self._first_reports[index] = reports
+        if len(self._first_reports) == len(self._engines):
+            self._settle_limits(min(map(_cache_tokens, self._first_reports.values())))
+            self.facts = {**wire.facts(reports, self._config), "num_replicas": len(self._engines)}
+            self._sized.set()
+        await self._sized.wait()
+
+    def _settle_limits(self, cache_tokens: int) -> None:
+        _check_fit(cache_tokens, self._config.least_total_tokens)
+        total = min(self.limits.max_total_tokens, cache_tokens)
+        self.scheduler.limits = replace(
+            self.limits,
+            max_batch_total_tokens=cache_tokens,
+            max_total_tokens=total,
+            max_input_tokens=min(self.limits.max_input_tokens, total - 1),
+        )
+        self._metrics.requests.fit_buckets(self.limits)
+
+    def _announce(self) -> None:
+        shown = ("model_device_type", "model_dtype", "backend", "num_shard", "collectives")
+        log.info("Shards: %s", ", ".join(f"{name} {self.facts[name]}" for name in shown))
+        log.info("Limits: %s", self.limits.describe())
+        log.info("Connected")  # TGI's word for ready, which start-up scripts wait for
+
+
+def _check_fit(cache_tokens: int, needed: int) -> None:
+    if cache_tokens < needed:
+        raise CannotServe(
+            f"the cache has room for {cache_tokens} tokens, and one request may need {needed}: "
+            "lower --max-total-tokens and --max-input-tokens, or add shards or --quantize"
+        )
+
+
+def _cache_tokens(reports: list[pb.Ready]) -> int:
+    return reports[0].block_count * reports[0].block_size

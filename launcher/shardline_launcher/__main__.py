@@ -1,0 +1,3 @@
+from shardline_launcher.cli import main
+
+main()

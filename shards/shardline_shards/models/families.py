@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardline_shards.models.options import Options
-from shardline_shards.models.rope import Rope, read_rope
+from shardline_shards.models.rope import Rope, read_rope, with_scaling
 from shardline_shards.models.spec import ActivationName, DecoderSpec, Experts, LayerSpec, Names
 
 _ACTIVATIONS: Mapping[str, ActivationName] = {
@@ -160,8 +160,9 @@ def _rope(options: Options, head_size: int, partial: bool, aliases: Mapping[str,
     parameters = {
         "rope_theta": options.get("rope_theta", float, 10_000.0),
         **((new.get(_FULL) or {}) if _FULL in new or _SLIDING in new else new),
-        **options.get("rope_scaling", dict, {}),
     }
+    if scaling := options.optional("rope_scaling", dict):
+        parameters = with_scaling(parameters, scaling)
     if trained := options.optional("original_max_position_embeddings", int):
         parameters["original_max_position_embeddings"] = trained
     if (kind := str(parameters.get("rope_type", parameters.get("type")))) in aliases:

@@ -7,10 +7,7 @@ from shardline_shards.models.base import Model
 from shardline_shards.models.decoder import Decoder
 from shardline_shards.models.loader import Loader
 from shardline_shards.models.resolve import resolve
-from shardline_shards.models.tensors import Tensors, mismatch
-
-# Old checkpoints saved tables and masks that are computed from the config.
-_BUFFERS = (".inv_freq", ".attn.bias", ".attn.masked_bias")
+from shardline_shards.models.tensors import Tensors, refuse_leftovers
 
 
 def load_model(config: ModelConfig, backend: AnyBackend, collectives: Collectives) -> Model:
@@ -22,7 +19,5 @@ def load_model(config: ModelConfig, backend: AnyBackend, collectives: Collective
 
         return load_with_transformers(config, resolved, tensors, backend, collectives)
     model = Decoder(resolved.spec, Loader(tensors, backend, resolved.to_quantize), collectives)
-    for name in tensors.unused():
-        if name.startswith(f"{resolved.spec.names.layers}.") and not name.endswith(_BUFFERS):
-            raise mismatch(f"the config has no place for {name}")
+    refuse_leftovers(tensors.unused())
     return model

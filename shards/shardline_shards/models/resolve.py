@@ -9,6 +9,7 @@ from shardline_shards.errors import SetupError
 from shardline_shards.models.defaults import DEFAULTS
 from shardline_shards.models.families import FAMILIES
 from shardline_shards.models.options import Options
+from shardline_shards.models.rope import with_scaling
 from shardline_shards.models.spec import DecoderSpec
 
 _FOUR_BIT_KINDS: Mapping[str, Quantize] = {"nf4": "bitsandbytes-nf4", "fp4": "bitsandbytes-fp4"}
@@ -60,15 +61,6 @@ def rope_override(config: ModelConfig) -> dict[str, Any] | None:
     if not 1 <= config.rope_factor < float("inf"):
         raise SetupError(f"--rope-factor must be at least 1, but it is {config.rope_factor}.")
     return {"rope_type": config.rope_scaling or "linear", "factor": config.rope_factor}
-
-
-def with_scaling(parameters: Mapping[str, Any], scaling: Mapping[str, Any]) -> dict[str, Any]:
-    """rope_parameters with `scaling` in place of their own. Layers with a window keep theirs."""
-    if "full_attention" in parameters:
-        full = with_scaling(parameters["full_attention"] or {}, scaling)
-        return {**parameters, "full_attention": full}
-    kept = parameters.keys() & {"rope_theta", "partial_rotary_factor"}
-    return {**{key: parameters[key] for key in kept}, **scaling}
 
 
 def _native_spec(config: ModelConfig, options: Options) -> DecoderSpec | None:

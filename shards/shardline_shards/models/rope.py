@@ -46,6 +46,15 @@ def read_rope(parameters: Mapping[str, Any], width: int, positions: int) -> Rope
     return rope
 
 
+def with_scaling(parameters: Mapping[str, Any], scaling: Mapping[str, Any]) -> dict[str, Any]:
+    """rope_parameters with `scaling` in place of their own. Layers with a window keep theirs."""
+    if "full_attention" in parameters:
+        full = with_scaling(parameters["full_attention"] or {}, scaling)
+        return {**parameters, "full_attention": full}
+    kept = parameters.keys() & {"rope_theta", "partial_rotary_factor"}
+    return {**{key: parameters[key] for key in kept}, **scaling}
+
+
 def _default(options: Options, speeds: tuple[float, ...], positions: int) -> Rope:
     return Rope(speeds, positions)
 

@@ -4,7 +4,7 @@ import pickle
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +17,9 @@ from shardline_shards.models.files import local_weight_files
 
 # A checkpoint may have been saved from the bare decoder, or from a class around it.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
+_IN_A_LAYER = re.compile(r"(\w+\.)?(layers|h)\.\d+\.")
+# Old checkpoints saved tables and masks that follow from the config.
+_COMPUTED = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 
 
 class Tensors:
@@ -70,6 +73,13 @@ class Tensors:
 
 def _short_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
+
+
+def refuse_leftovers(names: Iterable[str]) -> None:
+    """A layer's tensor that was not loaded means a wrong model. Other heads and towers do not."""
+    for name in sorted(names):
+        if _IN_A_LAYER.match(_short_name(name)) and not name.endswith(_COMPUTED):
+            raise mismatch(f"the config has no place for {name}")
 
 
 def mismatch(how: str) -> SetupError:

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from shardline_shards.models.adapter import model as adapter
-from tests.checkpoints import make_checkpoint, oracle, oracle_logits
-from tests.shards.models.harness import PROMPTS
+from tests.checkpoints import make_checkpoint, oracle
+from tests.shards.models.harness import expected_logits
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +28,7 @@ def tiny(tmp_path_factory):
     @functools.cache
     def make(family):
         folder = make_checkpoint(tmp_path_factory.mktemp(family), family)
-        model = oracle(folder)
-        return folder, [oracle_logits(model, prompt) for prompt in PROMPTS]
+        return folder, expected_logits(oracle(folder))
 
     return make
 

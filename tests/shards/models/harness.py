@@ -11,7 +11,7 @@ from shardline_shards.batch import Batch
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.config import ModelConfig
 from shardline_shards.models.load import load_model
-from tests.checkpoints import VOCAB_SIZE
+from tests.checkpoints import VOCAB_SIZE, oracle_logits
 
 BACKENDS = ["reference", "cpu"]
 _generator = torch.Generator().manual_seed(1)
@@ -57,10 +57,9 @@ class Group:
         config = ModelConfig(folder=folder, dtype=dtype, **flags)
         board, self._barrier = [None] * ranks, threading.Barrier(ranks, timeout=120)
         self.backends = [make_backend(backend, getattr(torch, dtype)) for _ in range(ranks)]
+        self.collectives = [Threads(rank, board, self._barrier) for rank in range(ranks)]
         self.models = self._on_every_rank(
-            lambda rank: load_model(
-                config, self.backends[rank], Threads(rank, board, self._barrier)
-            )
+            lambda rank: load_model(config, self.backends[rank], self.collectives[rank])
         )
 
     def logits(self, prompts=PROMPTS, steps=STEPS, max_positions=None):
@@ -122,6 +121,10 @@ def make_batch(prompts, tables, spans, block_size):
         max_query_length=max(map(len, spans.values())),
         max_context_length=max(span.stop for span in spans.values()),
     )
+
+
+def expected_logits(model):
+    return [oracle_logits(model, prompt) for prompt in PROMPTS]
 
 
 def assert_close(found, expected, within=1e-4):

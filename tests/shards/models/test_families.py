@@ -1,7 +1,15 @@
-import pytest
+import json
 
-from tests.checkpoints import NATIVE_FAMILIES
-from tests.shards.models.harness import BACKENDS, Group, assert_close
+import pytest
+import torch
+from transformers import AutoConfig, Gemma3Config, Gemma3ForConditionalGeneration
+
+from shardline_shards.config import ModelConfig
+from shardline_shards.models.defaults import DEFAULTS
+from shardline_shards.models.describe import describe_model
+from shardline_shards.models.resolve import resolve
+from tests.checkpoints import NATIVE_FAMILIES, make_checkpoint, oracle, randomize
+from tests.shards.models.harness import BACKENDS, PROMPTS, Group, assert_close, expected_logits
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -12,3 +20,85 @@ def test_a_family_gives_transformers_logits(tiny, family, ranks, backend):
     group = Group(folder, ranks, backend)
     assert group.models[0].impl == "native"
     assert_close(group.logits(), expected)
+
+
+@pytest.mark.parametrize("family", NATIVE_FAMILIES)
+def test_on_the_cpu_backend_a_row_does_not_depend_on_its_batch(tiny, family):
+    group = Group(tiny(family)[0], 2, "cpu", dtype="bfloat16")
+    assert group.models[0].bit_exact
+    for prompt, mixed in zip(PROMPTS, group.logits(), strict=True):
+        whole = group.logits([prompt], [(len(prompt),)])[0]
+        assert torch.equal(whole, mixed)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("family", "ranks", "options"),
+    [
+        ("llama", 2, {"hidden_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3}),
+        ("llama", 5, {"hidden_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3}),
+        ("llama", 3, {"intermediate_size": 100, "num_key_value_heads": 1, "hidden_act": "gelu"}),
+        ("gpt2", 3, {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
+        ("gpt2", 1, {"scale_attn_weights": False, "n_inner": None, "hidden_size": 64}),
+        ("qwen3_moe", 2, {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 2}),
+        ("qwen3_moe", 1, {"use_sliding_window": True, "sliding_window": 9}),
+        ("gemma2", 1, {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+    ],
+)
+def test_uneven_shapes_and_rare_options(tmp_path, family, ranks, options, backend):
+    folder = make_checkpoint(tmp_path, family, **options)
+    assert_close(Group(folder, ranks, backend).logits(), expected_logits(oracle(folder)))
+
+
+def test_gemma_3_with_a_vision_tower_serves_its_text_half(tiny, tmp_path):
+    text = json.loads((tiny("gemma3_text")[0] / "config.json").read_text())
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = Gemma3Config(text_config=text, vision_config={**vision, "num_attention_heads": 1})
+    randomize(Gemma3ForConditionalGeneration(config)).save_pretrained(tmp_path)
+    assert_close(Group(tmp_path, 2).logits(), expected_logits(oracle(tmp_path)))
+
+
+@pytest.mark.parametrize("family", NATIVE_FAMILIES)
+def test_an_empty_config_means_what_transformers_writes_for_it(tmp_path, family):
+    assert family in DEFAULTS
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    spelled_out = resolve(ModelConfig(folder=tmp_path)).spec
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
+    assert resolve(ModelConfig(folder=tmp_path)).spec == spelled_out
+
+
+@pytest.mark.parametrize("family", NATIVE_FAMILIES)
+def test_the_launcher_is_told_what_each_rank_will_hold(tiny, family):
+    folder, _ = tiny(family)
+    facts = describe_model(ModelConfig(folder=folder, dtype="bfloat16"), 3)
+    models = Group(folder, 3, dtype="bfloat16").models
+    assert facts.weight_bytes == tuple(model.weight_bytes for model in models)
+    assert facts.cache_bytes_per_token == tuple(model.cache_bytes_per_token for model in models)
+    assert facts.vocab_size == models[0].vocab_size
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "mixtral"])
+def test_a_rank_holds_only_its_share(tiny, family):
+    folder, _ = tiny(family)
+    whole = sum(parameter.nbytes for parameter in oracle(folder).parameters())
+    assert Group(folder).models[0].weight_bytes == whole  # so a tied head is held once
+    assert whole <= sum(model.weight_bytes for model in Group(folder, 2).models) < 1.01 * whole
+
+
+@pytest.mark.parametrize("family", NATIVE_FAMILIES)
+def test_only_a_replayable_model_keeps_its_hands_off_the_activations(tiny, family):
+    """Give the model a backend whose results are not tensors at all."""
+    group = Group(tiny(family)[0])
+    model = group.models[0]
+    model.allocate(1, 16)
+    for operation in ("embed", "linear", "attend"):
+        setattr(group.backends[0], operation, lambda *_: object())
+    group.backends[0].add_norm = lambda *_: (object(), object())
+    group.collectives[0].sum = lambda _: object()
+    batch = type("Opaque", (), {"token_ids": object(), "positions": object()})
+    try:
+        model.forward(batch)
+        touched = False
+    except AttributeError:
+        touched = True
+    assert model.replayable == (not touched) == (family not in ("mixtral", "qwen3_moe"))

@@ -13,6 +13,7 @@ from shardline_shards.backends.base import AnyBackend, Attention
 from shardline_shards.batch import Batch
 
 NAME = "shardline"
+NOT_USED = "it does not use transformers' attention interface"
 # What a model may ask of attention that no backend does.
 _UNSUPPORTED = {
     "s_aux": "sinks",

@@ -1,5 +1,6 @@
 """Has transformers build a model over the checkpoint's mapped files."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from shardline_shards.errors import SetupError
 from shardline_shards.models.adapter import attention
 from shardline_shards.models.adapter.attention import Unsupported
 from shardline_shards.models.options import Options
-from shardline_shards.models.resolve import Resolved, rope_override, with_scaling
-from shardline_shards.models.tensors import mismatch
+from shardline_shards.models.resolve import Resolved, rope_override
+from shardline_shards.models.rope import with_scaling
+from shardline_shards.models.tensors import mismatch, refuse_leftovers
 
 
 def build(config: ModelConfig, resolved: Resolved, stored_dtype: torch.dtype) -> Any:
@@ -37,6 +39,7 @@ def build(config: ModelConfig, resolved: Resolved, stored_dtype: torch.dtype) ->
     if report["mismatched_keys"]:
         name, found, expected = min(report["mismatched_keys"])
         raise mismatch(f"{name} has shape {list(found)} instead of {list(expected)}")
+    refuse_leftovers(report["unexpected_keys"])
     return model
 
 
@@ -45,7 +48,11 @@ def _settings(config: ModelConfig) -> Any:
     if not known and not _brings_its_own_code(config):
         raise Unsupported("this release of transformers does not know it")
     settings = AutoConfig.from_pretrained(config.folder, trust_remote_code=config.trust_remote_code)
-    if type(settings) not in MODEL_FOR_CAUSAL_LM_MAPPING and not _brings_its_own_code(config):
+    if type(settings) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        source = inspect.getmodule(MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)])
+        if known and not hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
+            raise Unsupported(attention.NOT_USED)
+    elif not _brings_its_own_code(config):
         raise Unsupported("it is not a causal language model")
     kinds = set(getattr(settings, "layer_types", None) or ())
     if other := kinds - {"full_attention", "sliding_attention"}:

@@ -10,7 +10,7 @@ from shardline_shards.backends.base import AnyBackend, Attention
 from shardline_shards.batch import Batch
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.config import ModelConfig
-from shardline_shards.models.adapter.attention import Step, Unsupported
+from shardline_shards.models.adapter.attention import NOT_USED, Step, Unsupported
 from shardline_shards.models.adapter.build import build
 from shardline_shards.models.adapter.convert import Converter
 from shardline_shards.models.base import Model
@@ -95,7 +95,7 @@ class Adapter(Model):
         steps = [Step(self._backend, self._trial(first), None) for first in (True, False)]
         outputs = [self._run(step) for step in steps]
         if not steps[0].calls:
-            raise Unsupported("it does not use transformers' attention interface")
+            raise Unsupported(NOT_USED)
         one, other = (output.last_hidden_state.squeeze(0).float() for output in outputs)
         allowed = 1e-3 if self._backend.activation_dtype == torch.float32 else 0.1
         if (one - other.roll(_TRIAL_LENGTH, 0)).norm() > allowed * one.norm():

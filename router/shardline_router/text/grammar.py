@@ -100,5 +100,6 @@ class Grammars:
 
 def _reason(matcher: LLMatcher) -> str:
     """llguidance's message, without its listing of a Lark source that the client never wrote."""
-    lines = [line for line in matcher.get_error().splitlines() if not re.match(r"\s*\d* \|", line)]
+    listing = re.compile(r"\s*(\d* \||\^+\s*$)")
+    lines = [line for line in matcher.get_error().splitlines() if not listing.match(line)]
     return re.sub(r"at \d+\(\d+\): ", "", " ".join(" ".join(lines).split()))[:300]

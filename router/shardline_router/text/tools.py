@@ -70,7 +70,9 @@ class Tools:
             "call: " + " | ".join(f"call_{n}" for n in range(len(offer.functions))),
         ]
         for n, function in enumerate(offer.functions):
-            rules.append(f'call_{n}: {json.dumps(form.head(function["name"]))} arguments_{n} "}}"')
+            # The lexer never backs up, so a head is cut as an answer in JSON would be.
+            lexemes = re.findall(r'"[^"]*"|[^"]+', form.head(function["name"]))
+            rules.append(f'call_{n}: {" ".join(map(json.dumps, lexemes))} arguments_{n} "}}"')
             rules.append(f"arguments_{n}: {json_rule(function['parameters'] | {'type': 'object'})}")
         return "\n".join([*self._start_rules(offer, answer), *rules])
 

@@ -8,11 +8,13 @@ import platform
 import signal
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import version
 from typing import NoReturn
 
 from shardline_launcher import hardware, logs
 from shardline_launcher.flags import Flags
+from shardline_launcher.jobs import ShardJob
 from shardline_launcher.listeners import bind_address, listen, url
 from shardline_launcher.parsing import add_flags, read_flags
 from shardline_launcher.run_folder import run_folder
@@ -38,15 +40,19 @@ def main() -> NoReturn:
     arguments = parser.parse_args()
     if arguments.command == "doctor":
         _exit_with(lambda: _doctor(arguments.num_shard))
-    _exit_with(lambda: _serve(arguments, default_host="127.0.0.1"))
+    _exit_with(lambda: _serve(arguments, "127.0.0.1", ShardJob))
 
 
 def main_as_tgi() -> NoReturn:
     """`shardline serve`, but open to the network by default, as TGI is."""
-    parser = _parser("text-generation-launcher", SERVE_HELP)
+    serve_command("text-generation-launcher", default_host="0.0.0.0")
+
+
+def serve_command(name: str, default_host: str, shard_job: type[ShardJob] = ShardJob) -> NoReturn:
+    parser = _parser(name, SERVE_HELP)
     add_flags(parser)
     arguments = parser.parse_args()
-    _exit_with(lambda: _serve(arguments, default_host="0.0.0.0"))
+    _exit_with(lambda: _serve(arguments, default_host, shard_job))
 
 
 def _parser(name: str, description: str) -> argparse.ArgumentParser:
@@ -70,14 +76,14 @@ def _exit_with(command: Callable[[], int]) -> NoReturn:
     os._exit(status)  # without waiting for the threads of an interrupted download
 
 
-def _serve(arguments: argparse.Namespace, default_host: str) -> int:
+def _serve(arguments: argparse.Namespace, default_host: str, shard_job: type[ShardJob]) -> int:
     flags = read_flags(arguments, os.environ)
     log_settings = logs.LogSettings(flags.server.log_level, flags.server.json_output)
     logs.configure("launcher", log_settings)
     _log_environment(flags)
     if token := os.environ.get("HF_API_TOKEN"):  # TGI's other name for it
         os.environ.setdefault("HF_TOKEN", token)
-    settings = settle(flags, os.environ)
+    settings = replace(settle(flags, os.environ), shard_job=shard_job)
     host = bind_address(flags.server.hostname, default_host)
     http = listen(host, flags.server.port, "--port")
     log.info("Serving %s at %s", flags.model.model_id, url(http))

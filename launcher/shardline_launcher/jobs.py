@@ -9,6 +9,7 @@ import signal
 import socket
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from shardline_launcher.control import Channel, Message
 from shardline_router.config import RouterConfig
@@ -16,6 +17,10 @@ from shardline_shards.config import ShardConfig
 from shardline_shards.errors import SetupError
 
 PR_SET_PDEATHSIG = 1
+
+
+class Job(Protocol):
+    def run(self, control: socket.socket) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -29,9 +34,12 @@ class ShardJob:
             signal.signal(number, signal.SIG_IGN)
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() == self.launcher_pid:
-            from shardline_shards.main import run
+            self.serve()
 
-            run(self.config)
+    def serve(self) -> None:
+        from shardline_shards.main import run
+
+        run(self.config)
 
 
 @dataclass(frozen=True)

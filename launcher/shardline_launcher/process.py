@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Self
 
 from shardline_launcher.control import Channel
-from shardline_launcher.jobs import RouterJob, ShardJob
+from shardline_launcher.jobs import Job
 from shardline_launcher.logs import LogSettings
 
 
@@ -25,7 +25,7 @@ class Child:
     async def start(
         cls,
         name: str,
-        job: RouterJob | ShardJob,
+        job: Job,
         logs: LogSettings,
         environment: Mapping[str, str],
         inherit: tuple[int, ...] = (),

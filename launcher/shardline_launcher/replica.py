@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shardline_launcher.control import Message
-from shardline_launcher.jobs import ShardJob
 from shardline_launcher.logs import LogSettings
 from shardline_launcher.process import Child
 from shardline_launcher.settings import Settings
@@ -53,7 +52,8 @@ class Replica:
         if gpus := placement.gpus_of(self._index):
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in gpus)
         rendezvous = f"file://{self._folder}/{self._index}-store"
-        job = ShardJob(self._settings.shard(rank, self.addresses[rank], rendezvous), os.getpid())
+        config = self._settings.shard(rank, self.addresses[rank], rendezvous)
+        job = self._settings.shard_job(config, os.getpid())
         name = f"shard-{rank}" if placement.replicas == 1 else f"shard-{self._index}-{rank}"
         child = await Child.start(name, job, self._logs, environment)
         log.info("Started %s, process %d", name, child.pid)

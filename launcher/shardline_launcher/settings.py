@@ -9,6 +9,7 @@ from shardline_launcher import hardware
 from shardline_launcher.checkpoint import Checkpoint, locate
 from shardline_launcher.fit import check_fit
 from shardline_launcher.flags import Flags, ModelFlags, ServerFlags
+from shardline_launcher.jobs import ShardJob
 from shardline_launcher.limits import check_limits, least_total_tokens, resolve_limits
 from shardline_launcher.parsing import given
 from shardline_router.config import ApiConfig, EngineConfig, Limits, RouterConfig, ServedModel
@@ -28,6 +29,7 @@ class Settings:
     facts: ModelFacts
     limits: Limits
     api: ApiConfig
+    shard_job: type[ShardJob] = ShardJob  # benchmarks of the router simulate the shards
 
     def router(self, addresses: tuple[tuple[str, ...], ...]) -> RouterConfig:
         model, shards = self.flags.model, self.flags.shards

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
+from traceback import format_tb
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import GenerationError, QueueTimeout, RequestError, Unavailable
@@ -122,7 +123,8 @@ class Dispatcher:
     def fail_sequence(self, sequence: Sequence, error: Exception) -> None:
         """Fail its whole request, and no other."""
         if not isinstance(error, RequestError):
-            log.error("A request failed inside the router", exc_info=error)
+            frames = "".join(format_tb(error.__traceback__))  # its message may quote the text
+            log.error("A request failed with %s:\n%s", type(error).__name__, frames)
             error = GenerationError(f"the router failed with {type(error).__name__}")
         if output := self._outputs.get(sequence):
             self._fail(output.generation, error)

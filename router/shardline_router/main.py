@@ -5,8 +5,10 @@ import gc
 import logging
 import signal
 import socket
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from time import monotonic
 
 from shardline_router.api.app import create_app
 from shardline_router.api.server import HttpServer
@@ -14,7 +16,7 @@ from shardline_router.config import RouterConfig
 from shardline_router.engine import CannotServe
 from shardline_router.generator import Generator
 from shardline_router.shard_link import Supervisor
-from shardline_router.text.codec import Codec
+from shardline_router.text.codec import Codec, prepare_process
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,8 @@ async def serve(
     metrics_sockets: list[socket.socket],
 ) -> None:
     """Return after SIGTERM or SIGINT, once drained. Raises CannotServe."""
+    prepare_process()
+    sys.setswitchinterval(0.001)  # so that a thread which validates soon yields to the streams
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
@@ -35,12 +39,13 @@ async def serve(
     codec = asyncio.create_task(_load_codec(config))
     http = HttpServer(create_app(config, generator, codec), config.api, sockets, metrics_sockets)
     await http.start()
-    reason = "it is shutting down"
+    reason, deadline = "it is shutting down", 0.0
     try:
         async with asyncio.TaskGroup() as tasks:
             running = tasks.create_task(generator.run(supervisors, codec))
             await stopping.wait()
             log.info("Draining, for up to %g s", config.graceful_termination_timeout)
+            deadline = monotonic() + config.graceful_termination_timeout
             with suppress(TimeoutError):
                 async with asyncio.timeout(config.graceful_termination_timeout):
                     await generator.dispatcher.drain()
@@ -51,7 +56,7 @@ async def serve(
         raise error from None
     finally:
         generator.dispatcher.close(reason)
-        await http.stop(LAST_REPLIES_SECONDS)
+        await http.stop(max(deadline - monotonic(), LAST_REPLIES_SECONDS))
 
 
 async def _load_codec(config: RouterConfig) -> Codec:

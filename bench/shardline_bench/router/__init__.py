@@ -1,0 +1,1 @@
+"""Benchmarks of the router alone, against shards that compute nothing."""

@@ -1,0 +1,170 @@
+"""python -m shardline_bench.router [streams overload backlog replicas]: one JSON line a result."""
+
+import argparse
+import asyncio
+import json
+import random
+import resource
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from itertools import count
+from time import perf_counter
+
+import uvloop
+
+from shardline_bench.router.simulated_shard import STEP_SECONDS
+from shardline_bench.router.target import Reading, Target, simulated_server
+
+PROMPT = "Tell me a long story about a lighthouse keeper and the sea. " * 5
+WARM_UP_SECONDS = 2.0
+WINDOW_SECONDS = 6.0
+ROOMY = ("--max-concurrent-requests", 20_000, "--max-connections", 20_000)
+
+
+def report(benchmark: str, **figures: float) -> None:
+    rounded = {name: round(value, 3) for name, value in figures.items()}
+    print(json.dumps({"benchmark": benchmark, **rounded}), flush=True)
+
+
+def p99_ms(seconds: list[float]) -> float:
+    return 1e3 * sorted(seconds)[int(0.99 * len(seconds))]
+
+
+@asynccontextmanager
+async def background(*loads: Awaitable[object]) -> AsyncIterator[None]:
+    tasks = [asyncio.ensure_future(load) for load in loads]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            if not task.cancel():
+                task.result()
+        await asyncio.wait(tasks)
+
+
+async def closed_loop(target: Target, clients: int, tokens: int, prompt: str = PROMPT) -> Reading:
+    async def client(index: int) -> None:
+        # The first replies differ in length, so that the clients do not stay in step.
+        length = 1 + tokens * index // clients
+        for turn in count():
+            if (status := await target.stream(f"{index} {turn} {prompt}", length)) != 200:
+                raise SystemExit(f"HTTP {status}")
+            length = tokens
+
+    async with background(*map(client, range(clients))):
+        await asyncio.sleep(WARM_UP_SECONDS)
+        return await target.window(WINDOW_SECONDS)
+
+
+async def streams() -> None:
+    """256 streams of 512 tokens, one event a token: do the shards ever wait for the router?"""
+    async with simulated_server(*ROOMY, "--waiting-served-ratio", 0) as target:
+        window = await closed_loop(target, clients=256, tokens=512)
+    report(
+        "streams",
+        shards_busy=window.busy_seconds / window.seconds,
+        tokens_per_s=window.tokens / window.seconds,
+        router_us_per_token=1e6 * window.cpu_seconds / window.tokens,
+        router_ceiling_tokens_per_s=window.tokens / window.cpu_seconds,
+    )
+
+
+async def overload() -> None:
+    """Poisson arrivals at ten times what a batch of 32 can serve, beside two probes."""
+    batch, tokens = 32, 64
+    rate = 10 * batch / (tokens * STEP_SECONDS)
+    waits: dict[object, list[float]] = {200: [], 429: [], "/health": [], "/metrics": []}
+
+    async def arrive() -> None:
+        rng, due = random.Random(0), perf_counter()
+
+        async def request(planned: float) -> None:
+            status = await target.stream(PROMPT, tokens)
+            waits[status].append(perf_counter() - planned)
+
+        async with asyncio.TaskGroup() as requests:
+            while True:
+                due += rng.expovariate(rate)
+                await asyncio.sleep(due - perf_counter())
+                requests.create_task(request(due))
+
+    async def probe(path: str) -> None:
+        while True:
+            began = perf_counter()
+            if (await target.get(path))[9:12] != b"200":
+                raise SystemExit(f"{path} failed under load")
+            waits[path].append(perf_counter() - began)
+            await asyncio.sleep(0.05)
+
+    async with simulated_server("--max-batch-size", batch, "--max-queued-requests", 64) as target:
+        peak = await closed_loop(target, clients=2 * batch, tokens=tokens)
+        async with background(arrive(), probe("/health"), probe("/metrics")):
+            await asyncio.sleep(WARM_UP_SECONDS)
+            loaded = await target.window(2 * WINDOW_SECONDS)
+    report(
+        "overload",
+        offered_requests_per_s=rate,
+        share_of_peak=loaded.tokens / loaded.seconds / (peak.tokens / peak.seconds),
+        refusal_p99_ms=p99_ms(waits[429]),
+        health_p99_ms=p99_ms(waits["/health"]),
+        metrics_p99_ms=p99_ms(waits["/metrics"]),
+    )
+
+
+async def backlog() -> None:
+    """The router's time a step and its memory, as the queue and then the prompts grow tenfold."""
+    for queued, prompt_length in ((100, 64), (1000, 64), (10_000, 64), (100, 640), (100, 6400)):
+        async with simulated_server(*ROOMY, "--max-batch-size", 32) as target:
+            idle = target.resident_bytes()
+            rng = random.Random(0)
+
+            async def hold(index: int, rng: random.Random = rng, size: int = prompt_length) -> None:
+                await asyncio.sleep(index / 2000)
+                await target.stream(rng.choices(range(300, 30_000), k=size), 1700)
+
+            async with background(*map(hold, range(32 + queued))):
+                while await target.metric("tgi_queue_size") != [queued]:  # noqa: ASYNC110
+                    await asyncio.sleep(0.2)
+                await asyncio.sleep(1)
+                window = await target.window(WINDOW_SECONDS / 2)
+                report(
+                    "backlog",
+                    queued=queued,
+                    prompt_tokens=prompt_length,
+                    router_ms_per_step=1e3 * window.cpu_seconds / window.steps,
+                    extra_megabytes=(target.resident_bytes() - idle) / 1e6,
+                )
+
+
+async def replicas() -> None:
+    """One replica against four, each with a batch of 32 and a full queue."""
+    rates = []
+    for groups in (1, 4):
+        flags = ("--max-batch-size", 32, "--num-replicas", groups)
+        async with simulated_server(*ROOMY, *flags) as target:
+            window = await closed_loop(target, clients=64 * groups, tokens=256)
+        rates.append(window.tokens / window.seconds)
+    report("replicas", one_tokens_per_s=rates[0], four_over_one=rates[1] / rates[0])
+
+
+def main() -> None:
+    benchmarks: dict[str, Callable[[], Awaitable[None]]] = {
+        each.__name__: each for each in (streams, overload, backlog, replicas)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(benchmarks))
+    names = parser.parse_args().names
+    if unknown := set(names) - set(benchmarks):
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+    async def run() -> None:
+        for name in names:
+            await benchmarks[name]()
+
+    uvloop.run(run())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""A shard that takes a fixed time for each step, as an accelerator with room to spare would."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from time import monotonic
+
+import grpc
+
+from shardline_launcher.jobs import ShardJob
+from shardline_proto import shard_pb2 as pb
+from shardline_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_server
+from shardline_shards.models.describe import describe_model
+
+STEP_SECONDS = 0.010
+BLOCK_SIZE = 16
+DEFAULT_CACHE_TOKENS = 1 << 20
+FIRST_TOKEN = 100  # above the special tokens of most vocabularies
+
+
+def simulated_token(seed: int, position: int, vocab_size: int) -> int:
+    return FIRST_TOKEN + (seed + position) * 2654435761 % 2**32 % (vocab_size - FIRST_TOKEN)
+
+
+class SimulatedShard(ShardServicer):
+    """A step starts when it has arrived and the one before it has ended."""
+
+    def __init__(self, vocab_size: int, step_seconds: float = STEP_SECONDS, rank: int = 0) -> None:
+        self.seeds: dict[int, int] = {}  # by slot
+        self._vocab_size = vocab_size
+        self._step_seconds = step_seconds
+        self._rank = rank
+        self._free_at = 0.0
+
+    async def listen(self, address: str) -> grpc.aio.Server:
+        server = grpc.aio.server(options=[("grpc.max_receive_message_length", -1)])
+        add_ShardServicer_to_server(self, server)
+        server.add_insecure_port(address)
+        await server.start()
+        return server
+
+    async def Run(
+        self, commands: AsyncIterator[pb.Command], context: object
+    ) -> AsyncIterator[pb.Reply]:
+        replies: asyncio.Queue[tuple[float, pb.Reply] | None] = asyncio.Queue()
+
+        async def read() -> None:
+            async for command in commands:
+                if reply := self.answer(command):
+                    replies.put_nowait((self._free_at, reply))
+
+        reader = asyncio.create_task(read())
+        reader.add_done_callback(lambda _: replies.put_nowait(None))
+        while entry := await replies.get():
+            await asyncio.sleep(entry[0] - monotonic())
+            yield entry[1]
+
+    def answer(self, command: pb.Command) -> pb.Reply | None:
+        if command.HasField("ping"):
+            return pb.Reply(ping=pb.Ping())
+        if command.HasField("start"):
+            return pb.Reply(ready=self._ready(command.start))
+        self._free_at = max(self._free_at, monotonic()) + self._step_seconds
+        return None if self._rank else pb.Reply(result=self._run(command.step))
+
+    def _ready(self, start: pb.Start) -> pb.Ready:
+        return pb.Ready(
+            block_size=BLOCK_SIZE,
+            block_count=(start.max_cache_tokens or DEFAULT_CACHE_TOKENS) // BLOCK_SIZE,
+            cost=pb.StepCost(step_seconds=self._step_seconds),
+            steps_in_flight=2,
+            device="cpu",
+            dtype="float16",
+            backend="simulated",
+        )
+
+    def _run(self, step: pb.Step) -> pb.StepResult:
+        self.seeds |= {join.slot: join.sampling.seed for join in step.joins}
+        rows = zip(step.slots, step.starts, step.lengths, step.sample_counts, strict=True)
+        token_ids = [
+            simulated_token(self.seeds[slot], start + length - samples + 1, self._vocab_size)
+            for slot, start, length, samples in rows
+            if samples
+        ]
+        return pb.StepResult(
+            epoch=step.epoch,
+            id=step.id,
+            token_counts=[min(samples, 1) for samples in step.sample_counts],
+            token_ids=token_ids,
+            logprobs=[-1.0] * len(token_ids),
+            forward_seconds=self._step_seconds,
+        )
+
+
+@dataclass(frozen=True)
+class SimulatedJob(ShardJob):
+    def serve(self) -> None:
+        async def serve() -> None:
+            vocab_size = describe_model(self.config.model, 1).vocab_size
+            shard = SimulatedShard(vocab_size, rank=self.config.rank)
+            await (await shard.listen(self.config.address)).wait_for_termination()
+
+        asyncio.run(serve())

@@ -84,6 +84,11 @@ class Kernels {
     }};
   }
 
+  void read_memory(uintptr_t data, Index bytes) const {
+    set_->read_memory(*pool_, at(data), bytes);
+  }
+  void do_arithmetic(Index operations) const { set_->do_arithmetic(*pool_, operations); }
+
  private:
   const InstructionSet* set_ = nullptr;
   std::shared_ptr<Pool> pool_;
@@ -151,7 +156,9 @@ void bind_kernels(nb::module_& m) {
       .def("embed", &Kernels::embed)
       .def("add_norm", &Kernels::add_norm)
       .def("linear", &Kernels::linear)
-      .def("attend", &Kernels::attend);
+      .def("attend", &Kernels::attend)
+      .def("read_memory", &Kernels::read_memory, nb::call_guard<nb::gil_scoped_release>())
+      .def("do_arithmetic", &Kernels::do_arithmetic, nb::call_guard<nb::gil_scoped_release>());
 }
 
 void bind_exchange(nb::module_& m) {

@@ -87,6 +87,10 @@ struct InstructionSet {
   void (*linear)(Pool&, const Matrix&, Activation, const float* x, float* out, Index rows);
   void (*attend)(Pool&, const Attention&, const Cache&, const Batch&, float* qkv, float* out,
                  Index rows);
+
+  // Loops that do nothing else, to find the machine's limits by.
+  void (*read_memory)(Pool&, const std::byte* data, Index bytes);
+  void (*do_arithmetic)(Pool&, Index operations);
 };
 
 namespace portable {

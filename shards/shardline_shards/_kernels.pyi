@@ -98,6 +98,10 @@ class Kernels:
     def attend(
         self, attention: Attention, cache: Cache, qkv: _Address, out: _Address, /
     ) -> Operation: ...
+    def read_memory(self, data: _Address, bytes: int, /) -> None:
+        """Read whole MiB as fast as the machine can, for a benchmark to time."""
+    def do_arithmetic(self, operations: int, /) -> None:
+        """Do at least so many float32 operations in registers, for a benchmark to time."""
 
 class DeadlinePassed(TimeoutError): ...
 

@@ -80,15 +80,17 @@ void multiply_panel(const Read& read, Operands operands, Index rows, Prefetch& p
 template <class Layout>
 void widen(const Layout& stored, const std::byte* from, Index inputs, float* to) {
   const Layout layout = stored;
-  for (Index input = 0; input < inputs; input += Layout::kStepInputs) {
-    const Index within = input % kScaleBlock;
-    const Index offset = within / Layout::kStepInputs * Layout::kStepBytes;
-    layout.read(from + bytes_of<Layout>(input - within) + offset,
-                [&](int i, Strip strip) INLINE_LAMBDA {
-                  UNROLL for (int part = 0; part < kParts; ++part) {
-                    store(to + (input + i) * kPanelWidth + part * kLanes, strip.part[part]);
-                  }
-                });
+  for (Index first = 0; first < inputs; first += kScaleBlock) {
+    const std::byte* step = from + bytes_of<Layout>(first);
+    for (Index left = min(kScaleBlock, inputs - first); left > 0; left -= Layout::kStepInputs) {
+      layout.read(step, [&](int input, Strip strip) INLINE_LAMBDA {
+        UNROLL for (int i = 0; i < kParts; ++i) {
+          store(to + input * kPanelWidth + i * kLanes, strip.part[i]);
+        }
+      });
+      step += Layout::kStepBytes;
+      to += Layout::kStepInputs * kPanelWidth;
+    }
   }
 }
 
@@ -98,11 +100,12 @@ void multiply_pair(const Layout& layout, const Operands& pair, Index rows, float
   if (pair.inputs == 0) return;
   const bool direct = rows <= kMostDirectRows<Layout>;
   const Index passes = ceil_div(rows, kTileRows);
-  // Tiles take a step for each 64 bytes that they read, which leaves out the scales.
+  // Tiles take a step for each 64 bytes that they read. Spread the next pair evenly over those.
   const Index read_bytes =
       pair.inputs * (direct ? Layout::kStepBytes / Layout::kStepInputs : Float32::kStepBytes);
-  Prefetch prefetch{pair.weights + 2 * pair.panel_stride,
-                    ceil_div(64 * pair.panel_stride, passes * read_bytes)};
+  const Index advance = ceil_div(64 * pair.panel_stride, passes * read_bytes);
+  Prefetch prefetch{pair.weights + 2 * pair.panel_stride, pair.panel_stride,
+                    advance - pair.panel_stride};
 
   if (panels_for(rows) == 2) {
     return with_rows<2>(rows,

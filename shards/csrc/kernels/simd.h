@@ -70,6 +70,18 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// sum += a * b, for a loop that needs every register. Left to choose the destination, GCC moves
+// sums from one register to the next and spills some, which costs a third of the speed.
+INLINE void add_product(Floats& sum, Floats a, Floats b) {
+#if defined(__AVX2__)
+  Floats held = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(held) : "x"(a), "x"(b));
+  sum = held;
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
+
 INLINE Floats load_int8(const void* from) {
 #if defined(__AVX2__)
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));

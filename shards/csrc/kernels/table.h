@@ -12,6 +12,9 @@ void linear(Pool&, const Matrix&, Activation, const float* x, float* out, Index 
 void attend(Pool&, const Attention&, const Cache&, const Batch&, float* qkv, float* out,
             Index rows);
 
+void read_memory(Pool&, const std::byte* data, Index bytes);
+void do_arithmetic(Pool&, Index operations);
+
 // One row. `out` may be `x`.
 void normalise(const Norm&, const float* x, float* out, Index width);
 

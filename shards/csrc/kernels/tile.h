@@ -5,19 +5,23 @@
 #pragma once
 
 #include <type_traits>
+#include <utility>
 
 #include "formats.h"
 
 namespace shardline::ISA {
 
 // A cursor that runs through memory that will be needed later, one step for each step of a tile.
+// It takes its two strides in turn, so it can follow two streams, which memory serves faster.
 struct Prefetch {
   const std::byte* next;
   Index stride;
+  Index other_stride = stride;
 
   INLINE void step() {
     __builtin_prefetch(next, 0, 2);
     next += stride;
+    std::swap(stride, other_stride);
   }
 };
 
@@ -63,8 +67,7 @@ struct Tile {
           UNROLL for (int row = 0; row < kRows; ++row) {
             const Floats factor = splat(x[row * x_stride + input]);
             UNROLL for (int i = 0; i < kParts; ++i) {
-              Floats& sum = sums[row][panel].part[i];
-              sum = multiply_add(factor, strip.part[i], sum);
+              add_product(sums[row][panel].part[i], factor, strip.part[i]);
             }
           }
         });

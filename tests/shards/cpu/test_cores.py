@@ -1,8 +1,10 @@
 import os
 
 import pytest
+import torch
 
-from shardline_shards.backends.cpu import cores
+from shardline_shards.backends.cpu import CpuBackend, backend
+from shardline_shards.hardware.host import usable_cores
 
 V1, V2 = "sys/fs/cgroup/cpu/", "sys/fs/cgroup/"
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -31,10 +33,11 @@ def test_usable_cores(tmp_path, groups, files, expected):
     for name, text in {"proc/self/cgroup": groups, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert cores.usable_cores(tmp_path) == expected
+    assert usable_cores(tmp_path) == expected
 
 
 @pytest.mark.parametrize(("usable", "shares"), [(8, [3, 3, 2]), (2, [1, 1, 1]), (2, [2])])
 def test_ranks_share_the_cores(monkeypatch, usable, shares):
-    monkeypatch.setattr(cores, "usable_cores", lambda: usable)
-    assert [cores.threads_for(rank, len(shares)) for rank in range(len(shares))] == shares
+    monkeypatch.setattr(backend, "usable_cores", lambda: usable)
+    ranks = [CpuBackend(torch.float32, rank, len(shares)) for rank in range(len(shares))]
+    assert [rank.threads for rank in ranks] == shares

@@ -16,7 +16,6 @@ from shardline_shards.backends.base import (
     Rotary,
     Weight,
 )
-from shardline_shards.backends.cpu.cores import threads_for
 from shardline_shards.backends.cpu.memory import Arena
 from shardline_shards.backends.cpu.packing import (
     PANEL,
@@ -28,6 +27,7 @@ from shardline_shards.backends.cpu.packing import (
 )
 from shardline_shards.backends.cpu.replay import new_rows, replaying, submit
 from shardline_shards.batch import Batch
+from shardline_shards.hardware.host import usable_cores
 
 
 class CpuBackend(Backend[PackedMatrix, PagedCache]):
@@ -46,7 +46,8 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         instruction_set: str | None = None,
     ) -> None:
         self.dtype = dtype
-        self.threads = threads or threads_for(rank, world_size)
+        share, spare = divmod(usable_cores(), world_size)
+        self.threads = threads or max(1, share + (rank < spare))
         self.instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self._kernels = _kernels.Kernels(self.instruction_set, self.threads)
         self._arena = Arena()
@@ -60,9 +61,6 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         return sum(part.nbytes for part in matrix.held)
 
     def cache(self, blocks: int, kv_heads: int, head_size: int) -> PagedCache:
-        # Loading is over. From now on torch has only small jobs, and its threads, which spin
-        # after each one, would take cores from the kernels.
-        torch.set_num_threads(1)
         return new_cache(blocks, kv_heads, head_size, self.dtype)
 
     def embed(self, ids: Tensor, table: PackedMatrix, first_id: int = 0) -> Tensor:

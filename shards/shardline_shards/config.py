@@ -40,3 +40,4 @@ class ShardConfig:
     step_timeout: float  # seconds; also the deadline of each collective once serving
     cuda_graphs: tuple[int, ...] | None  # batch sizes; None for the default, () for none
     cuda_memory_fraction: float
+    replicas: int = 1  # groups that share this host's cores and memory

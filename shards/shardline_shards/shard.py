@@ -36,10 +36,11 @@ class Shard:
     @classmethod
     def load(cls, config: ShardConfig) -> "Shard":
         hardware = choose_hardware(config)
-        dtype = getattr(torch, describe_model(config.model, config.world_size).dtype)
+        facts = describe_model(config.model, config.world_size)
+        dtype = getattr(torch, facts.dtype)
         fallbacks: list[str] = []
         group = Group.join(config, hardware.device, fallbacks)
-        backend = choose_backend(config, hardware.device, dtype, group, fallbacks)
+        backend = choose_backend(config, hardware.device, dtype, facts.quantize, group, fallbacks)
         for fallback in fallbacks:
             log.warning("SLOW PATH: %s", fallback)
         with share_cores(config, backend):

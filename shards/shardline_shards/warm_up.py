@@ -54,7 +54,7 @@ class WarmUp:
             forward: Forward = model.forward
             if model.replayable:
                 forward = self._backend.accelerate(forward, blocks, longest)
-            self._hardware.confirm(self._largest_step)
+            self._hardware.settle(self._largest_step)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -98,8 +98,9 @@ class WarmUp:
             spare -= extra
             rows.append((1 + extra, 1 + extra))
         rows[0] = rows[0][0], bounds.max_sequence_tokens
-        runner, step = self._runner(self._model.forward), self._step(rows, _COSTLIEST)
-        runner.launch(step).done.synchronize()
+        step = self._step(rows, _COSTLIEST)
+        step.joins[0].score_prompt = True
+        self._runner(self._model.forward).launch(step).done.synchronize()
 
     def _measure(self, forward: Forward) -> shard_pb2.StepCost:
         bounds, runner = self._bounds, self._runner(forward)

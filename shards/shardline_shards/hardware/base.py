@@ -55,8 +55,8 @@ class Hardware(ABC):
         """The memory that this rank can give to its cache and still run its largest step."""
 
     @abstractmethod
-    def confirm(self, largest_step: Callable[[], object]) -> None:
-        """With the cache in place, raise now if the largest step would run out of memory."""
+    def settle(self, largest_step: Callable[[], object]) -> None:
+        """With the cache in place, make sure that steps will find the memory that they need."""
 
     # Selection, over the rows of a float32 or int64 matrix. Each result is uniquely defined.
 

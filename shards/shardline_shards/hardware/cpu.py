@@ -1,5 +1,6 @@
 """The host as a device. numpy's vectorised selection is ten times as fast as torch's."""
 
+import ctypes
 import platform
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from shardline_shards.hardware.base import Array, Hardware, Mark
 from shardline_shards.hardware.host import available_memory
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Moment:
@@ -54,8 +57,12 @@ class Cpu(Hardware):
         # The largest step takes seconds here, and its activations are small beside the host.
         return available_memory() // self._local_ranks
 
-    def confirm(self, largest_step: Callable[[], object]) -> None:
-        """The cache's pages are not yet in use, so a step now would show nothing."""
+    def settle(self, largest_step: Callable[[], object]) -> None:
+        # glibc gives large blocks back as soon as they are freed. Faulting them in again at every
+        # step would cost the sampler more than its arithmetic does.
+        if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+            mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+            mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
     def argmax(self, x: Tensor) -> Tensor:
         return torch.from_numpy(x.numpy().argmax(-1, keepdims=True))

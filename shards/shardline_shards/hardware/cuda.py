@@ -21,13 +21,15 @@ class Cuda(Hardware):
     probe_context = 8192
     cache_share = 1.0
 
-    def __init__(self, index: int, memory_fraction: float) -> None:
+    def __init__(self, rank: int, world_size: int, memory_fraction: float) -> None:
         if not torch.cuda.is_available():
             raise SetupError(
                 f"torch {torch.__version__} cannot use a GPU here. Install a CUDA build of torch "
                 "that suits the driver, or pass --device cpu."
             )
-        self.device = torch.device("cuda", index % torch.cuda.device_count())
+        gpus = torch.cuda.device_count()
+        self.device = torch.device("cuda", rank % gpus)
+        self._tenants = len(range(rank % gpus, world_size, gpus))  # over gloo, ranks can share one
         self.name = torch.cuda.get_device_name(self.device)
         self._memory_fraction = memory_fraction
         torch.cuda.set_device(self.device)
@@ -55,10 +57,10 @@ class Cuda(Hardware):
         # torch still reserves the step's peak, so the driver does not count that as free.
         free, total = torch.cuda.mem_get_info(self.device)
         torch.cuda.empty_cache()
-        return free - int(total * (1 - self._memory_fraction)) - _HEADROOM_BYTES
+        return (free - int(total * (1 - self._memory_fraction))) // self._tenants - _HEADROOM_BYTES
 
-    def confirm(self, largest_step: Callable[[], object]) -> None:
-        largest_step()
+    def settle(self, largest_step: Callable[[], object]) -> None:
+        largest_step()  # if it does not fit, fail now
 
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:

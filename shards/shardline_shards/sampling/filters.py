@@ -4,8 +4,6 @@ A token that ties with the last one kept is kept too, so no result depends on ho
 ties. Weights are proportional to probabilities, and are not normalised again in between.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -40,7 +38,8 @@ def filtered(hardware: Hardware, logits: Tensor, scores: Tensor, records: Array)
 
 def surviving(scores: Tensor, weights: Tensor) -> Tensor:
     """The scores, with -inf for the tokens that cannot be drawn."""
-    return scores.masked_fill(weights == 0, -math.inf)
+    # 1 - 1/1 is 0 and 1 - 1/0 is -inf. On CPU this is several times as fast as masked_fill.
+    return weights.sign().reciprocal_().neg_().add_(1).add_(scores)
 
 
 def _keep(weights: Tensor, merits: Tensor, floors: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""The NVIDIA backend: Triton kernels, cuBLAS and bitsandbytes products, and CUDA graphs."""

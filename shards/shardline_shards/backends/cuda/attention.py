@@ -1,0 +1,93 @@
+"""Paged attention: which kernels a batch needs, and on what grids.
+
+A row with several tokens goes to `prompts`, and a row with one to `decodes`, in any batch. A decode
+is the fold, in order, of one partial result for each fixed segment of its context. With few rows
+the segments are spread over many programs and `merge` folds them; with many, one program does
+both. The arithmetic is the same, so a row's result does not depend on its batch.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+from torch import Tensor
+
+from shardline_shards.backends.base import Attention
+from shardline_shards.backends.cuda import attention_kernels as kernels
+from shardline_shards.backends.reference import ReferenceCache
+from shardline_shards.batch import Batch
+
+SEGMENT = 512  # keys
+ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of an A100 or an H100
+_MIN_DOT = 16  # the smallest side that tl.dot takes
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the kernels are compiled for."""
+
+    kv_heads: int
+    group: int  # query heads for each KV head
+    size: int
+    padded_size: int
+    block_size: int
+    keys_at_once: int
+    window: int | None
+    scale: float
+    soft_cap: float | None
+
+
+def attend(
+    queries: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention, block_size: int
+) -> Tensor:
+    padded_size = max(triton.next_power_of_2(attention.head_size), _MIN_DOT)
+    head_bytes = padded_size * queries.element_size()
+    shape = Shape(
+        kv_heads=attention.kv_heads,
+        group=attention.heads // attention.kv_heads,
+        size=attention.head_size,
+        padded_size=padded_size,
+        block_size=block_size,
+        # Tiles are sized in bytes, to fit the 99 KB of shared memory that an A10 or an L4 has.
+        keys_at_once=min(max(16384 // head_bytes, _MIN_DOT), 64),
+        window=attention.window,
+        scale=attention.scale,
+        soft_cap=attention.soft_cap,
+    )
+    out = torch.empty_like(queries)
+    operands = (
+        queries,
+        out,
+        cache.keys,
+        cache.values,
+        batch.query_starts,
+        batch.context_lengths,
+        batch.block_tables,
+        batch.block_tables.stride(0),
+    )
+    _decodes(operands, out, batch, shape)
+    if batch.max_query_length > 1:
+        sequences, height = len(batch.context_lengths), min(32768 // head_bytes, 128)
+        grid = len(queries) * shape.group // height + sequences, shape.kv_heads
+        warps = 8 if height * padded_size > 8192 else 4
+        kernels.prompts[grid](*operands, sequences, height, shape, num_warps=warps, num_stages=2)
+    return out
+
+
+def _decodes(operands: tuple[Tensor | int, ...], out: Tensor, batch: Batch, shape: Shape) -> None:
+    sequences, heads = len(batch.context_lengths), shape.kv_heads * shape.group
+    segments = triton.cdiv(batch.max_context_length, SEGMENT)
+    if shape.window is not None:
+        segments = min(segments, triton.cdiv(shape.window, SEGMENT) + 1)
+    workers = min(triton.cdiv(ENOUGH_PROGRAMS, sequences * shape.kv_heads), segments)
+    sums = totals = None
+    if workers > 1:
+        sums = out.new_empty(sequences, heads, segments, shape.padded_size, dtype=torch.float32)
+        totals = out.new_empty(sequences, heads, segments, 2, dtype=torch.float32)
+    partials = sums, totals, segments, SEGMENT
+    height = max(triton.next_power_of_2(shape.group), _MIN_DOT)
+    grid = sequences, shape.kv_heads, workers
+    kernels.decodes[grid](*operands, *partials, height, shape, num_warps=4, num_stages=3)
+    if workers > 1:
+        rows = batch.query_starts, batch.context_lengths
+        kernels.merge[sequences, heads](out, *rows, *partials, shape, num_warps=1)

@@ -1,0 +1,205 @@
+"""The attention kernels. `attention.py` says how they fit together, and what `shape` holds.
+
+A tile's rows are (token, head) pairs that share a KV head, so its keys are read once for all.
+A partial result is each row's greatest score (`peak`, in base 2), and the total of its weights and
+the weighted sum of its values, both relative to that peak.
+"""
+
+# Kernels are in Triton's language, where an annotation is a directive to the compiler.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+
+import triton
+import triton.language as tl
+
+_LOG2_E = tl.constexpr(1.4426950408889634)
+_NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row that has seen no key yet makes no NaN
+
+
+@triton.jit
+def _nothing(height: tl.constexpr, width: tl.constexpr):
+    peak = tl.full([height], _NO_PEAK, tl.float32)
+    return peak, tl.zeros([height], tl.float32), tl.zeros([height, width], tl.float32)
+
+
+@triton.jit
+def _first_key(position, shape: tl.constexpr):
+    return position * 0 if shape.window is None else tl.maximum(position + 1 - shape.window, 0)
+
+
+@triton.jit
+def _cells(tokens, heads, live, shape: tl.constexpr):
+    """Where some rows lie in the queries and in the result, and which of those cells exist."""
+    columns = tl.arange(0, shape.padded_size)[None, :]
+    rows = tokens.to(tl.int64) * (shape.kv_heads * shape.group) + heads
+    return rows[:, None] * shape.size + columns, live[:, None] & (columns < shape.size)
+
+
+@triton.jit
+def _span(q, positions, keys, values, table, kv_head, begin, end, shape: tl.constexpr):
+    """The partial result over keys begin to end - 1. No other slot is read: it may hold NaN."""
+    peak, total, sums = _nothing(q.shape[0], shape.padded_size)
+    columns = tl.arange(0, shape.padded_size)[None, :]
+    # Keys fall into the same tiles wherever the span begins.
+    for start in range(begin - begin % shape.keys_at_once, end, shape.keys_at_once):
+        places = start + tl.arange(0, shape.keys_at_once)
+        held = (places >= begin) & (places < end)
+        blocks = tl.load(table + places // shape.block_size, held, 0).to(tl.int64)
+        slots = blocks * shape.block_size + places % shape.block_size
+        cells = (slots * shape.kv_heads + kv_head)[:, None] * shape.size + columns
+        inside = held[:, None] & (columns < shape.size)
+        k = tl.load(keys + cells, inside, 0.0)
+        v = tl.load(values + cells, inside, 0.0)
+
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if shape.soft_cap is None:
+            scores *= shape.scale * _LOG2_E
+        else:  # tanh(x) is 2 sigmoid(2x) - 1
+            scores = 2 * tl.sigmoid(scores * (2 * shape.scale / shape.soft_cap)) - 1
+            scores *= shape.soft_cap * _LOG2_E
+        distances = positions[:, None] - places[None, :]
+        seen = distances >= 0
+        if shape.window is not None:
+            seen &= distances < shape.window
+        scores = tl.where(seen, scores, float("-inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        sums = tl.dot(weights.to(v.dtype), v, sums * decay[:, None], input_precision="ieee")
+        peak = new_peak
+    return peak, total, sums
+
+
+@triton.jit
+def _fold(peak, total, sums, next_peak, next_total, next_sums):
+    """Two partial results as one. Explicit fma leaves the compiler no choice of rounding."""
+    new_peak = tl.maximum(peak, next_peak)
+    old, new = tl.exp2(peak - new_peak), tl.exp2(next_peak - new_peak)
+    total = tl.fma(total, old, next_total * new)
+    sums = tl.fma(sums, tl.broadcast_to(old[:, None], sums.shape), next_sums * new[:, None])
+    return new_peak, total, sums
+
+
+@triton.jit(do_not_specialize=["table_width", "sequences"])
+def prompts(
+    queries,
+    out,
+    keys,
+    values,
+    query_starts,
+    context_lengths,
+    block_tables,
+    table_width,
+    sequences,
+    height: tl.constexpr,
+    shape: tl.constexpr,
+):
+    """The grid is (tile, KV head). Sequence s begins at query_starts[s] * group // height + s."""
+    tile, kv_head = tl.program_id(0), tl.program_id(1)
+    sequence, beyond = tile * 0, sequences
+    while beyond - sequence > 1:
+        middle = (sequence + beyond) // 2
+        before = tl.load(query_starts + middle) * shape.group // height + middle <= tile
+        sequence, beyond = tl.where(before, middle, sequence), tl.where(before, beyond, middle)
+    start = tl.load(query_starts + sequence)
+    length = tl.load(query_starts + sequence + 1) - start
+    first_row = (tile - start * shape.group // height - sequence) * height
+    if (length == 1) | (first_row >= length * shape.group):
+        return
+
+    rows = first_row + tl.arange(0, height)
+    tokens = rows // shape.group
+    heads = kv_head * shape.group + rows % shape.group
+    cells, inside = _cells(start + tokens, heads, tokens < length, shape)
+    cached = tl.load(context_lengths + sequence) - length
+    positions = cached + tl.minimum(tokens, length - 1)
+    begin = _first_key(cached + first_row // shape.group, shape)
+    end = cached + tl.minimum((first_row + height - 1) // shape.group + 1, length)
+    q = tl.load(queries + cells, inside, 0.0)
+    table = block_tables + sequence * table_width
+    _, total, sums = _span(q, positions, keys, values, table, kv_head, begin, end, shape)
+    tl.store(out + cells, sums / total[:, None], inside)
+
+
+@triton.jit(do_not_specialize=["table_width", "segments"])
+def decodes(
+    queries,
+    out,
+    keys,
+    values,
+    query_starts,
+    context_lengths,
+    block_tables,
+    table_width,
+    partial_sums,
+    partial_totals,
+    segments,
+    segment: tl.constexpr,
+    height: tl.constexpr,
+    shape: tl.constexpr,
+):
+    """The grid is (sequence, KV head, worker). A lone worker is given no place for partials."""
+    sequence, kv_head = tl.program_id(0), tl.program_id(1)
+    token = tl.load(query_starts + sequence)
+    if tl.load(query_starts + sequence + 1) - token != 1:
+        return
+
+    rows = tl.arange(0, height)
+    heads, live = kv_head * shape.group + rows, rows < shape.group
+    cells, inside = _cells(token, heads, live, shape)
+    context = tl.load(context_lengths + sequence)
+    positions = tl.zeros_like(rows) + context - 1
+    first_key = _first_key(context - 1, shape)
+    q = tl.load(queries + cells, inside, 0.0)
+    table = block_tables + sequence * table_width
+    peak, total, sums = _nothing(height, shape.padded_size)
+    first = first_key // segment
+    for index in range(first + tl.program_id(2), tl.cdiv(context, segment), tl.num_programs(2)):
+        begin = tl.maximum(index * segment, first_key)
+        end = tl.minimum((index + 1) * segment, context)
+        own_peak, own_total, own_sums = _span(
+            q, positions, keys, values, table, kv_head, begin, end, shape
+        )
+        if partial_sums is None:
+            peak, total, sums = _fold(peak, total, sums, own_peak, own_total, own_sums)
+        else:
+            places = (sequence * (shape.kv_heads * shape.group) + heads) * segments + index - first
+            columns = tl.arange(0, shape.padded_size)[None, :]
+            own_cells = places[:, None] * shape.padded_size + columns
+            tl.store(partial_sums + own_cells, own_sums, live[:, None])
+            tl.store(partial_totals + 2 * places, own_peak, live)
+            tl.store(partial_totals + 2 * places + 1, own_total, live)
+    if partial_sums is None:
+        tl.store(out + cells, sums / total[:, None], inside)
+
+
+@triton.jit(do_not_specialize=["segments"])
+def merge(
+    out,
+    query_starts,
+    context_lengths,
+    partial_sums,
+    partial_totals,
+    segments,
+    segment: tl.constexpr,
+    shape: tl.constexpr,
+):
+    """The grid is (sequence, head)."""
+    sequence, head = tl.program_id(0), tl.program_id(1) + tl.arange(0, 1)
+    token = tl.load(query_starts + sequence)
+    if tl.load(query_starts + sequence + 1) - token != 1:
+        return
+
+    context = tl.load(context_lengths + sequence)
+    count = tl.cdiv(context, segment) - _first_key(context - 1, shape) // segment
+    columns = tl.arange(0, shape.padded_size)[None, :]
+    peak, total, sums = _nothing(1, shape.padded_size)
+    for index in tl.range(count, loop_unroll_factor=4):
+        place = (sequence * (shape.kv_heads * shape.group) + head) * segments + index
+        own_peak = tl.load(partial_totals + 2 * place)
+        own_total = tl.load(partial_totals + 2 * place + 1)
+        own_sums = tl.load(partial_sums + place[:, None] * shape.padded_size + columns)
+        peak, total, sums = _fold(peak, total, sums, own_peak, own_total, own_sums)
+    cells, inside = _cells(token, head, head >= 0, shape)
+    tl.store(out + cells, sums / total[:, None], inside)

@@ -1,0 +1,65 @@
+"""The backend's operations. Importing this raises ImportError where Triton is not installed."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shardline_shards.backends.base import Activation, Attention, Forward, Norm, Weight
+from shardline_shards.backends.cuda import rowwise
+from shardline_shards.backends.cuda.attention import attend
+from shardline_shards.backends.cuda.graphs import CudaGraphs, Record, RecordedDecodes
+from shardline_shards.backends.cuda.products import product
+from shardline_shards.backends.reference import ReferenceBackend, ReferenceCache, ReferenceMatrix
+from shardline_shards.batch import Batch
+
+
+class CudaBackend(ReferenceBackend):
+    """Keeps the reference's layouts and its embedding lookup, and replaces the rest."""
+
+    name = "cuda"
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        graph_sizes: tuple[int, ...] = (),
+        record: Record | None = None,
+    ) -> None:
+        super().__init__(device, dtype)
+        self._graph_sizes = graph_sizes
+        self._record = record or CudaGraphs()
+
+    def matrix(
+        self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False
+    ) -> ReferenceMatrix:
+        bias = None if bias is None else bias.to(self.device, self.dtype)
+        return replace(super().matrix(weight, gated=gated), bias=bias)
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        return rowwise.add_norm(x, residual, norm)
+
+    def linear(
+        self, x: Tensor, matrix: ReferenceMatrix, activation: Activation | None = None
+    ) -> Tensor:
+        y = product(x, matrix.weight, matrix.bias)
+        return rowwise.activate(y, activation, matrix.gated) if activation or matrix.gated else y
+
+    def attend(
+        self, qkv: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention
+    ) -> Tensor:
+        queries = rowwise.store(qkv, cache, batch, attention)
+        return attend(queries, cache, batch, attention, self.block_size)
+
+    def accelerate(self, forward: Forward, spare_block: int, max_context_length: int) -> Forward:
+        if not self._graph_sizes:
+            return forward
+        return RecordedDecodes(
+            forward,
+            self._record,
+            self._graph_sizes,
+            spare_block=spare_block,
+            block_size=self.block_size,
+            max_context_length=max_context_length,
+            device=self.device,
+        )

@@ -1,0 +1,32 @@
+"""Matrix products: cuBLAS through torch, or bitsandbytes' kernels for its own formats."""
+
+import torch
+from torch import Tensor
+
+from shardline_shards.backends.base import QUANTIZATION_BLOCK, FourBit, Weight
+
+
+def product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """`x @ weight.T + bias`. The bias has the type of `x`."""
+    if isinstance(weight, Tensor):
+        return torch.nn.functional.linear(x, weight, bias)
+
+    import bitsandbytes  # an optional dependency; importing it registers its operators
+
+    if isinstance(weight, FourBit):
+        state = bitsandbytes.functional.QuantState(
+            absmax=weight.scales.view(-1),
+            shape=torch.Size([len(weight.codes), x.shape[1]]),
+            blocksize=QUANTIZATION_BLOCK,
+            quant_type=weight.kind,
+            dtype=x.dtype,
+        )
+        y: Tensor = bitsandbytes.matmul_4bit(x, weight.codes, state, bias=bias)
+        return y
+    # The activations are quantised too, row by row. No outlier columns are split off: finding
+    # them would wait for the device, and would make a row depend on its neighbours.
+    codes, scales, _ = bitsandbytes.functional.int8_vectorwise_quant(x.half())
+    scaled: Tensor = torch.ops.bitsandbytes.int8_scaled_mm(
+        codes, weight.codes, scales, weight.scales, bias=bias, dtype=x.dtype
+    )
+    return scaled

@@ -1,0 +1,220 @@
+"""The kernels that treat each token by itself. They compute in float32."""
+
+# Kernels are in Triton's language, where an annotation is a directive to the compiler.
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardline_shards.backends.base import Activation, Attention, Norm
+from shardline_shards.backends.reference import ReferenceCache
+from shardline_shards.batch import Batch
+
+_COLUMNS_AT_ONCE = 1024
+_NO_NORM = None, None, 0.0, False
+
+
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    """The sum goes into `residual`."""
+    rows, width = x.shape
+    out, padded = torch.empty_like(x), triton.next_power_of_2(width)
+    _add_norm[(rows,)](x, residual, out, *_parts(norm), width, padded, num_warps=_warps(padded))
+    return out, x if residual is None else residual
+
+
+def activate(x: Tensor, activation: Activation | None, gated: bool) -> Tensor:
+    """A gated row is the gate's half, then the half that it multiplies."""
+    rows, width = len(x), x.shape[1] // (2 if gated else 1)
+    out = x.new_empty(rows, width)
+    grid = rows, triton.cdiv(width, _COLUMNS_AT_ONCE)
+    _activate[grid](x, out, width, activation, gated, _COLUMNS_AT_ONCE)
+    return out
+
+
+def store(qkv: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention) -> Tensor:
+    """Normalise and rotate, put the keys and values in the cache, and return the queries."""
+    heads, size, rotary = attention.heads, attention.head_size, attention.rotary
+    queries = qkv.new_empty(len(qkv), heads * size)
+    padded = [triton.next_power_of_2(n) for n in (heads, attention.kv_heads, size)]
+    _store[(len(qkv),)](
+        qkv,
+        queries,
+        cache.keys,
+        cache.values,
+        batch.positions,
+        batch.cache_slots,
+        *((rotary.cos, rotary.sin, rotary.cos.shape[1]) if rotary else (None, None, 0)),
+        *_parts(attention.query_norm),
+        *_parts(attention.key_norm),
+        heads,
+        attention.kv_heads,
+        size,
+        *padded,
+        num_warps=_warps(padded[0] * padded[2]),
+    )
+    return queries
+
+
+def _parts(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, float, bool]:
+    return _NO_NORM if norm is None else (norm.weight, norm.bias, float(norm.eps), norm.centered)
+
+
+def _warps(elements: int) -> int:
+    """About 16 elements a thread."""
+    return min(max(elements // 512, 1), 16)
+
+
+@triton.jit
+def _moments(x, inside, eps, centered: tl.constexpr, width: tl.constexpr):
+    """What a norm subtracts from each row of x, and what it then multiplies by."""
+    mean = tl.zeros([x.shape[0], 1], tl.float32)
+    if centered:
+        mean = tl.sum(x, 1)[:, None] / width
+        x = tl.where(inside, x - mean, 0.0)
+    return mean, tl.rsqrt(tl.sum(x * x, 1)[:, None] / width + eps)
+
+
+@triton.jit
+def _normalized(x, mean, gain, weight, bias, columns, inside):
+    x = (x - mean) * gain * tl.load(weight + columns, inside, 0.0)
+    if bias is not None:
+        x += tl.load(bias + columns, inside, 0.0)
+    return x
+
+
+@triton.jit
+def _add_norm(
+    source,
+    residual,
+    out,
+    weight,
+    bias,
+    eps,
+    centered: tl.constexpr,
+    width: tl.constexpr,
+    padded: tl.constexpr,
+):
+    columns = tl.arange(0, padded)[None, :]
+    inside = columns < width
+    cells = tl.program_id(0).to(tl.int64) * width + columns
+    x = tl.load(source + cells, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        total = (x + tl.load(residual + cells, inside, 0.0)).to(residual.dtype.element_ty)
+        tl.store(residual + cells, total, inside)
+        x = total.to(tl.float32)
+    mean, gain = _moments(x, inside, eps, centered, width)
+    tl.store(out + cells, _normalized(x, mean, gain, weight, bias, columns, inside), inside)
+
+
+@triton.jit
+def _activate(
+    source,
+    out,
+    width: tl.constexpr,
+    activation: tl.constexpr,
+    gated: tl.constexpr,
+    at_once: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * at_once + tl.arange(0, at_once)
+    inside = columns < width
+    cells = source + row * (2 * width if gated else width) + columns
+    x = tl.load(cells, inside, 0.0).to(tl.float32)
+    if activation == "silu":
+        x *= tl.sigmoid(x)
+    elif activation == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    if gated:
+        x *= tl.load(cells + width, inside, 0.0).to(tl.float32)
+    tl.store(out + row * width + columns, x, inside)
+
+
+@triton.jit
+def _move_heads(
+    source,
+    target,
+    cos,
+    sin,
+    position,
+    half: tl.constexpr,
+    weight,
+    bias,
+    eps,
+    centered: tl.constexpr,
+    heads: tl.constexpr,
+    size: tl.constexpr,
+    padded_heads: tl.constexpr,
+    padded_size: tl.constexpr,
+):
+    """Copy one token's heads, normalised if there is a weight and rotated if there is a half."""
+    starts = tl.arange(0, padded_heads)[:, None] * size
+    columns = tl.arange(0, padded_size)[None, :]
+    in_head = columns < size
+    inside = in_head & (starts < heads * size)
+    x = tl.load(source + starts + columns, inside, 0.0).to(tl.float32)
+    if weight is not None:
+        mean, gain = _moments(x, inside, eps, centered, size)
+        x = _normalized(x, mean, gain, weight, bias, columns, in_head)
+    if half > 0:
+        turned = columns < 2 * half
+        partners = (columns + half) % (2 * half)
+        y = tl.load(source + starts + partners, inside, 0.0).to(tl.float32)
+        if weight is not None:
+            y = _normalized(y, mean, gain, weight, bias, partners, in_head)
+        angles = position * half + columns % half
+        y = tl.where(columns < half, -y, y) * tl.load(sin + angles)
+        x = tl.where(turned, x * tl.load(cos + angles) + y, x)
+    tl.store(target + starts + columns, x, inside)
+
+
+@triton.jit
+def _store(
+    qkv,
+    queries,
+    keys,
+    values,
+    positions,
+    cache_slots,
+    cos,
+    sin,
+    half: tl.constexpr,
+    query_weight,
+    query_bias,
+    query_eps,
+    query_centered: tl.constexpr,
+    key_weight,
+    key_bias,
+    key_eps,
+    key_centered: tl.constexpr,
+    heads: tl.constexpr,
+    kv_heads: tl.constexpr,
+    size: tl.constexpr,
+    padded_heads: tl.constexpr,
+    padded_kv_heads: tl.constexpr,
+    padded_size: tl.constexpr,
+):
+    token = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + token).to(tl.int64)
+    slot = tl.load(cache_slots + token).to(tl.int64) * (kv_heads * size)
+    source = qkv + token * ((heads + 2 * kv_heads) * size)
+    # fmt: off
+    _move_heads(
+        source, queries + token * (heads * size), cos, sin, position, half,
+        query_weight, query_bias, query_eps, query_centered,
+        heads, size, padded_heads, padded_size,
+    )
+    _move_heads(
+        source + heads * size, keys + slot, cos, sin, position, half,
+        key_weight, key_bias, key_eps, key_centered,
+        kv_heads, size, padded_kv_heads, padded_size,
+    )
+    # fmt: on
+    cells = tl.arange(0, padded_kv_heads * padded_size)
+    inside = cells < kv_heads * size
+    tl.store(
+        values + slot + cells, tl.load(source + (heads + kv_heads) * size + cells, inside), inside
+    )

@@ -8,9 +8,12 @@ import json
 import string
 from pathlib import Path
 
+import bitsandbytes
 import torch
+from bitsandbytes.functional import dequantize_4bit, int8_vectorwise_dequant
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging
 
 logging.disable_progress_bar()
@@ -67,6 +70,12 @@ OTHER_FAMILIES = {
     "olmo2": _GROUPED,
     "granite": {**_GROUPED, "logits_scaling": 2.0, "attention_multiplier": 0.1},
 }
+# --quantize, as transformers' settings
+BITSANDBYTES = {
+    "bitsandbytes-nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    "bitsandbytes-fp4": {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"},
+    "bitsandbytes": {"load_in_8bit": True, "llm_int8_threshold": 0.0},
+}
 
 
 def make_checkpoint(folder: Path, family="llama", *, dtype=torch.float32, **options) -> Path:
@@ -121,6 +130,27 @@ def oracle(folder: Path, **options):
     return AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", **options
     )
+
+
+def quantized_oracle(folder, **settings):
+    return oracle(folder, quantization_config=BitsAndBytesConfig(**settings), device_map="cpu")
+
+
+def with_dequantized_weights(folder, quantized):
+    """A float model that holds what `quantized` stands for."""
+    model, replaced = oracle(folder), 0
+    for name, module in quantized.named_modules():
+        if isinstance(module, bitsandbytes.nn.Linear4bit):
+            weight = dequantize_4bit(module.weight.data, module.weight.quant_state)
+        elif isinstance(module, bitsandbytes.nn.Linear8bitLt):
+            weight = int8_vectorwise_dequant(module.weight.data, module.weight.SCB)
+        else:
+            continue
+        target = model.get_submodule(name)
+        target.weight.data = (weight.T if isinstance(target, Conv1D) else weight).float()
+        replaced += 1
+    assert replaced
+    return model
 
 
 def oracle_logits(model, token_ids) -> torch.Tensor:

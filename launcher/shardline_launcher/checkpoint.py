@@ -11,7 +11,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
 from shardline_shards.errors import SetupError
-from shardline_shards.models.files import local_weight_files, weight_files
+from shardline_shards.models.files import first_line, local_weight_files, weight_files
 
 _SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _TEMPLATES = "additional_chat_templates"
@@ -127,8 +127,7 @@ def _explain(error: Exception, model_id: str, revision: str | None) -> str:
                 f"Cannot store {model_id} at {path}: {error.strerror}. "
                 "Point --huggingface-hub-cache at a writable folder with room for it."
             )
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
     return (
-        f"Cannot download {model_id} ({cause}). Check the network, HF_TOKEN and the free space, "
-        "or give --model-id a folder."
+        f"Cannot download {model_id} ({first_line(error)}). "
+        "Check the network, HF_TOKEN and the free space, or give --model-id a folder."
     )

@@ -44,6 +44,8 @@ def _qwen2(options: Options) -> DecoderSpec:
 
 
 def _qwen3(options: Options) -> DecoderSpec:
+    if not options.get("use_qk_norm", bool, True):
+        options.refuse("use_qk_norm", "this family always normalises queries and keys")
     spec = _qwen_windows(options, _attention_bias(options, _base(options)))
     return replace(spec, names=Names(head_norms=_HEAD_NORMS))
 

@@ -28,6 +28,11 @@ def local_weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in weight_files(folder, available)]
 
 
+def first_line(error: Exception) -> str:
+    """A library's complaint, short enough to quote in one of ours."""
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
 def _indexed(index: Path, available: Collection[str]) -> list[str]:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not places:

@@ -13,7 +13,8 @@ T = TypeVar("T")
 
 # Bookkeeping, training and decoding settings: none of them changes a causal model's logits.
 _INERT = re.compile(
-    r"""_.* | .*_version | .*_token_(id|index) | .*dropout.* | .*_pdrop | output_.* | return_dict.*
+    r"""_.* | .*_version | .*_token_(id|index) | .*dropout.* | .*_pdrop | return_dict.*
+    | output_(attentions|hidden_states|past|router_logits|scores)
     | summary_.* | unsloth.* | architectures | auto_map | model_name | name_or_path | model_type
     | (torch_)?dtype | quantization_config | transformers\.js_config | is_llama_config
     | use_cache | cache_implementation | attn_implementation | use_flash_att.* | pretraining_tp
@@ -39,7 +40,9 @@ _SWITCHED_OFF: Mapping[str, object] = {
     "n_special": 0,
     "partial_rotary_factor": 1,
     "pruned_heads": {},
+    "qkv_bias": False,
     "rope_interleaved": False,
+    "shared_expert_intermediate_size": 0,
     "tie_encoder_decoder": False,
     "use_bidirectional_attention": False,
     "use_mrope": False,

@@ -1,5 +1,6 @@
 """A checkpoint's tensors by name. They are mapped, so only the slices that are used get read."""
 
+import os
 import pickle
 import re
 import zipfile
@@ -9,11 +10,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from shardline_shards.errors import SetupError
-from shardline_shards.models.files import local_weight_files
+from shardline_shards.models.files import first_line, local_weight_files
 
 # A checkpoint may have been saved from the bare decoder, or from a class around it.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
@@ -33,12 +34,10 @@ class Tensors:
         for path in local_weight_files(folder):
             try:
                 sources |= _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
-            except (SafetensorError, RuntimeError, EOFError, OSError, zipfile.BadZipFile) as error:
-                cause = str(error).partition("\n")[0][:120] or "it ends early"
-                raise SetupError(
-                    f"{path.name} in {folder} is truncated or damaged ({cause}). "
-                    f"Delete {path.resolve()} and download it again."
-                ) from None
+            except SetupError:
+                raise
+            except Exception as error:  # a damaged pickle can raise almost anything
+                raise _unreadable(path, error) from None
         return cls(sources)
 
     @classmethod
@@ -86,6 +85,15 @@ def mismatch(how: str) -> SetupError:
     return SetupError(
         f"The checkpoint does not match its config.json: {how}. "
         "Take the config and the weights from the same revision of one model."
+    )
+
+
+def _unreadable(path: Path, error: Exception) -> SetupError:
+    if not os.access(path, os.R_OK):
+        return SetupError(f"This user may not read {path}. Change its permissions.")
+    return SetupError(
+        f"{path} is truncated or damaged ({first_line(error)}). "
+        f"Delete {path.resolve()} and download it again."
     )
 
 

@@ -1,46 +1,24 @@
 import copy
 import functools
 
-import bitsandbytes
 import pytest
 import torch
-from bitsandbytes.functional import dequantize_4bit, int8_vectorwise_dequant, quantize_4bit
-from transformers import BitsAndBytesConfig
-from transformers.pytorch_utils import Conv1D
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
 from shardline_shards.config import ModelConfig
 from shardline_shards.errors import SetupError
 from shardline_shards.models.describe import describe_model
-from tests.checkpoints import edit_config, make_checkpoint, oracle
+from tests.checkpoints import (
+    BITSANDBYTES,
+    edit_config,
+    make_checkpoint,
+    oracle,
+    quantized_oracle,
+    with_dequantized_weights,
+)
 from tests.shards.models.harness import BACKENDS, Group, assert_close, expected_logits
 
-MODES = {
-    "bitsandbytes-nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
-    "bitsandbytes-fp4": {"load_in_4bit": True, "bnb_4bit_quant_type": "fp4"},
-    "bitsandbytes": {"load_in_8bit": True, "llm_int8_threshold": 0.0},
-}
-NF4 = MODES["bitsandbytes-nf4"]
-
-
-def quantized_by_transformers(folder, **settings):
-    return oracle(folder, quantization_config=BitsAndBytesConfig(**settings), device_map="cpu")
-
-
-def with_dequantized_weights(folder, quantized):
-    """A float model that holds what `quantized` stands for."""
-    model, replaced = oracle(folder), 0
-    for name, module in quantized.named_modules():
-        if isinstance(module, bitsandbytes.nn.Linear4bit):
-            weight = dequantize_4bit(module.weight.data, module.weight.quant_state)
-        elif isinstance(module, bitsandbytes.nn.Linear8bitLt):
-            weight = int8_vectorwise_dequant(module.weight.data, module.weight.SCB)
-        else:
-            continue
-        target = model.get_submodule(name)
-        target.weight.data = (weight.T if isinstance(target, Conv1D) else weight).float()
-        replaced += 1
-    assert replaced
-    return model
+NF4 = BITSANDBYTES["bitsandbytes-nf4"]
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +26,7 @@ def expected(tiny):
     @functools.cache
     def logits(family, mode):
         folder, _ = tiny(family)
-        quantized = quantized_by_transformers(folder, **MODES[mode])
+        quantized = quantized_oracle(folder, **BITSANDBYTES[mode])
         return expected_logits(with_dequantized_weights(folder, quantized))
 
     return logits
@@ -58,7 +36,7 @@ def expected(tiny):
 @pytest.mark.parametrize(
     ("family", "ranks"), [("llama", 1), ("llama", 3), ("gpt2", 2), ("phi3", 4), ("gpt_neox", 2)]
 )
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", BITSANDBYTES)
 def test_the_shard_count_does_not_change_the_weights(tiny, expected, mode, family, ranks, backend):
     folder, unquantized = tiny(family)
     found = Group(folder, ranks, backend, quantize=mode).logits()
@@ -83,7 +61,7 @@ def test_experts_are_quantised_and_their_router_is_not(tiny, impl):
         ("llama", NF4),
         ("llama", NF4 | {"bnb_4bit_use_double_quant": True, "bnb_4bit_quant_storage": "bfloat16"}),
         ("llama", NF4 | {"llm_int8_skip_modules": ["lm_head", "model.layers.1.mlp.up_proj"]}),
-        ("phi3", MODES["bitsandbytes-fp4"] | {"bnb_4bit_use_double_quant": True}),
+        ("phi3", BITSANDBYTES["bitsandbytes-fp4"] | {"bnb_4bit_use_double_quant": True}),
         ("gpt2", NF4),
         ("llama", {"load_in_8bit": True}),
         ("gpt2", {"load_in_8bit": True}),
@@ -93,14 +71,14 @@ def test_experts_are_quantised_and_their_router_is_not(tiny, impl):
 )
 def test_a_checkpoint_saved_quantised_loads_sharded(tiny, tmp_path, family, settings):
     folder, _ = tiny(family)
-    quantized = quantized_by_transformers(folder, **copy.deepcopy(settings))
+    quantized = quantized_oracle(folder, **copy.deepcopy(settings))
     quantized.save_pretrained(tmp_path)
     expected = expected_logits(with_dequantized_weights(folder, quantized))
     for ranks, backend in [(1, "reference"), (3, "reference"), (2, "cpu")]:
         assert_close(Group(tmp_path, ranks, backend).logits(), expected)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", BITSANDBYTES)
 def test_the_launcher_is_told_the_quantised_size(tiny, mode):
     folder, _ = tiny("qwen3_moe")
     facts = describe_model(ModelConfig(folder=folder, dtype="float16", quantize=mode), 2)
@@ -121,7 +99,7 @@ def test_a_cut_inside_a_block_is_refused_and_int8_is_not(tmp_path, options, rank
         describe_model(ModelConfig(folder=folder, quantize="bitsandbytes-nf4"), ranks)
     with pytest.raises(SetupError, match="blocks of 64"):
         Group(folder, ranks, quantize="bitsandbytes-nf4", impl="transformers")
-    quantized = quantized_by_transformers(folder, **MODES["bitsandbytes"])
+    quantized = quantized_oracle(folder, **BITSANDBYTES["bitsandbytes"])
     expected = expected_logits(with_dequantized_weights(folder, quantized))
     assert_close(Group(folder, ranks, quantize="bitsandbytes").logits(), expected)
 
@@ -138,5 +116,5 @@ def test_a_row_of_zeros_stays_zero_in_every_mode(tmp_path, tiny):
     model = oracle(tiny("mistral")[0])
     model.model.layers[0].mlp.down_proj.weight.data[3] = 0
     model.save_pretrained(tmp_path)
-    for mode in MODES:
+    for mode in BITSANDBYTES:
         assert torch.cat(Group(tmp_path, quantize=mode).logits()).isfinite().all()

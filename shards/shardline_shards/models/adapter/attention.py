@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -53,6 +53,16 @@ class Step:
         return self.backend.attend(qkv, cache, self.batch, attention)
 
 
+class Link:
+    """Leads from a model's modules to its current step. Not every model passes arguments down."""
+
+    step: Step
+
+    def __init__(self, model: Any) -> None:
+        for module in model.modules():
+            module.shardline_link = self
+
+
 def register() -> None:
     AttentionInterface.register(NAME, _attend)
     AttentionMaskInterface.register(NAME, _mask)
@@ -63,20 +73,17 @@ def _mask(*, local_size: int | None = None, **_: object) -> _Mask:
 
 
 def _attend(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attention_mask: object,
     *,
-    shardline_step: Step | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, size], already rotated, and gives [1, tokens, heads, size]."""
-    if shardline_step is None:
-        raise Unsupported("its layers do not pass their arguments on to attention")
     if not isinstance(attention_mask, _Mask) or not getattr(module, "is_causal", True):
         raise Unsupported("its attention is not plainly causal")
     for name, feature in _UNSUPPORTED.items():
@@ -93,6 +100,7 @@ def _attend(
         window=attention_mask.window,
         soft_cap=softcap,
     )
-    result = shardline_step.attend(qkv.to(shardline_step.backend.activation_dtype), attention)
+    step: Step = module.shardline_link.step
+    result = step.attend(qkv.to(step.backend.activation_dtype), attention)
     heads = result.view(1, len(qkv), attention.heads, size).narrow(-1, 0, value.shape[-1])
     return heads.contiguous(), None

@@ -23,7 +23,7 @@ def build(config: ModelConfig, resolved: Resolved, stored_dtype: torch.dtype) ->
     """Asked for the type that they are stored in, transformers leaves the weights on disk."""
     attention.register()
     logging.disable_progress_bar()
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         config.folder,
         config=_settings(config),
         dtype=stored_dtype,
@@ -34,6 +34,7 @@ def build(config: ModelConfig, resolved: Resolved, stored_dtype: torch.dtype) ->
         ignore_mismatched_sizes=True,  # reported below, in one line
         output_loading_info=True,
     )
+    model, report = loaded
     if report["missing_keys"]:
         raise mismatch(f"it has no tensor {min(report['missing_keys'])}")
     if report["mismatched_keys"]:

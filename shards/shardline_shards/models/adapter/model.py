@@ -10,10 +10,12 @@ from shardline_shards.backends.base import AnyBackend, Attention
 from shardline_shards.batch import Batch
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.config import ModelConfig
-from shardline_shards.models.adapter.attention import NOT_USED, Step, Unsupported
+from shardline_shards.errors import is_out_of_memory
+from shardline_shards.models.adapter.attention import NOT_USED, Link, Step, Unsupported
 from shardline_shards.models.adapter.build import build
 from shardline_shards.models.adapter.convert import Converter
 from shardline_shards.models.base import Model
+from shardline_shards.models.files import first_line
 from shardline_shards.models.resolve import Resolved, cannot_serve
 from shardline_shards.models.tensors import Tensors
 
@@ -37,9 +39,9 @@ def load_with_transformers(
     except Unsupported as reason:
         raise cannot_serve(resolved.family, str(reason)) from None
     except (AttributeError, ImportError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
+        if is_out_of_memory(error):
             raise
-        cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        cause = f"{type(error).__name__}: {first_line(error)}"
         remedy = ". It may work with --num-shard 1" if collectives.size > 1 else ""
         raise cannot_serve(resolved.family, f"it fails in transformers ({cause}){remedy}") from None
 
@@ -51,6 +53,7 @@ class Adapter(Model):
 
     def __init__(self, model: Any, backend: AnyBackend, weight_bytes: int) -> None:
         self._backend, self._body = backend, model.get_decoder()
+        self._link = Link(model)
         self._caches: list[Any] = []
         self._rotaries = [(m, m.rope_type) for m in model.modules() if hasattr(m, "rope_type")]
         with torch.inference_mode():
@@ -81,12 +84,12 @@ class Adapter(Model):
         return logits.squeeze(0).float()
 
     def _run(self, step: Step) -> Any:
+        self._link.step = step
         return self._body(
             input_ids=step.batch.token_ids.long().unsqueeze(0),
             position_ids=step.batch.positions.long().unsqueeze(0),
             use_cache=False,
             return_dict=True,
-            shardline_step=step,
         )
 
     def _try_out(self) -> tuple[list[Attention], Any]:

@@ -1,0 +1,78 @@
+"""What each quantisation costs in perplexity and saves in memory, on the `cpu` backend."""
+
+import argparse
+import math
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import get_args
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from shardline_launcher.checkpoint import download_weights, locate
+from shardline_shards.backends.cpu import CpuBackend
+from shardline_shards.batch import Batch
+from shardline_shards.collectives.base import Alone
+from shardline_shards.config import ModelConfig, Quantize
+from shardline_shards.models.describe import describe_model
+from shardline_shards.models.load import load_model
+
+
+def measure(config: ModelConfig, windows: Tensor) -> tuple[float, int]:
+    """Perplexity over [windows, tokens], each scored alone, and the bytes of the weights."""
+    backend = CpuBackend(getattr(torch, describe_model(config, 1).dtype), 0, 1, None)
+    model = load_model(config, backend, Alone())
+    length = windows.shape[1]
+    blocks = math.ceil(length / backend.block_size)
+    model.allocate(blocks, length)
+    positions = torch.arange(length, dtype=torch.int32)
+    loss = 0.0
+    for tokens in windows:
+        batch = Batch(
+            token_ids=tokens.int(),
+            positions=positions,
+            cache_slots=positions,
+            query_starts=torch.tensor([0, length], dtype=torch.int32),
+            context_lengths=torch.tensor([length], dtype=torch.int32),
+            block_tables=torch.arange(blocks, dtype=torch.int32).unsqueeze(0),
+            max_query_length=length,
+            max_context_length=length,
+        )
+        loss += cross_entropy(model.logits(model.forward(batch))[:-1], tokens[1:]).item()
+    return math.exp(loss / len(windows)), model.weight_bytes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model-id", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--text", type=Path, help="default: Python's language reference")
+    parser.add_argument("--windows", type=int, default=16, help="spread evenly over the text")
+    parser.add_argument("--window-tokens", type=int, default=512)
+    arguments = parser.parse_args()
+
+    checkpoint = locate(arguments.model_id, None, None)
+    download_weights(checkpoint)
+    text = arguments.text.read_text() if arguments.text else "\n".join(topics.values())
+    tokens = torch.tensor(
+        Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")).encode(text).ids
+    )
+    if len(tokens) < arguments.window_tokens * arguments.windows:
+        parser.error(f"the text has only {len(tokens)} tokens")
+    stride = len(tokens) // arguments.windows
+    windows = tokens.unfold(0, arguments.window_tokens, stride)[: arguments.windows]
+
+    print(f"{'--quantize':<18}{'perplexity':>11}{'change':>9}{'weights':>12}")
+    plain = None
+    for quantize in (None, *get_args(Quantize)):
+        with torch.inference_mode():
+            found, size = measure(ModelConfig(folder=checkpoint.folder, quantize=quantize), windows)
+        plain = plain or found
+        print(
+            f"{quantize or 'none':<18}{found:>11.2f}{found / plain - 1:>+9.1%}{size / 1e6:>9.0f} MB"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint proto install test-gpu lm-eval chaos bench
+.PHONY: serve test lint proto install docs test-gpu lm-eval chaos parity test-install bench bench-router
 
 serve: install
 	exec shardline serve $(ARGS)
@@ -22,7 +22,13 @@ test-gpu: .venv/.dev
 	pytest -m gpu $(ARGS)
 
 chaos: .venv/.dev
-	pytest -m long -s integration-tests/test_chaos.py $(ARGS)
+	pytest -m long -s integration-tests/test_recovery.py integration-tests/test_chaos.py $(ARGS)
+
+parity: .venv/.dev
+	pytest -m "" integration-tests/test_parity.py $(ARGS)
+
+test-install: .venv/.dev
+	pytest -m long integration-tests/test_install.py $(ARGS)
 
 lm-eval: .venv/.dev
 	$(PIP) "lm-eval[api]"
@@ -30,6 +36,12 @@ lm-eval: .venv/.dev
 
 bench: install
 	python -m shardline_bench.compare $(ARGS)
+
+bench-router: install
+	python -m shardline_bench.router $(ARGS)
+
+docs: install
+	python -m shardline_launcher.manual docs/flags.md
 
 # tests/test_proto.py passes OUT, to check that the committed stubs are current.
 OUT ?= proto

@@ -1,5 +1,6 @@
 """Starts real servers, and watches them from outside as an operator would."""
 
+import json
 import os
 import re
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -31,6 +33,16 @@ def parse_metrics(text):
     return {series: float(value) for series, value in lines}
 
 
+def completion(prompt, tokens, **fields):
+    return {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True} | fields
+
+
+def text_of(events):
+    events = list(events)
+    assert not [event for event in events if "error" in event]
+    return "".join(event["choices"][0]["text"] for event in events)
+
+
 class Server:
     def __init__(self, *flags, command=(BIN / "shardline", "serve"), env=None, wait=True, cwd=None):
         self._command = [*map(str, command), "--port", "0", *map(str, flags)]
@@ -49,9 +61,11 @@ class Server:
             process_group=0,
         )
         try:
-            self.host, port = self.wait_for_log(r"Serving .* at http://(\S+):(\d+)").groups()
+            self.host, port = self.wait_for_log(r"Serving .* at http://([^"\s]+):(\d+)").groups()
             self.url = f"http://127.0.0.1:{port}"
-            self.client = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+            self.client = httpx.Client(
+ base_url=self.url, timeout=300, trust_env=False, limits=httpx.Limits()
+)
             if self._wait:
                 self.wait_for_log("Connected")
         except BaseException:
@@ -94,6 +108,34 @@ class Server:
     def pid(self, name):
         """The latest process of that name: "router", "shard-0" and so on."""
         return int(re.findall(rf"Started {name}, process (\d+)", self.log)[-1])
+
+    @contextmanager
+    def paused(self, name="shard-0"):
+        """No step ends meanwhile, so a test can line requests up without racing them."""
+        pid = self.pid(name)
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+
+    def post_completion(self, prompt, tokens, **fields):
+        """Greedy and of exactly that length, unless `fields` say otherwise."""
+        return self.client.post("/v1/completions", json=completion(prompt, tokens, **fields))
+
+    @contextmanager
+    def open_stream(self, prompt, tokens, **fields):
+        """Yield an iterator over the stream's events."""
+        body = completion(prompt, tokens, stream=True, **fields)
+        with self.client.stream("POST", "/v1/completions", json=body) as reply:
+            assert reply.status_code == 200, reply.read()
+            lines = reply.iter_lines()
+            yield (json.loads(line[6:]) for line in lines if line.startswith("data: {"))
+
+    def stream_text(self, prompt, tokens, **fields):
+        with self.open_stream(prompt, tokens, **fields) as events:
+            return text_of(events)
 
     def survivors(self):
         """The processes that it has ever started and that still run."""

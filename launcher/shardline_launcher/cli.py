@@ -83,6 +83,7 @@ def _serve(arguments: argparse.Namespace, default_host: str, shard_job: type[Sha
     _log_environment(flags)
     if token := os.environ.get("HF_API_TOKEN"):  # TGI's other name for it
         os.environ.setdefault("HF_TOKEN", token)
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or its own notes break the log's format
     settings = replace(settle(flags, os.environ), shard_job=shard_job)
     host = bind_address(flags.server.hostname, default_host)
     http = listen(host, flags.server.port, "--port")

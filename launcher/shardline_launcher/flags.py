@@ -1,5 +1,6 @@
 """Every flag, declared once. The parser, the environment and docs/flags.md all come from here."""
 
+import json
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_args
@@ -37,6 +38,12 @@ class Flag:
     default: Any = None
     short: str | None = None
     repeats: bool = False
+
+    @property
+    def shown_default(self) -> str:
+        if self.default in (None, ()) or self.kind is SWITCH:
+            return ""
+        return json.dumps(self.default, default=str).strip('"').removesuffix(".0")
 
 
 def flag(kind: Kind, help: str, default: Any = None, *, short: str | None = None) -> Any:

@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         group = parser.add_argument_group(section.__doc__)
         for name, flag in declared(section).items():
             names = [*filter(None, [flag.short]), option(name)]
-            help = flag.help + (f" (default: {flag.default})" if flag.default else "")
+            help = flag.help + (f" (default: {flag.shown_default})" if flag.shown_default else "")
             if flag.kind is SWITCH:
                 group.add_argument(*names, action="append_const", const="true", help=help)
             else:

@@ -9,7 +9,7 @@ from traceback import format_tb
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import GenerationError, QueueTimeout, RequestError, Unavailable
-from shardline_router.generation import LiveGeneration
+from shardline_router.generation import LiveGeneration, Readers
 from shardline_router.masks import Masks
 from shardline_router.output import Decoder, Output, TextStream
 from shardline_router.request import Request
@@ -35,6 +35,7 @@ class Dispatcher:
         self.wake = wake
         self._decoder: Decoder | None = None
         self._open: set[LiveGeneration] = set()
+        self._readers = Readers()
         self._idle = asyncio.Event()
         self._outputs: dict[Sequence, Output] = {}  # of the sequences that still owe tokens
 
@@ -59,7 +60,7 @@ class Dispatcher:
     @contextmanager
     def reserve(self, sequences: int) -> Iterator[LiveGeneration]:
         self._metrics.requests.count.value += 1
-        generation = LiveGeneration(self._submit)
+        generation = LiveGeneration(self._submit, self._readers)
         self._open.add(generation)
         failure = "dropped"
         try:
@@ -95,9 +96,10 @@ class Dispatcher:
             self.wake()  # they may have gone to another group
         return any(admission.concat for admission in admissions)
 
-    def request_masks(self, sampled: list[Sampled]) -> None:
-        for sequence, *_ in sampled:
-            if sequence.request.grammar and not sequence.ended:
+    def request_masks(self, plan: Plan) -> None:
+        """For the constrained sequences that a step has just advanced."""
+        for row in plan.masks:
+            if not (sequence := plan.sequences[row]).ended:
                 self.masks.request(sequence, self._outputs[sequence])
 
     def deliver(self, plan: Plan, result: pb.StepResult, sampled: list[Sampled]) -> None:
@@ -113,7 +115,7 @@ class Dispatcher:
             output = self._outputs.get(sequence)
             if output is None:
                 continue
-            top = top_tokens(details[row].top[nth]) if sequence.request.sampling.top_n else ()
+            top = top_tokens(details[row].top[nth]) if row in details and details[row].top else ()
             try:
                 if output.add_token(token_ids[offset], logprobs[offset], top, reason):
                     self._end(sequence)

@@ -110,7 +110,7 @@ class Engine:
         now = monotonic()
         counts = list(result.token_counts)
         sampled = self._group.record(counts, list(result.token_ids), now)
-        self._dispatcher.request_masks(sampled)
+        self._dispatcher.request_masks(plan)
         steps = self._metrics.steps[plan.method]
         steps.success.value += 1
         steps.duration.observe(now - max(self._sent_at.popleft(), self._last_result_at))

@@ -1,6 +1,7 @@
 """One request inside the engine: its sequences, its unread tokens and its outcome."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from time import monotonic
 
@@ -11,11 +12,38 @@ from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.timeline import Stage
 from shardline_router.service import Timing
 
+READERS_PER_TURN = 8
+
+
+class Readers:
+    """Wakes the tasks that write to clients, a few in each turn of the event loop.
+
+    A write costs more than all the rest of a token's way. So steps and probes get a turn in
+    between, and a router that is short of time writes several tokens at once.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    def wake(self, reader: asyncio.Future[None]) -> None:
+        if not self._waiting:
+            reader.get_loop().call_soon(self._take_turn)
+        self._waiting.append(reader)
+
+    def _take_turn(self) -> None:
+        for _ in range(min(len(self._waiting), READERS_PER_TURN)):
+            if not (reader := self._waiting.popleft()).done():
+                reader.set_result(None)
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._take_turn)
+
 
 class LiveGeneration:
     """Implements service.Generation. Unread tokens are bounded by the request's own limits."""
 
-    def __init__(self, submit: Callable[["LiveGeneration", Request], None]) -> None:
+    def __init__(
+        self, submit: Callable[["LiveGeneration", Request], None], readers: Readers
+    ) -> None:
         self.arrived = monotonic()
         self.reserved = 0  # sequences counted as being validated
         self.sequences: list[Sequence] = []
@@ -24,6 +52,8 @@ class LiveGeneration:
         self.error: RequestError | None = None
         self.timeout: asyncio.TimerHandle | None = None  # set while it can time out in the queue
         self._submit = submit
+        self._readers = readers
+        self._loop = asyncio.get_running_loop()
         self._unread: list[Token] = []
         self._reader: asyncio.Future[None] | None = None
 
@@ -91,9 +121,10 @@ class LiveGeneration:
             self._notify()
 
     def _news(self) -> asyncio.Future[None]:
-        self._reader = asyncio.get_running_loop().create_future()
+        self._reader = self._loop.create_future()
         return self._reader
 
     def _notify(self) -> None:
-        if self._reader and not self._reader.done():
-            self._reader.set_result(None)
+        if self._reader is not None:
+            self._readers.wake(self._reader)
+            self._reader = None

@@ -135,11 +135,11 @@ class History(RuleBasedStateMachine):
         if failing_row == 0 and plan.sample_counts[0] and not plan.sequences[0].ended:
             self.end(plan.sequences[0], "failed")
         self.rig.now += 1
-        for sampled in group.record(*result, self.rig.now):
-            assert sampled.sequence not in self.endings
-            self.outputs[sampled.sequence].append(result[1][sampled.offset])
-            if sampled.finish_reason:
-                self.end(sampled.sequence, sampled.finish_reason)
+        for each, _, offset, _, finish_reason in group.record(*result, self.rig.now):
+            assert each not in self.endings
+            self.outputs[each].append(result[1][offset])
+            if finish_reason:
+                self.end(each, finish_reason)
 
     @rule(rounds=st.integers(1, 6))
     def run(self, rounds):

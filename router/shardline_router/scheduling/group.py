@@ -183,7 +183,7 @@ class Group:
             reason = None
             for offset in range(start, end):
                 reason = sequence.append(token_ids[offset])
-                sampled.append(Sampled(sequence, row, offset, offset - start, reason))
+                sampled.append((sequence, row, offset, offset - start, reason))
                 if reason:
                     break
             if reason or not count:

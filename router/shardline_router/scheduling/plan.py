@@ -58,11 +58,6 @@ class Plan:
         self.sample_counts.append(samples)
 
 
-class Sampled(NamedTuple):
-    """A token that a sequence has accepted."""
-
-    sequence: Sequence
-    row: int
-    offset: int  # in the step's token_ids
-    nth: int  # among its row's tokens
-    finish_reason: FinishReason | None
+# A token that a sequence has accepted: the sequence, its row, the token's offset in the step's
+# token_ids, its place among the row's tokens, and why it is the last. A plain tuple, for speed.
+Sampled = tuple[Sequence, int, int, int, FinishReason | None]

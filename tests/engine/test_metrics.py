@@ -1,0 +1,89 @@
+"""The series that TGI's dashboards read, as they stand before the first request."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from shardline_router.generator import Generator
+from tests.engine.rig import Rig, engine_config
+from tests.scheduling.pretend import limits
+
+METHODS = ('method="prefill"', 'method="decode"')
+FAILURES = ("validation", "overloaded", "template", "generation", "incomplete", "dropped")
+TGI_SERIES = {
+    "counter": {
+        "tgi_request_count": [""],
+        "tgi_request_success": [""],
+        "tgi_request_failure": [f'err="{kind}"' for kind in FAILURES],
+        "tgi_batch_concat": [
+            f'reason="{r}"' for r in ("backpressure", "wait_exceeded", "chunking")
+        ],
+        "tgi_batch_inference_count": METHODS,
+        "tgi_batch_inference_success": METHODS,
+        "tgi_batch_inference_failure": METHODS,
+    },
+    "gauge": {
+        "tgi_queue_size": [""],
+        "tgi_batch_current_size": [""],
+        "tgi_batch_current_max_tokens": [""],
+        "tgi_batch_max_total_tokens": [""],
+        "tgi_batch_total_tokens": [""],
+    },
+    "histogram": {
+        "tgi_request_duration": [""],
+        "tgi_request_validation_duration": [""],
+        "tgi_request_queue_duration": [""],
+        "tgi_request_inference_duration": [""],
+        "tgi_request_mean_time_per_token_duration": [""],
+        "tgi_request_generated_tokens": [""],
+        "tgi_request_input_length": [""],
+        "tgi_request_max_new_tokens": [""],
+        "tgi_request_skipped_tokens": [""],
+        "tgi_batch_next_size": [""],
+        "tgi_batch_inference_duration": METHODS,
+        "tgi_batch_forward_duration": METHODS,
+        "tgi_batch_decode_duration": METHODS,
+        "tgi_batch_filter_duration": METHODS,
+        "tgi_batch_concat_duration": METHODS[1:],
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def generator():
+    sizes = limits(max_input_tokens=5000, max_total_tokens=6000)
+    return Generator(sizes, engine_config(speculate=2), (("unused",),))
+
+
+def test_every_tgi_series_is_there_with_its_type(generator):
+    text, values = generator.render_metrics().decode(), Rig(generator, None).metrics()
+    for kind, families in TGI_SERIES.items():
+        for name, label_sets in families.items():
+            assert f"# TYPE {name} {kind}\n" in text
+            for labels in label_sets:
+                series = name + "_count" * (kind == "histogram") + (labels and f"{{{labels}}}")
+                assert values[series] == 0
+    assert "_created" not in text
+
+
+def test_the_buckets_are_tgis(generator):
+    def bounds(name):
+        text = generator.render_metrics().decode()
+        *finite, last = re.findall(rf'^{name}_bucket{{le="(.*?)"}}', text, re.MULTILINE)
+        assert last == "+Inf"
+        return finite
+
+    durations = bounds("tgi_request_duration")
+    assert list(map(float, durations)) == pytest.approx([1e-4 * 1.5**k for k in range(1, 36)])
+    assert durations[0] == "0.00015000000000000001"
+    assert bounds("tgi_request_input_length") == [str(50 * k) for k in range(1, 101)]
+    assert bounds("tgi_request_generated_tokens") == [str(60 * k) for k in range(1, 101)]
+    assert bounds("tgi_batch_next_size") == [str(size) for size in range(1, 1025)]
+    assert bounds("tgi_request_skipped_tokens") == ["0", "1", "2"]
+
+
+def test_the_manual_lists_every_series_with_its_type(generator):
+    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    listed = set(re.findall(r"^\| `([\w:]+)` \| (\w+) \|", manual, re.MULTILINE))
+    assert listed == set(re.findall(r"# TYPE (\S+) (\w+)", generator.render_metrics().decode()))

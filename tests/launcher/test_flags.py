@@ -1,0 +1,162 @@
+import argparse
+import json
+import logging
+from pathlib import Path
+
+import pytest
+
+from shardline_launcher import logs, manual
+from shardline_launcher.listeners import bind_address
+from shardline_launcher.parsing import add_flags, read_flags
+from shardline_launcher.settings import settle
+from shardline_shards.errors import SetupError
+from tests.checkpoints import make_checkpoint
+
+# Every flag of TGI 3.3.7, with a value that TGI accepts. None marks a switch.
+TGI_FLAGS = {
+    "model-id": "org/model", "revision": "v2", "validation-workers": "3", "sharded": "true",
+    "num-shard": "2", "quantize": "bitsandbytes-nf4", "speculate": "2", "dtype": "bfloat16",
+    "kv-cache-dtype": "fp8_e5m2", "trust-remote-code": None, "max-concurrent-requests": "9",
+    "max-best-of": "3", "max-stop-sequences": "9", "max-top-n-tokens": "9",
+    "max-input-tokens": "99", "max-input-length": "99", "max-total-tokens": "200",
+    "waiting-served-ratio": "1.2", "max-batch-prefill-tokens": "300",
+    "max-batch-total-tokens": "400", "max-waiting-tokens": "7", "max-batch-size": "10",
+    "cuda-graphs": "1,2,4", "hostname": "0.0.0.0", "port": "80", "prometheus-port": "9000",
+    "shard-uds-path": "/tmp/tgi", "master-addr": "localhost", "master-port": "29500",
+    "huggingface-hub-cache": "/data", "weights-cache-override": "/weights",
+    "disable-custom-kernels": None, "cuda-memory-fraction": "0.9", "rope-scaling": "dynamic",
+    "rope-factor": "2", "json-output": None, "otlp-endpoint": "http://localhost:4317",
+    "otlp-service-name": "tgi", "cors-allow-origin": "https://a.example", "api-key": "secret",
+    "watermark-gamma": "0.5", "watermark-delta": "2", "ngrok": None, "ngrok-authtoken": "token",
+    "ngrok-edge": "edge", "tokenizer-config-path": "/config.json", "disable-grammar-support": None,
+    "env": None, "max-client-batch-size": "8", "lora-adapters": "a,b", "usage-stats": "off",
+    "payload-limit": "1000", "enable-prefill-logprobs": None, "graceful-termination-timeout": "5",
+}  # fmt: skip
+
+
+def parse(line="", **environment):
+    parser = argparse.ArgumentParser()
+    add_flags(parser)
+    return read_flags(parser.parse_args(line.split()), environment)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("model"))  # 512 positions
+
+
+@pytest.fixture
+def settled(model):
+    return lambda line="": settle(parse(f"--model-id {model} --device cpu {line}"), {})
+
+
+def test_all_54_flags_of_tgi_parse_from_the_command_line_and_the_environment():
+    assert len(TGI_FLAGS) == 54
+    for name, value in TGI_FLAGS.items():
+        flags = parse(f"--{name} {value or ''}")
+        assert flags != parse(), name
+        in_environment = parse(**{name.upper().replace("-", "_"): value or "true"})
+        assert in_environment == (parse() if name == "env" else flags), name
+
+
+def test_the_command_line_wins_and_an_empty_variable_is_unset():
+    flags = parse("-p 1 --api-key a --api-key b", PORT="2", API_KEY="c", MAX_BATCH_SIZE="")
+    assert (flags.server.port, flags.server.api_key) == (1, ("a", "b"))
+    assert flags.limits.max_batch_size is None
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [
+        {"HOSTNAME": "tgi-7d9f8-x2x"},
+        {"HOSTNAME": "localhost"},
+        {"PROMETHEUS_PORT": "tcp://10.0.0.1:9090"},
+        {"LOG_LEVEL": "info,text_generation_router=debug"},
+    ],
+)
+def test_what_a_platform_puts_in_the_environment_changes_nothing(environment):
+    assert parse(**environment) == parse()
+
+
+def test_a_hostname_is_bound_only_if_it_is_an_address():
+    names = (None, "::1", "localhost", "tgi")
+    assert [bind_address(name, "default") for name in names] == [
+        *("default", "::1", "127.0.0.1", "default")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--max-batch-size 0", "--max-batch-size must be a whole number from 1 .* not '0'"),
+        ("--validation-workers 0", "--validation-workers must be"),
+        ("--step-timeout nan", "--step-timeout must be a number above 0"),
+        ("--quantize exl2", "--quantize must be one of bitsandbytes, .* not 'exl2'"),
+        ("--lora-adapters a", "--lora-adapters is not supported"),
+        ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype is not supported"),
+        ("--max-input-tokens 9 --max-input-length 9", "older name"),
+        ("--max-input-tokens 9 --max-total-tokens 9", r"\(9\) must be below --max-total-tokens"),
+        ("--max-total-tokens 99 --max-batch-total-tokens 98", r"\(99\) must be at most"),
+        ("--max-batch-prefill-tokens 99 --max-batch-total-tokens 98", r"\(99\) must be at most"),
+        ("--max-total-tokens 513", r"\(513\) is above the model's context of 512"),
+        ("--max-input-tokens 512", "above the model's context of 512"),
+        ("--sharded true", "needs at least 2 shards"),
+        ("--collectives nccl", "--collectives nccl needs --device cuda"),
+        ("--api-key-file /no/such/file", "No such file"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(settled, line, message):
+    with pytest.raises(SetupError, match=message):
+        settled(line)
+
+
+def test_a_mistake_in_the_environment_names_its_variable():
+    with pytest.raises(SetupError, match=r"NUM_SHARD \(--num-shard\) must be .* not 'two'"):
+        parse(NUM_SHARD="two")
+
+
+def test_a_harmless_flag_warns_once(settled, caplog):
+    settled("--master-port 29501 --usage-stats off")
+    assert [message.split()[0] for message in caplog.messages] == ["--master-port", "--usage-stats"]
+
+
+@pytest.mark.parametrize(
+    ("line", "derived"),
+    [
+        ("", (511, 512, 4096)),
+        ("--max-total-tokens 100", (99, 100, 4096)),
+        ("--max-input-length 50", (50, 512, 4096)),
+        ("--max-batch-total-tokens 300", (299, 300, 300)),
+    ],
+)
+def test_limits_that_are_not_given_follow_from_the_rest(settled, line, derived):
+    limits = settled(line).limits
+    assert derived == (
+        *(limits.max_input_tokens, limits.max_total_tokens, limits.max_batch_prefill_tokens),
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_key_file_is_read_as_people_save_it(settled, tmp_path, encoding):
+    (tmp_path / "keys").write_bytes("one \r\n\r\n# the team\r\ntwo".encode(encoding))
+    api = settled(f"--api-key zero --api-key-file {tmp_path}/keys").api
+    assert api.api_keys == ("zero", "one", "two")
+
+
+def test_an_empty_key_file_does_not_leave_the_server_open(settled, tmp_path):
+    (tmp_path / "keys").write_text("\n")
+    with pytest.raises(SetupError, match="holds no key"):
+        settled(f"--api-key-file {tmp_path}/keys")
+
+
+def test_text_cannot_forge_a_log_line():
+    text = "a\nERROR b\x1b[2J\u2028"
+    record = logging.makeLogRecord({"msg": text, "levelname": "INFO", "fields": {"id": text}})
+    assert logs.Formatter("router", as_json=False).format(record).isprintable()
+    line = logs.Formatter("router", as_json=True).format(record)
+    assert line.isprintable() and json.loads(line)["fields"] == {"message": text, "id": text}
+
+
+def test_the_manual_has_the_current_flags():
+    page = (Path(__file__).parents[2] / "docs/flags.md").read_text()
+    assert page.partition(manual.MARKER)[2] == manual.tables(), "run `make docs`"

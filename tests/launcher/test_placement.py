@@ -1,0 +1,94 @@
+import json
+
+import pytest
+
+from shardline_launcher.fit import check_fit
+from shardline_launcher.flags import ShardFlags
+from shardline_launcher.hardware import Gpu, Placement, installed_gpus, place, visible_gpus
+from shardline_launcher.run_folder import LOCK, run_folder
+from shardline_shards.config import ModelConfig
+from shardline_shards.errors import SetupError
+
+FOUR = {str(index): Gpu(f"GPU-{index}abc", "H100", 80 << 30) for index in range(4)}
+LLAMA_3_70B = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 80,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "torch_dtype": "bfloat16",
+}
+
+
+def placed(environment, **flags):
+    return place(ShardFlags(device="cuda", **flags), visible_gpus(FOUR, environment), environment)
+
+
+def test_gpus_are_read_from_nvidia_smi(tmp_path, monkeypatch):
+    script = tmp_path / "nvidia-smi"
+    script.write_text("#!/bin/sh\necho '0, GPU-a1, 81559, NVIDIA H100'\necho '1, GPU-b2, [N/A], X'")
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert installed_gpus() == {
+        "0": Gpu("GPU-a1", "NVIDIA H100", 81559 << 20),
+        "1": Gpu("GPU-b2", "X", None),
+    }
+    script.unlink()
+    assert installed_gpus() == {}
+
+
+@pytest.mark.parametrize(
+    ("environment", "flags", "shards"),
+    [
+        ({}, {}, 1),
+        ({"CUDA_VISIBLE_DEVICES": "0,2,3"}, {}, 3),
+        ({"CUDA_VISIBLE_DEVICES": "GPU-1,GPU-3a"}, {}, 2),
+        ({"CUDA_VISIBLE_DEVICES": "0,-1,1"}, {}, 1),
+        ({"NVIDIA_VISIBLE_DEVICES": "all"}, {}, 4),
+        ({"NVIDIA_VISIBLE_DEVICES": "all"}, {"sharded": False}, 1),
+        ({"NVIDIA_VISIBLE_DEVICES": "all"}, {"sharded": False, "num_shard": 2}, 2),
+        ({"NVIDIA_VISIBLE_DEVICES": "all"}, {"num_replicas": 2}, 2),
+    ],
+)
+def test_the_shard_count_follows_tgis_rules(environment, flags, shards):
+    assert placed(environment, **flags).world_size == shards
+
+
+def test_each_replica_gets_its_own_gpus():
+    placement = placed({"CUDA_VISIBLE_DEVICES": "3,2,1,0"}, num_replicas=2)
+    assert [[gpu.id for gpu in placement.gpus_of(i)] for i in (0, 1)] == [["3", "2"], ["1", "0"]]
+
+
+def test_more_shards_than_gpus_are_refused_with_both_numbers():
+    with pytest.raises(SetupError, match=r"^8 shards .* 4 are visible"):
+        placed({}, num_shard=8)
+
+
+def test_a_model_that_cannot_fit_is_refused_with_what_would(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_70B))  # and no weights
+
+    def check(world_size, **options):
+        placement = Placement("cuda", world_size, 1, tuple(FOUR.values()))
+        check_fit(ModelConfig(folder=tmp_path, **options), placement, 8192, 1.0, host_memory=0)
+
+    # 70.6 billion weights of 2 bytes, 2.5 GiB of cache, and 1 GiB in reserve.
+    advice = r"need 134.9 GiB .* 80.0 GiB.* --num-shard 2 or with --quantize bitsandbytes\."
+    with pytest.raises(SetupError, match=advice):
+        check(1)
+    check(2)
+    check(1, quantize="bitsandbytes-nf4")
+
+
+def test_run_folders_are_private_and_only_abandoned_ones_are_swept(tmp_path_factory):
+    root = tmp_path_factory.mktemp("run")
+    for name in ("s-abandoned", "s-unrelated"):
+        (root / name).mkdir()
+    (root / "s-abandoned" / LOCK).touch()
+    with run_folder(root / "s") as first, run_folder(root / "s") as second:
+        assert set(root.iterdir()) == {first, second, root / "s-unrelated"}
+        assert first.stat().st_mode & 0o777 == 0o700
+    assert list(root.iterdir()) == [root / "s-unrelated"]

@@ -74,6 +74,7 @@ def test_a_grammar_is_compiled_once(site):
         ({"not": {"type": "string"}}, "not"),
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf"),
         ({"$ref": "#/$defs/absent"}, "absent"),
+        ({"$ref": "#"}, "no text matches"),
         ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
         ({"description": "x" * 200_000}, "200000"),
         ("{oops", "line 1 column 2"),
@@ -84,6 +85,21 @@ def test_what_cannot_be_enforced_is_refused_with_the_reason(site, schema, words)
     response = site.post("/generate", inputs="a", parameters={"grammar": grammar})
     assert response.status_code == 422
     assert words in response.json()["error"].partition("`grammar`")[2]
+
+
+def chain(length):
+    links = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
+    return {"type": "json", "value": {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}}
+
+
+def test_a_grammar_that_would_crash_or_hold_the_compiler_is_refused(site):
+    def send(grammar):
+        site.service.script = "1"
+        return site.post("/generate", inputs="a", parameters={"grammar": grammar})
+
+    assert "nests too deeply" in send(chain(3000)).json()["error"]
+    assert "to compile" in send({"type": "regex", "value": "a?" * 90_000}).json()["error"]
+    assert send({"type": "json", "value": {"enum": list(range(2000))}}).is_success
 
 
 def test_grammars_can_be_turned_off(start_site):

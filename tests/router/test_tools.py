@@ -145,13 +145,19 @@ def test_the_prompt_has_the_tools_and_what_they_returned(styled):
         ({"tools": TOOLS * 2}, "tools"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
         ({"tools": [{"function": {"name": "a", "parameters": {"type": "array"}}}]}, "tools"),
-        ({"tools": [{"function": {"name": "a", "parameters": {"not": {}}}}]}, "tools"),
     ],
 )
 def test_bad_tools_are_refused(site, body, param):
     assert (
         site.post(CHAT, **{"messages": HI, "tools": TOOLS} | body).json()["error"]["param"] == param
     )
+
+
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(site):
+    parameters = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    for strict, status in [(False, 200), (True, 400)]:
+        tools = [{"function": {"name": "tag", "parameters": parameters, "strict": strict}}]
+        assert site.post(CHAT, messages=HI, tools=tools).status_code == status
 
 
 awkward = st.text('{}"\\ a\n🦊') | st.sampled_from(["</tool_call>", _TWO])

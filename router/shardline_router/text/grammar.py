@@ -14,15 +14,20 @@ from tokenizers import Tokenizer
 
 from shardline_router.errors import GenerationError, InvalidRequest
 from shardline_router.text.schemas import for_generation
+from shardline_router.text.trial import check_affordable
 
 logger = logging.getLogger(__name__)
 
 CACHED_GRAMMARS = 64
 
+# Forcing looks ahead through all the text that has no alternative, which for `(a{999}){999}` takes
+# seconds and hundreds of megabytes in each sequence.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
 
-def json_rule(schema: dict[str, Any]) -> str:
+
+def json_rule(schema: dict[str, Any], strict: bool = True) -> str:
     """The body of a rule that matches JSON which is valid under `schema`."""
-    return f"%json {json.dumps(for_generation(schema))}"
+    return f"%json {json.dumps(for_generation(schema, strict))}"
 
 
 def regex_rule(pattern: str) -> str:
@@ -86,6 +91,8 @@ class Grammars:
     def _compile_afresh(self, lark: str) -> CompiledGrammar:
         if self._tokenizer is None:
             raise ValueError("this model's tokenizer does not support grammars")
+        lark = _OPTIONS + lark
+        check_affordable(lark)
         matcher = LLMatcher(
             self._tokenizer,
             LLMatcher.grammar_from_lark(lark),
@@ -100,6 +107,8 @@ class Grammars:
 
 def _reason(matcher: LLMatcher) -> str:
     """llguidance's message, without its listing of a Lark source that the client never wrote."""
+    if matcher.get_error().startswith("NoExtension"):
+        return "no text matches it"
     listing = re.compile(r"\s*(\d* \||\^+\s*$)")
     lines = [line for line in matcher.get_error().splitlines() if not listing.match(line)]
-    return re.sub(r"at \d+\(\d+\): ", "", " ".join(" ".join(lines).split()))[:300]
+    return re.sub(r"at \d+\(\d+\): | <non-verbose/>", "", " ".join(" ".join(lines).split()))[:300]

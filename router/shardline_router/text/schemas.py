@@ -13,18 +13,19 @@ _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalP
 _OPEN_KEYWORDS = frozenset({"additionalProperties", "patternProperties", "minProperties"})
 
 
-def for_generation(schema: dict[str, Any]) -> dict[str, Any]:
+def for_generation(schema: dict[str, Any], strict: bool = True) -> dict[str, Any]:
     """A schema that allows a subset of what `schema` does, without the room to ramble.
 
     An object that lists its properties gets no others, unless it asks for them. Where schemas are
     intersected or must exclude each other that could change the meaning, so it is not done.
+    Unless `strict`, keywords that cannot be enforced are skipped rather than refused.
     """
     schema = copy.deepcopy(schema)
     nodes = list(_subschemas(schema))
     if not any(map(_combines, nodes)):
         for node in filter(_lists_all_properties, nodes):
             node["additionalProperties"] = False
-    return schema | {"x-guidance": _LAYOUT}
+    return schema | {"x-guidance": _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}}
 
 
 def _subschemas(node: object) -> Iterator[dict[str, Any]]:
@@ -51,6 +52,7 @@ def _lists_all_properties(node: dict[str, Any]) -> bool:
     properties, required = node.get("properties"), node.get("required", [])
     return (
         isinstance(properties, dict)
+        and bool(properties)  # an empty list of them is how people write "any object"
         and isinstance(required, list)
         and _OPEN_KEYWORDS.isdisjoint(node)
         and all(isinstance(name, str) and name in properties for name in required)

@@ -8,6 +8,7 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
@@ -19,13 +20,14 @@ from shardline_router.text.tool_calls import KNOWN_FORMATS, PLAIN, CallFormat, C
 
 _INTRODUCTION = "You can call these functions:"
 _HOW_TO_CALL = 'reply with only JSON: {"name": <function name>, "arguments": <its arguments>}'
+_AFTER_RESULTS = "\n\nNow answer in words, using this result, unless you need another function."
 _MISTRAL_ID_LENGTH = 9  # its template refuses any other; the rest do not look
 
 
 class Offer(NamedTuple):
     """The calls that one reply may make."""
 
-    functions: tuple[Json, ...]  # each has a name, a description and parameters
+    functions: tuple[Json, ...]  # each has a name, a description, parameters and maybe `strict`
     required: bool
     parallel: bool
 
@@ -73,7 +75,7 @@ class Tools:
             # The lexer never backs up, so a head is cut as an answer in JSON would be.
             lexemes = re.findall(r'"[^"]*"|[^"]+', form.head(function["name"]))
             rules.append(f'call_{n}: {" ".join(map(json.dumps, lexemes))} arguments_{n} "}}"')
-            rules.append(f"arguments_{n}: {json_rule(function['parameters'] | {'type': 'object'})}")
+            rules.append(f"arguments_{n}: {_arguments_rule(function)}")
         return "\n".join([*self._start_rules(offer, answer), *rules])
 
     def _start_rules(self, offer: Offer, answer: str | None) -> list[str]:
@@ -99,6 +101,13 @@ class Tools:
             for part in parts
             if part
         )
+
+
+def _arguments_rule(function: Json) -> str:
+    schema = function["parameters"] | {"type": "object"}
+    if schema.get("properties") == {} and not schema.get("required"):  # it takes no arguments
+        schema = {"additionalProperties": False} | schema
+    return json_rule(schema, function.get("strict", False))
 
 
 def _native_format(template: ChatTemplate) -> CallFormat | None:
@@ -158,25 +167,22 @@ def _tell(messages: list[Json], words: str | None) -> list[Json]:
 
 def _in_words(messages: Sequence[Json]) -> list[Json]:
     """Rewrite past calls and their results as ordinary turns."""
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    names = {call["id"]: call["function"]["name"] for call in calls}
     turns: list[Json] = []
-    names: dict[str, str] = {}
-    after_result = False
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            names |= {call["id"]: call["function"]["name"] for call in calls}
-            written = PLAIN.write(
-                (c["function"]["name"], c["function"]["arguments"]) for c in calls
-            )
-            turns.append(
-                {"role": message["role"], "content": f"{message['content']}\n{written}".strip()}
-            )
-        elif message["role"] == "tool":
-            name = names.get(message.get("tool_call_id", ""), "The function")
-            earlier = turns.pop()["content"] + "\n" if after_result else ""  # roles must alternate
-            turns.append(
-                {"role": "user", "content": f"{earlier}{name} returned: {message['content']}"}
-            )
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:  # they make one turn, since some templates need the roles to alternate
+            pairs = [(names.get(m.get("tool_call_id"), "The function"), m["content"]) for m in run]
+            results = "\n".join(f"{name} returned: {content}" for name, content in pairs)
+            turns.append({"role": "user", "content": results + _AFTER_RESULTS})
         else:
-            turns.append(message)
-        after_result = message["role"] == "tool"
+            turns += map(_calls_in_words, run)
     return turns
+
+
+def _calls_in_words(message: Json) -> Json:
+    if "tool_calls" not in message:
+        return message
+    functions = [call["function"] for call in message["tool_calls"]]
+    written = PLAIN.write((function["name"], function["arguments"]) for function in functions)
+    return {"role": message["role"], "content": f"{message['content']}\n{written}".strip()}

@@ -54,6 +54,7 @@ def _function(function: Function) -> Json:
         "name": function.name,
         "description": function.description or "",
         "parameters": parameters,
+        **({"strict": True} if function.strict else {}),
     }
 
 

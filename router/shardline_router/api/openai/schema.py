@@ -38,7 +38,9 @@ class CommonBody(GenerationBody, Scheduling):
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     repetition_penalty: RepetitionPenalty = 1.0
-    logit_bias: dict[TokenIdText, Bias] = Field({}, max_length=bounds.TOKEN_ID_ENTRIES)
+    logit_bias: dict[TokenIdText, Bias] = Field(
+        {}, max_length=bounds.TOKEN_ID_ENTRIES, fail_fast=True
+    )
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Items[StopString] | StopString = Field([], description="The match is left out.")
     stop_token_ids: Items[Integer] = Field([], max_length=bounds.TOKEN_ID_ENTRIES)
@@ -112,7 +114,8 @@ class FunctionName(Fields):
 
 class Function(FunctionName):
     description: str | None = None
-    parameters: dict[str, Any] | None = Field(None, description="A JSON Schema. Always enforced.")
+    parameters: dict[str, Any] | None = Field(None, description="A JSON Schema.")
+    strict: bool = Field(False, description="Refuse a schema that cannot be enforced in full.")
     arguments: dict[str, Any] | None = Field(None, description="TGI's name for `parameters`.")
 
 

@@ -41,3 +41,21 @@ class ShardConfig:
     cuda_graphs: tuple[int, ...] | None  # batch sizes; None for the default, () for none
     cuda_memory_fraction: float
     replicas: int = 1  # groups that share this host's cores and memory
+
+    @classmethod
+    def alone(cls, model: ModelConfig, device: Device) -> "ShardConfig":
+        """One rank with the default choices and no router, for tools that drive it themselves."""
+        return cls(
+            model=model,
+            rank=0,
+            world_size=1,
+            address="",
+            rendezvous="",
+            device=device,
+            backend="auto",
+            collectives="auto",
+            threads=None,
+            step_timeout=60.0,
+            cuda_graphs=None,
+            cuda_memory_fraction=1.0,
+        )

@@ -78,20 +78,8 @@ def _examine_ranks(device: Device, ranks: int) -> Iterator[Line]:
     """Each rank is a process, as in a server, so that a crash or a hang can be reported."""
     context = multiprocessing.get_context("spawn")
     with TemporaryDirectory(prefix="shardline-") as folder:
-        config = ShardConfig(
-            model=ModelConfig(folder=Path(folder)),
-            rank=0,
-            world_size=ranks,
-            address="",
-            rendezvous=f"file://{folder}/rendezvous",
-            device=device,
-            backend="auto",
-            collectives="auto",
-            threads=None,
-            step_timeout=_PATIENCE_SECONDS,
-            cuda_graphs=(),
-            cuda_memory_fraction=1.0,
-        )
+        alone = ShardConfig.alone(ModelConfig(folder=Path(folder)), device)
+        config = replace(alone, world_size=ranks, rendezvous=f"file://{folder}/rendezvous")
         processes = {}
         try:
             for rank in range(ranks):

@@ -1,7 +1,7 @@
 """Stand-ins for the router and for a model, to drive a Runner with."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -27,22 +27,13 @@ def bounds(**fields):
 
 
 def shard_config(folder, private, rank=0, world_size=1, dtype="float32", **fields):
-    defaults = {
-        "device": "cpu",
-        "backend": "reference",
-        "collectives": "gloo",
-        "threads": torch.get_num_threads(),
-        "step_timeout": 60,
-        "cuda_graphs": None,
-        "cuda_memory_fraction": 1.0,
-    }
-    return ShardConfig(
-        model=ModelConfig(folder=folder, dtype=dtype),
+    return replace(
+        ShardConfig.alone(ModelConfig(folder=folder, dtype=dtype), "cpu"),
         rank=rank,
         world_size=world_size,
         address=f"unix:{private}/{rank}",
         rendezvous=f"file://{private}/rendezvous",
-        **defaults | fields,
+        **{"backend": "reference", "collectives": "gloo", "threads": 1} | fields,
     )
 
 

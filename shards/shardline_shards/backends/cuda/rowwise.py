@@ -1,4 +1,7 @@
-"""The kernels that treat each token by itself. They compute in float32."""
+"""The kernels that treat each token by itself. They compute in float32.
+
+None writes where it reads: the compiler may give one element to several threads.
+"""
 
 # Kernels are in Triton's language, where an annotation is a directive to the compiler.
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
@@ -17,11 +20,13 @@ _NO_NORM = None, None, 0.0, False
 
 
 def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-    """The sum goes into `residual`."""
     rows, width = x.shape
-    out, padded = torch.empty_like(x), triton.next_power_of_2(width)
-    _add_norm[(rows,)](x, residual, out, *_parts(norm), width, padded, num_warps=_warps(padded))
-    return out, x if residual is None else residual
+    out, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
+    padded = triton.next_power_of_2(width)
+    _add_norm[(rows,)](
+        x, residual, total, out, *_parts(norm), width, padded, num_warps=_warps(padded)
+    )
+    return out, total
 
 
 def activate(x: Tensor, activation: Activation | None, gated: bool) -> Tensor:
@@ -88,6 +93,7 @@ def _normalized(x, mean, gain, weight, bias, columns, inside):
 def _add_norm(
     source,
     residual,
+    totals,
     out,
     weight,
     bias,
@@ -102,7 +108,7 @@ def _add_norm(
     x = tl.load(source + cells, inside, 0.0).to(tl.float32)
     if residual is not None:
         total = (x + tl.load(residual + cells, inside, 0.0)).to(residual.dtype.element_ty)
-        tl.store(residual + cells, total, inside)
+        tl.store(totals + cells, total, inside)
         x = total.to(tl.float32)
     mean, gain = _moments(x, inside, eps, centered, width)
     tl.store(out + cells, _normalized(x, mean, gain, weight, bias, columns, inside), inside)

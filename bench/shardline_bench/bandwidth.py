@@ -1,0 +1,172 @@
+"""Decode speed of one shard, as a share of its device's memory bandwidth.
+
+    python -m shardline_bench.bandwidth [--model-id ID] [--batch-sizes 1 8 32]
+
+A decode step must read every weight and every cached key and value once, so that share says how
+near the step is to its limit. Steps go straight to the shard's runner, with no router or HTTP.
+"""
+
+import argparse
+import json
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import get_args
+
+import torch
+from safetensors.torch import save_file
+
+from shardline_launcher.checkpoint import download_weights, locate
+from shardline_proto import shard_pb2
+from shardline_shards.config import DType, ModelConfig, Quantize, ShardConfig
+from shardline_shards.hardware.base import Hardware
+from shardline_shards.results import Launched
+from shardline_shards.runner import Runner
+from shardline_shards.shard import Shard
+
+_LLAMA_3_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+}
+_GREEDY = shard_pb2.Sampling(repetition_penalty=1, top_p=1, typical_p=1)
+_UNTIMED_STEPS = 4
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--model-id", help="By default, random weights in Llama-3-8B's shapes")
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 8, 32, 128, 256])
+    parser.add_argument("--context", type=int, default=512, help="Tokens of each prompt")
+    parser.add_argument("--steps", type=int, default=64, help="Decode steps to time")
+    parser.add_argument("--dtype", choices=get_args(DType))
+    parser.add_argument("--quantize", choices=get_args(Quantize))
+    parser.add_argument("--bandwidth", type=float, help="In GB/s; by default a read is timed")
+    options = parser.parse_args(argv)
+    if min(*options.batch_sizes, options.context, options.steps) < 1:
+        parser.error("--batch-sizes, --context and --steps must be at least 1")
+    with TemporaryDirectory() as scratch:
+        if options.model_id:
+            checkpoint = locate(options.model_id, None, None)
+            download_weights(checkpoint)
+            folder = checkpoint.folder
+        else:
+            folder = write_random_llama(Path(scratch), _LLAMA_3_8B)
+        _report(ModelConfig(folder=folder, dtype=options.dtype, quantize=options.quantize), options)
+
+
+@torch.inference_mode()
+def _report(model: ModelConfig, options: argparse.Namespace) -> None:
+    threads = torch.get_num_threads()
+    shard = Shard.load(ShardConfig.alone(model, "cuda" if torch.cuda.is_available() else "cpu"))
+    bandwidth = options.bandwidth or _read_speed(shard.hardware, threads) / 1e9
+    most, length = max(options.batch_sizes), options.context + _UNTIMED_STEPS + options.steps
+    blocks = -(-length // shard.backend.block_size)
+    runner, ready = shard.start(
+        shard_pb2.Start(
+            max_sequences=most,
+            max_sequence_tokens=length,
+            max_step_tokens=max(most, options.context),
+            max_cache_tokens=most * blocks * shard.backend.block_size,
+        )
+    )
+    weights = ready.weight_bytes - _lookup_bytes(model.folder, shard.backend.dtype)
+    print(f"{ready.device_name}, {bandwidth:.0f} GB/s; {ready.backend} backend, {ready.dtype}")
+    print(f"A step reads {weights / 1e9:.2f} GB of weights; prompts have {options.context} tokens")
+    _run(runner, _prompts(most, options.context, blocks), ready.steps_in_flight)
+    print(f"{'batch':>5} {'ms/step':>8} {'tokens/s':>9} {'GB/s':>7} {'share':>6}")
+    for size in options.batch_sizes:
+        steps = [_decode(size, position) for position in range(options.context, length)]
+        _run(runner, steps[:_UNTIMED_STEPS], ready.steps_in_flight)
+        seconds = _run(runner, steps[_UNTIMED_STEPS:], ready.steps_in_flight) / options.steps
+        cached = size * (length - options.steps / 2) * shard.model.cache_bytes_per_token
+        speed = (weights + cached) / seconds / 1e9
+        figures = f"{seconds * 1000:8.2f} {size / seconds:9.0f} {speed:7.1f}"
+        print(f"{size:5} {figures} {speed / bandwidth:6.0%}", flush=True)
+
+
+def _prompts(count: int, context: int, blocks: int) -> Iterator[shard_pb2.Step]:
+    for slot in range(count):
+        ids = [(slot + position) % 256 for position in range(context)]
+        yield shard_pb2.Step(
+            joins=[
+                shard_pb2.Join(slot=slot, token_ids=ids, prompt_length=context, sampling=_GREEDY)
+            ],
+            grown_slots=[slot] * blocks,
+            grown_blocks=range(slot, count * blocks, count),  # interleaved, as in a busy server
+            slots=[slot],
+            starts=[0],
+            lengths=[context],
+            sample_counts=[1],
+        )
+
+
+def _decode(size: int, position: int) -> shard_pb2.Step:
+    ones = [1] * size
+    return shard_pb2.Step(
+        slots=range(size), starts=[position] * size, lengths=ones, sample_counts=ones
+    )
+
+
+def _run(runner: Runner, steps: Iterable[shard_pb2.Step], depth: int) -> float:
+    """Seconds until the last result, with `depth` steps in flight."""
+    began, flying = time.perf_counter(), deque[Launched]()
+    for step in steps:
+        flying.append(runner.launch(step))
+        if len(flying) == depth:
+            flying.popleft().result()
+    for launched in flying:
+        launched.result()
+    return time.perf_counter() - began
+
+
+def _read_speed(hardware: Hardware, threads: int) -> float:
+    """Bytes a second: the best of several sums over far more data than any cache holds."""
+    serving_threads = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    data, timings = torch.ones(1 << 28, device=hardware.device), []
+    for _ in range(10):
+        began = hardware.mark()
+        data.sum()
+        ended = hardware.mark()
+        ended.synchronize()
+        timings.append(began.elapsed_time(ended) / 1000)
+    torch.set_num_threads(serving_threads)
+    return data.nbytes / min(timings)
+
+
+def _lookup_bytes(folder: Path, dtype: torch.dtype) -> int:
+    """An embedding table that is not also the output head: a step reads only a row of it."""
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(folder).get_text_config()
+    values: int = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
+    return values * dtype.itemsize
+
+
+def write_random_llama(folder: Path, shape: dict[str, int]) -> Path:
+    """A file for each tensor, so that memory never holds the model."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model("llama", **shape, dtype="bfloat16", tie_word_embeddings=False)
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(config)
+    config.save_pretrained(folder)
+    noise = torch.randn(1_000_003, dtype=torch.bfloat16) * 0.02  # repeated, which is quicker
+    files = {}
+    for name, like in outline.state_dict().items():
+        values = noise.repeat(-(-like.numel() // len(noise)))[: like.numel()].view(like.shape)
+        files[name] = f"{name}.safetensors"
+        save_file({name: values if like.dim() > 1 else values + 1}, folder / files[name])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    return folder
+
+
+if __name__ == "__main__":
+    main()

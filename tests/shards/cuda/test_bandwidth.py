@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from shardline_bench import bandwidth
+
+SHAPE = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "vocab_size": 100_000,
+}
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_benchmark_counts_the_bytes_that_a_step_reads(kind, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: kind == "cuda")
+    monkeypatch.setattr(bandwidth, "_LLAMA_3_8B", SHAPE)
+    run = bandwidth._run
+    monkeypatch.setattr(bandwidth, "_run", lambda *arguments: run(*arguments) * 0 + 0.002)
+    bandwidth.main(["--batch-sizes", "3", "--context", "20", "--steps", "2", "--bandwidth", "100"])
+    lines = capsys.readouterr().out.splitlines()
+    assert f"{kind} backend" in lines[0]
+    # The head has 25.6 MB and the layers 0.6; the embedding table does not count.
+    assert lines[-1].split() == ["3", "1.00", "3000", "26.2", "26%"]

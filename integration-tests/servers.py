@@ -61,11 +61,11 @@ class Server:
             process_group=0,
         )
         try:
-            self.host, port = self.wait_for_log(r"Serving .* at http://([^"\s]+):(\d+)").groups()
+            self.host, port = self.wait_for_log(r"Serving .* at http://([\d.]+):(\d+)").groups()
             self.url = f"http://127.0.0.1:{port}"
             self.client = httpx.Client(
- base_url=self.url, timeout=300, trust_env=False, limits=httpx.Limits()
-)
+                base_url=self.url, timeout=300, trust_env=False, limits=httpx.Limits()
+            )
             if self._wait:
                 self.wait_for_log("Connected")
         except BaseException:

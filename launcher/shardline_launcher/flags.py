@@ -146,6 +146,8 @@ class ServerFlags:
     )
     shard_uds_path: Path = flag(PATH, "Prefix of the private socket folder", Path("/tmp/shardline"))
     compute_type: str | None = flag(TEXT, "The value of the x-compute-type header")
+    otlp_endpoint: str | None = flag(TEXT, "An OpenTelemetry collector to send traces to")
+    otlp_service_name: str = flag(TEXT, "The name in them", "text-generation-inference.router")
     log_level: str = flag(LOG_LEVEL, "The least that is logged", "info")
     json_output: bool = switch("Log JSON lines")
     env: bool = switch("Log versions and devices, then start", short="-e")
@@ -161,7 +163,6 @@ class HarmlessFlags:
     disable_custom_kernels: bool = switch("--backend reference runs without custom kernels")
     watermark_gamma: float | None = flag(NOT_NEGATIVE, "Requests for a watermark are refused")
     watermark_delta: float | None = flag(NOT_NEGATIVE, "Requests for a watermark are refused")
-    otlp_service_name: str | None = flag(TEXT, "Traces are not exported")
     usage_stats: str | None = flag(choice("on", "off", "no-stack"), "Nothing is ever reported")
     disable_usage_stats: bool = switch("Nothing is ever reported")
     disable_crash_reports: bool = switch("Nothing is ever reported")
@@ -176,7 +177,6 @@ class RefusedFlags:
     lora_adapters: str | None = flag(TEXT, "Merge the adapter into a checkpoint and serve that")
     kv_cache_dtype: str | None = flag(TEXT, "The cache has the type of --dtype")
     weights_cache_override: Path | None = flag(PATH, "Give the folder as --model-id")
-    otlp_endpoint: str | None = flag(TEXT, "Traces are not exported")
     ngrok: bool = switch("Run ngrok beside the server")
 
 

@@ -57,6 +57,8 @@ class Settings:
             ),
             shard_addresses=addresses,
             graceful_termination_timeout=self.flags.server.graceful_termination_timeout,
+            otlp_endpoint=self.flags.server.otlp_endpoint,
+            otlp_service_name=self.flags.server.otlp_service_name,
         )
 
     def shard(self, rank: int, address: str, rendezvous: str) -> ShardConfig:

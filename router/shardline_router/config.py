@@ -83,3 +83,5 @@ class RouterConfig:
     engine: EngineConfig
     shard_addresses: tuple[tuple[str, ...], ...]  # for each replica, for each rank
     graceful_termination_timeout: float
+    otlp_endpoint: str | None = None
+    otlp_service_name: str = ""

@@ -6,8 +6,8 @@ from transformers import AutoConfig
 from shardline_shards.config import ModelConfig
 from shardline_shards.errors import SetupError
 from shardline_shards.models.describe import describe_model
-from tests.checkpoints import OTHER_FAMILIES, edit_config, make_checkpoint, oracle
-from tests.shards.models.harness import BACKENDS, Group, assert_close, expected_logits
+from tests.checkpoints import edit_config, make_checkpoint, oracle
+from tests.shards.models.harness import Group, assert_close, expected_logits
 
 REMOTE_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -22,16 +22,6 @@ class Model(LlamaForCausalLM):
         super().__init__(config)
         {extra}
 """
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("ranks", [1, 2, 4])
-@pytest.mark.parametrize("family", OTHER_FAMILIES)
-def test_other_families_give_transformers_logits(tiny, family, ranks, backend):
-    folder, expected = tiny(family)
-    group = Group(folder, ranks, backend)
-    assert group.models[0].impl == "transformers"
-    assert_close(group.logits(), expected)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_moe", "phi3"])
@@ -130,6 +120,15 @@ def test_a_checkpoints_code_runs_only_when_trusted(homemade):
     assert not (folder / "ran").exists()
     assert_close(Group(folder, 2, trust_remote_code=True).logits(), expected)
     assert (folder / "ran").exists()
+
+
+def test_a_head_that_does_more_than_multiply_keeps_doing_it(homemade):
+    doubled = "{'forward': lambda head, x: 2 * x @ head.weight.T}"
+    folder, expected = homemade(
+        f"self.lm_head.__class__ = type('Head', (type(self.lm_head),), {doubled})"
+    )
+    found = Group(folder, 2, trust_remote_code=True).logits()
+    assert_close(found, [2 * logits for logits in expected])
 
 
 def test_a_model_that_mixes_tokens_outside_attention_is_caught(homemade):

@@ -8,17 +8,17 @@ from shardline_shards.config import ModelConfig
 from shardline_shards.models.defaults import DEFAULTS
 from shardline_shards.models.describe import describe_model
 from shardline_shards.models.resolve import resolve
-from tests.checkpoints import NATIVE_FAMILIES, make_checkpoint, oracle, randomize
+from tests.checkpoints import NATIVE_FAMILIES, OTHER_FAMILIES, make_checkpoint, oracle, randomize
 from tests.shards.models.harness import BACKENDS, PROMPTS, Group, assert_close, expected_logits
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("ranks", [1, 2, 4])
-@pytest.mark.parametrize("family", NATIVE_FAMILIES)
+@pytest.mark.parametrize("family", NATIVE_FAMILIES | OTHER_FAMILIES)
 def test_a_family_gives_transformers_logits(tiny, family, ranks, backend):
     folder, expected = tiny(family)
     group = Group(folder, ranks, backend)
-    assert group.models[0].impl == "native"
+    assert group.models[0].impl == ("native" if family in NATIVE_FAMILIES else "transformers")
     assert_close(group.logits(), expected)
 
 

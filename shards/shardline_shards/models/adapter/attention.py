@@ -1,6 +1,5 @@
 """Our side of transformers' attention interface."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,14 +40,15 @@ class Step:
 
     backend: AnyBackend
     batch: Batch
-    caches: Sequence[Any] | None  # None in a trial, which makes do with two blocks of scratch
+    caches: list[Any]
+    scratch_blocks: int = 0  # in a trial, the size of the caches that it makes as it goes
     calls: list[Attention] = field(default_factory=list)
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        if self.caches is None:
-            cache = self.backend.cache(2, attention.kv_heads, attention.head_size)
-        else:
-            cache = self.caches[len(self.calls)]
+        if self.scratch_blocks and len(self.caches) == len(self.calls):
+            shape = (self.scratch_blocks, attention.kv_heads, attention.head_size)
+            self.caches.append(self.backend.cache(*shape))
+        cache = self.caches[len(self.calls)]
         self.calls.append(attention)
         return self.backend.attend(qkv, cache, self.batch, attention)
 

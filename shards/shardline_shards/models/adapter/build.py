@@ -23,6 +23,7 @@ def build(config: ModelConfig, resolved: Resolved, stored_dtype: torch.dtype) ->
     """Asked for the type that they are stored in, transformers leaves the weights on disk."""
     attention.register()
     logging.disable_progress_bar()
+    logging.set_verbosity_error()  # its report on the weights would bury ours
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         config.folder,
         config=_settings(config),

@@ -1,6 +1,7 @@
 """Moves a transformers model onto a backend, keeping only this rank's share."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -54,24 +55,24 @@ class Converter:
         model.to(backend.device)  # its buffers, which keep their precision
 
     def _convert_vocabulary(self, model: Any) -> None:
+        """Split the head and the embedding, unless one does more than its plain kind."""
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        outputs, inputs = linear_shape(head) or head.weight.shape
-        shares = split(outputs, self._collectives.size)
-        own = shares[self._collectives.rank]
-        pieces = (Piece("head", outputs, own),)
-        projection = Projection(pieces, inputs, range(inputs), biased=head.bias is not None)
-        matrix = self._load(head.state_dict(prefix="head."), projection)
-        gather = partial(gather_columns, shares=shares, collectives=self._collectives)
-        product = partial(self._backend.linear, matrix=matrix)
-        model.set_output_embeddings(Rowwise(chain([product, gather]), self._backend))
-        if type(embedding) is not nn.Embedding:  # it does more than look rows up
-            return
-        if embedding.weight is not head.weight:
-            own = split(len(embedding.weight), self._collectives.size)[self._collectives.rank]
-            projection = table("embedding", *embedding.weight.shape, own)  # type: ignore[call-arg]
-            matrix = self._load(embedding.state_dict(prefix="embedding."), projection)
-        look_up = partial(self._backend.embed, table=matrix, first_id=own.start)
-        model.set_input_embeddings(Lookup(chain([look_up, self._collectives.sum]), self._backend))
+        backend, collectives, matrix = self._backend, self._collectives, None
+        if shape := linear_shape(head):
+            matrix, shares = self._split_table(head, *shape)
+            gather = partial(gather_columns, shares=shares, collectives=collectives)
+            product = partial(backend.linear, matrix=matrix)
+            model.set_output_embeddings(Rowwise(chain([product, gather]), backend))
+        if type(embedding) is nn.Embedding:
+            if matrix is None or embedding.weight is not head.weight:
+                matrix, shares = self._split_table(embedding, *embedding.weight.shape)
+            look_up = partial(backend.embed, table=matrix, first_id=shares[collectives.rank].start)
+            model.set_input_embeddings(Lookup(chain([look_up, collectives.sum]), backend))
+
+    def _split_table(self, module: nn.Module, tokens: int, width: int) -> tuple[Any, list[range]]:
+        shares, tensors = split(tokens, self._collectives.size), module.state_dict(prefix="table.")
+        own = table("table", tokens, width, shares[self._collectives.rank])
+        return self._load(tensors, replace(own, biased="table.bias" in tensors)), shares
 
     def _linear(
         self, module: nn.Module, name: str, shape: tuple[int, int], cut: Cut | None

@@ -94,31 +94,37 @@ class Adapter(Model):
 
     def _try_out(self) -> tuple[list[Attention], Any]:
         """Learn the model's attention layers, and check that nothing else joins its tokens:
-        two sequences must give the same results whichever of them comes first."""
-        steps = [Step(self._backend, self._trial(first), None) for first in (True, False)]
-        outputs = [self._run(step) for step in steps]
-        if not steps[0].calls:
+        two sequences must give the same results whole as a token at a time."""
+        step = Step(self._backend, self._trial(range(_TRIAL_LENGTH)), [], scratch_blocks=2)
+        output = self._run(step)
+        if not step.calls:
             raise Unsupported(NOT_USED)
-        one, other = (output.last_hidden_state.squeeze(0).float() for output in outputs)
-        allowed = 1e-3 if self._backend.activation_dtype == torch.float32 else 0.1
-        if (one - other.roll(_TRIAL_LENGTH, 0)).norm() > allowed * one.norm():
+        whole = output.last_hidden_state.float().reshape(2, _TRIAL_LENGTH, -1)
+        allowed = 1e-3 if self._backend.dtype == torch.float32 else 0.2
+        error = torch.zeros_like(whole)
+        for i in range(_TRIAL_LENGTH):
+            single = self._run(Step(self._backend, self._trial(range(i, i + 1)), step.caches))
+            error[:, i] = single.last_hidden_state.squeeze(0) - whole[:, i]
+        if error.norm() > allowed * whole.norm():
             raise Unsupported("its tokens affect each other outside attention")
-        return steps[0].calls, outputs[0]
+        return step.calls, output
 
-    def _trial(self, first: bool) -> Batch:
+    def _trial(self, span: range) -> Batch:
+        """Those positions of two sequences, which have a block each."""
+
         def tensor(values: object) -> Tensor:
             return torch.tensor(values, dtype=torch.int32, device=self._backend.device)
 
-        length, offsets = _TRIAL_LENGTH, list(range(_TRIAL_LENGTH))
+        slots = tensor([block * self._backend.block_size + i for block in (0, 1) for i in span])
         return Batch(
-            token_ids=tensor(range(10, 10 + 2 * length)).roll(0 if first else length),
-            positions=tensor(offsets * 2),
-            cache_slots=tensor(offsets + [self._backend.block_size + i for i in offsets]),
-            query_starts=tensor([0, length, 2 * length]),
-            context_lengths=tensor([length, length]),
+            token_ids=slots + 10,  # any ordinary tokens will do
+            positions=tensor([*span, *span]),
+            cache_slots=slots,
+            query_starts=tensor([0, len(span), 2 * len(span)]),
+            context_lengths=tensor([span.stop, span.stop]),
             block_tables=tensor([[0], [1]]),
-            max_query_length=length,
-            max_context_length=length,
+            max_query_length=len(span),
+            max_context_length=span.stop,
         )
 
     def _fix_speeds(self, rotary: Any, kinds: str | dict[str, str], max_positions: int) -> None:

@@ -39,6 +39,7 @@ class Unavailable(RequestError):
     """The server is loading, draining or has lost its shards."""
 
     kind = "unavailable"
+    retry_after = 1
 
 
 class QueueTimeout(Unavailable):

@@ -72,6 +72,14 @@ def test_a_large_head_is_a_431(site, ending):
         assert b" 431 " in read_until(link, b"\r\n")
 
 
+def test_so_is_a_large_trailer(site):
+    head = b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\nexpect: 100-continue\r\n\r\n"
+    with site.connect(head) as link:
+        assert b" 100 " in read_until(link, b"\r\n\r\n")
+        link.sendall(b"0\r\nx: " + b"a" * 66_000)
+        assert b" 431 " in read_until(link, b"\r\n")
+
+
 def test_an_offer_of_http2_does_not_lose_the_body(site):
     offer = "connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAEAAEAA\r\n"
     with site.connect(raw_post("/generate", offer, inputs="a")) as link:

@@ -52,7 +52,7 @@ class Connection(HttpToolsProtocol):
         self._census = census
         self._receive_timer: asyncio.TimerHandle | None = None
         self._send_timer: asyncio.TimerHandle | None = None
-        self._head_bytes: int | None = None  # None unless a head is arriving
+        self._head_bytes = 0  # of an unfinished head or trailer, which the parser would hoard
         self._cycles: list[RequestResponseCycle] = []  # several if the client pipelines
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -92,6 +92,7 @@ class Connection(HttpToolsProtocol):
         self._unset_keepalive_if_required()
         if self._receive_timer is None:
             self._start_receive_timer()
+        self._head_bytes += len(data)
         try:
             self.parser.feed_data(data)
         except HttpParserUpgrade as upgrade:
@@ -99,18 +100,15 @@ class Connection(HttpToolsProtocol):
         except HttpParserError:
             self.refuse(400, "this is not an HTTP/1.1 request")
         else:
-            if self._head_bytes is not None:
-                self._head_bytes += len(data)
-                self._refuse_long_head(self._head_bytes)
+            self._refuse_long_head(self._head_bytes)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._cycles = self._unanswered()
-        self._head_bytes = 0
         self._start_receive_timer()
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
+        self._head_bytes = 0
         size = len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
         if self._refuse_long_head(size) or self._is_skipped():
             return
@@ -121,6 +119,7 @@ class Connection(HttpToolsProtocol):
         self._cycles.append(self.cycle)
 
     def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
         if not self._is_skipped():
             super().on_body(body)
 

@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from starlette.responses import Response
@@ -19,7 +20,7 @@ from shardline_router.request import Request
 from shardline_router.service import Generation, Timing
 
 KEEP_ALIVE_SECONDS = 5.0  # a stream that is silent for a whole period gets a comment
-_INLINE_TOKENS = 256  # a longer reply is put together off the event loop
+_INLINE_TOKENS = 256
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
@@ -53,6 +54,13 @@ class Reply(ABC):
     @property
     def prompt_tokens(self) -> int:
         return sum(len(first.prompt_ids) for first in self.request.candidates[:: self.samples])
+
+    def is_long(self, tokens: int) -> bool:
+        """Whether writing out this many tokens at once would hold up the event loop."""
+        return tokens > _INLINE_TOKENS or self.request.score_prompt
+
+    def events(self, tokens: list[Token]) -> bytes:
+        return b"".join(map(self.event, tokens))
 
     @abstractmethod
     def event(self, token: Token) -> bytes:
@@ -155,13 +163,16 @@ class Exchange:
         await generation.admitted()  # so that a queue timeout is a status, not an event
         self._stream = stream = _EventStream(send)
         await stream.open(_STREAM_HEADERS | self._compute_headers(reply))
-        event = reply.event
         async for tokens in generation:
-            await stream.write(b"".join(map(event, tokens)))
+            if reply.is_long(len(tokens)):
+                data = await self._context.off_loop(partial(reply.events, tokens), heavy=False)
+            else:
+                data = reply.events(tokens)
+            await stream.write(data)
 
     async def _respond(self, reply: Reply, outputs: list[list[Token]], timing: Timing) -> Response:
         generated = sum(map(len, outputs))
-        if generated > _INLINE_TOKENS or reply.request.score_prompt:
+        if reply.is_long(generated):
             content = await self._context.off_loop(lambda: dump(reply.whole(outputs)), heavy=False)
         else:
             content = dump(reply.whole(outputs))

@@ -48,7 +48,7 @@ class Dialect:
         status, body = self.describe(error)
         headers = dict(error.headers) if isinstance(error, HttpError) else {}
         if isinstance(error, Overloaded | Unavailable):
-            headers["retry-after"] = str(getattr(error, "retry_after", Overloaded.retry_after))
+            headers["retry-after"] = str(error.retry_after)
         return json_response(body, status, headers)
 
     def error_event(self, error: RequestError) -> bytes:

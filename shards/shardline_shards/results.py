@@ -33,7 +33,7 @@ class Reading:
         """The rows that fail at any of the counted points, and why."""
         sound = np.isfinite(self.picks.peaks[:, 0])
         allowed = np.isfinite(self.picks.allowed_peaks[:, 0])
-        for index in np.flatnonzero(counted & ~(sound & allowed)):
+        for index in (counted & ~(sound & allowed)).nonzero()[0]:
             yield int(self.points.rows[index]), NOTHING_ALLOWED if sound[index] else NOT_FINITE
 
 
@@ -61,7 +61,7 @@ class Launched:
         details: defaultdict[int, shard_pb2.RowDetails] = defaultdict(shard_pb2.RowDetails)
         if self.scored:
             _add_scores(details, self.scored)
-        counts = np.zeros_like(self.rows.slots)
+        counts = np.zeros(len(self.rows.slots), np.int64)
         if self.sampled:
             kept = self._add_samples(result, details, self.sampled)
             counts = np.bincount(self.sampled.points.rows[kept], minlength=len(counts))
@@ -86,7 +86,7 @@ class Launched:
             kept &= ~np.isin(rows, failed)
         result.token_ids.extend(ids[kept].tolist())
         result.logprobs.extend(sampled.picks.logprobs[kept, 0].tolist())
-        for index in np.flatnonzero(kept * sampled.top_n).tolist():
+        for index in (kept * sampled.top_n).nonzero()[0].tolist():
             details[int(rows[index])].top.append(sampled.top(index))
         return kept
 

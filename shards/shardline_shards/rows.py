@@ -25,6 +25,9 @@ class Points(NamedTuple):
         return Points(self.rows[part], self.slots[part], self.positions[part])
 
 
+_NO_POINTS = Points(*np.zeros((3, 0), np.int64))
+
+
 @dataclass(frozen=True, slots=True)
 class Rows:
     slots: Array
@@ -60,6 +63,8 @@ class Rows:
 
     def below(self, limits: Array) -> Points:
         """The positions of each row i that are less than limits[i]."""
+        if not np.count_nonzero(limits):  # nearly always
+            return _NO_POINTS
         ends = np.minimum(self.ends, limits)
         return self.before(ends, np.maximum(ends - self.starts, 0))
 

@@ -48,21 +48,18 @@ class Runner:
             return Launched(step, rows, None, None, began, began, began)
 
         hidden = self._forward(self._slots.batch(rows))
-        samples = rows.samples()
-        scores = rows.below(self._settings.records["scored_below"][rows.slots])
-        sample = partial(self._sampler.sample, masks={m.row: m.allowed for m in step.masks})
-        forwarded = began
+        forwarded = self._hardware.mark()
 
         def logits(points: Points) -> Tensor:
-            nonlocal forwarded
+            nonlocal forwarded  # the output head counts as part of the forward pass
             values = self._model.logits(self._states(hidden, rows, points)).contiguous()
             forwarded = self._hardware.mark()
             return values
 
+        scores = rows.below(self._settings.records["scored_below"][rows.slots])
         scored = self._pick(scores, logits, self._sampler.score)
-        sampled = self._pick(samples, logits, sample)
-        if forwarded is began:
-            forwarded = self._hardware.mark()
+        samples, masks = rows.samples(), {mask.row: mask.allowed for mask in step.masks}
+        sampled = self._pick(samples, logits, partial(self._sampler.sample, masks=masks))
 
         ids = self._share(sampled, len(samples.rows))
         arrays = iter(self._hardware.download([*ids, *(sampled or ()), *(scored or ())]))

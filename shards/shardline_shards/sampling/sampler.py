@@ -41,7 +41,7 @@ class Sampler:
         self, logits: Tensor, points: Points, top_n: int, masks: Mapping[int, bytes]
     ) -> Picks[Tensor]:
         """Choose the token after each point. It may overwrite `logits`, which is contiguous."""
-        records = self._settings.records[points.slots]
+        records = self._settings.records.take(points.slots)
         ids = self._hardware.argmax(logits)
         peaks = logits.gather(1, ids)
         if records["plain"].all() and not masks:

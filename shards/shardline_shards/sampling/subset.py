@@ -2,7 +2,6 @@
 
 from functools import cached_property
 
-import numpy as np
 from torch import Tensor
 
 from shardline_shards.hardware.base import Array, Hardware
@@ -13,7 +12,7 @@ class Subset:
 
     def __init__(self, hardware: Hardware, wanted: Array) -> None:
         self.hardware = hardware
-        self.indices = np.flatnonzero(wanted)
+        self.indices = wanted.nonzero()[0]
         self._whole = len(self.indices) == len(wanted)
 
     def __bool__(self) -> bool:

@@ -20,6 +20,7 @@ from safetensors.torch import save_file
 
 from shardline_launcher.checkpoint import download_weights, locate
 from shardline_proto import shard_pb2
+from shardline_shards.backends.base import AnyBackend
 from shardline_shards.config import DType, ModelConfig, Quantize, ShardConfig
 from shardline_shards.hardware.base import Hardware
 from shardline_shards.results import Launched
@@ -76,7 +77,7 @@ def _report(model: ModelConfig, options: argparse.Namespace) -> None:
             max_cache_tokens=most * blocks * shard.backend.block_size,
         )
     )
-    weights = ready.weight_bytes - _lookup_bytes(model.folder, shard.backend.dtype)
+    weights = ready.weight_bytes - _lookup_bytes(model.folder, shard.backend)
     print(f"{ready.device_name}, {bandwidth:.0f} GB/s; {ready.backend} backend, {ready.dtype}")
     print(f"A step reads {weights / 1e9:.2f} GB of weights; prompts have {options.context} tokens")
     _run(runner, _prompts(most, options.context, blocks), ready.steps_in_flight)
@@ -141,13 +142,15 @@ def _read_speed(hardware: Hardware, threads: int) -> float:
     return data.nbytes / min(timings)
 
 
-def _lookup_bytes(folder: Path, dtype: torch.dtype) -> int:
+def _lookup_bytes(folder: Path, backend: AnyBackend) -> int:
     """An embedding table that is not also the output head: a step reads only a row of it."""
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(folder).get_text_config()
-    values: int = 0 if config.tie_word_embeddings else config.vocab_size * config.hidden_size
-    return values * dtype.itemsize
+    if config.tie_word_embeddings:
+        return 0
+    sample = (torch.randn(1024, config.hidden_size) * 0.02).to(backend.dtype)
+    return int(backend.matrix_bytes(backend.matrix(sample)) * config.vocab_size / len(sample))
 
 
 def write_random_llama(folder: Path, shape: dict[str, int]) -> Path:

@@ -19,8 +19,9 @@ def test_the_benchmark_counts_the_bytes_that_a_step_reads(kind, monkeypatch, cap
     monkeypatch.setattr(bandwidth, "_LLAMA_3_8B", SHAPE)
     run = bandwidth._run
     monkeypatch.setattr(bandwidth, "_run", lambda *arguments: run(*arguments) * 0 + 0.002)
-    bandwidth.main(["--batch-sizes", "3", "--context", "20", "--steps", "2", "--bandwidth", "100"])
+    flags = "--batch-sizes 3 --context 20 --steps 2 --bandwidth 100 --dtype float32"
+    bandwidth.main(flags.split())
     lines = capsys.readouterr().out.splitlines()
     assert f"{kind} backend" in lines[0]
-    # The head has 25.6 MB and the layers 0.6; the embedding table does not count.
-    assert lines[-1].split() == ["3", "1.00", "3000", "26.2", "26%"]
+    # The head has 51.2 MB, the layers 1.18 and the cache 0.08. The embedding does not count.
+    assert lines[-1].split() == ["3", "1.00", "3000", "52.5", "52%"]

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -19,9 +20,14 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def compiled(pytestconfig):
-    command = [sys.executable, "-m", "tests.shards.cuda.compile_kernels", json.dumps(CASES)]
-    output = subprocess.check_output(command, cwd=pytestconfig.rootpath)
-    return dict(zip(CASES, map(json.loads, output.splitlines()), strict=True))
+    def compile_some(cases):
+        command = [sys.executable, "-m", "tests.shards.cuda.compile_kernels", json.dumps(cases)]
+        output = subprocess.check_output(command, cwd=pytestconfig.rootpath)
+        return dict(zip(cases, map(json.loads, output.splitlines()), strict=True))
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(compile_some, [CASES[::2], CASES[1::2]])
+    return first | second
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

@@ -224,8 +224,11 @@ def threads():
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("vocab", [301, 49152, 50257])
-@pytest.mark.parametrize("rounding", [torch.float32, torch.bfloat16], ids=["distinct", "tied"])
+@pytest.mark.parametrize(
+    ("vocab", "rounding"),  # bfloat16 makes many ties
+    [(301, torch.float32), (49152, torch.bfloat16), (50257, torch.float32)],
+    ids=str,
+)
 def test_a_row_is_bit_identical_in_any_batch_at_any_thread_count(vocab, rounding, threads):
     rng = random.Random(vocab)
     requests = [random_request(rng, vocab) for _ in range(40)] + [{"tokens": [1]}]

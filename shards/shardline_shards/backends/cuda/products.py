@@ -11,21 +11,22 @@ def product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     if isinstance(weight, Tensor):
         return torch.nn.functional.linear(x, weight, bias)
 
-    import bitsandbytes  # an optional dependency; importing it registers its operators
+    # An optional dependency. Importing it registers its operators.
+    from bitsandbytes import functional, matmul_4bit  # type: ignore[attr-defined]
 
     if isinstance(weight, FourBit):
-        state = bitsandbytes.functional.QuantState(
+        state = functional.QuantState(
             absmax=weight.scales.view(-1),
             shape=torch.Size([len(weight.codes), x.shape[1]]),
             blocksize=QUANTIZATION_BLOCK,
             quant_type=weight.kind,
             dtype=x.dtype,
         )
-        y: Tensor = bitsandbytes.matmul_4bit(x, weight.codes, state, bias=bias)
+        y: Tensor = matmul_4bit(x, weight.codes, state, bias=bias)
         return y
     # The activations are quantised too, row by row. No outlier columns are split off: finding
     # them would wait for the device, and would make a row depend on its neighbours.
-    codes, scales, _ = bitsandbytes.functional.int8_vectorwise_quant(x.half())
+    codes, scales, _ = functional.int8_vectorwise_quant(x.half())
     scaled: Tensor = torch.ops.bitsandbytes.int8_scaled_mm(
         codes, weight.codes, scales, weight.scales, bias=bias, dtype=x.dtype
     )

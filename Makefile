@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint proto install docs test-gpu lm-eval chaos parity test-install bench bench-router
+.PHONY: serve test lint proto install docs test-gpu lm-eval chaos parity test-install bench bench-router bench-rows
 
 serve: install
 	exec shardline serve $(ARGS)
@@ -40,6 +40,9 @@ bench: install
 bench-router: install
 	python -m shardline_bench.router $(ARGS)
 
+bench-rows: .venv/.dev
+	python -m shardline_bench.rows $(ARGS)
+
 docs: install
 	python -m shardline_launcher.manual docs/flags.md
 
@@ -48,6 +51,8 @@ OUT ?= proto
 proto: .venv/.dev
 	python -m grpc_tools.protoc -Iproto --python_out=$(OUT) --grpc_python_out=$(OUT) \
 		--mypy_out=$(OUT) --mypy_grpc_out=$(OUT) shardline_proto/shard.proto
+	python -m grpc_tools.protoc -Iproto --python_out=$(OUT) --mypy_out=$(OUT) \
+		shardline_proto/kserve.proto
 
 install: .venv/.shardline
 
@@ -61,8 +66,8 @@ install: .venv/.shardline
 	$(PIP) --no-build-isolation --config-settings build-dir=build/kernels --editable ".[quantize]"
 	touch $@
 
-# The text-generation client pins an old huggingface_hub that it does not need.
+# Two clients pin an old huggingface_hub and an old protobuf, which they do not need.
 .venv/.dev: .venv/.tools | install
 	$(PIP) --group dev
-	$(PIP) --no-deps text-generation
+	$(PIP) --no-deps text-generation tritonclient
 	touch $@

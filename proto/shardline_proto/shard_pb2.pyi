@@ -52,6 +52,7 @@ class Command(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     PING_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def start(self) -> Global___Start:
         """first on a stream; every rank answers with Ready"""
@@ -64,18 +65,23 @@ class Command(_message.Message):
     def ping(self) -> Global___Ping:
         """every rank answers with a Ping at once, even while it loads or steps"""
 
+    @_builtins.property
+    def rows(self) -> Global___Rows:
+        """what an encoder's one rank takes in place of steps; answered with a StepResult"""
+
     def __init__(
         self,
         *,
         start: Global___Start | None = ...,
         step: Global___Step | None = ...,
         ping: Global___Ping | None = ...,
+        rows: Global___Rows | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "ping", b"ping", "start", b"start", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "ping", b"ping", "rows", b"rows", "start", b"start", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "ping", b"ping", "start", b"start", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "ping", b"ping", "rows", b"rows", "start", b"start", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "step", "ping"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "step", "ping", "rows"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -522,6 +528,40 @@ class TokenMask(_message.Message):
 Global___TokenMask: _TypeAlias = TokenMask  # noqa: Y015
 
 @_typing.final
+class Rows(_message.Message):
+    """A batch for an embedding or reranking model, which keeps nothing between batches.
+    One is in flight at a time, on a stream that ends with its shard, so it needs no id.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    TYPE_IDS_FIELD_NUMBER: _builtins.int
+    token_ids: _builtins.bytes
+    """little-endian uint32, row after row"""
+    type_ids: _builtins.bytes
+    """likewise: which text of a pair each token belongs to"""
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """one a row, at least 1"""
+
+    def __init__(
+        self,
+        *,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
+        token_ids: _builtins.bytes = ...,
+        type_ids: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lengths", b"lengths", "token_ids", b"token_ids", "type_ids", b"type_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rows: _TypeAlias = Rows  # noqa: Y015
+
+@_typing.final
 class StepResult(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -533,10 +573,18 @@ class StepResult(_message.Message):
     DETAILS_FIELD_NUMBER: _builtins.int
     FORWARD_SECONDS_FIELD_NUMBER: _builtins.int
     SAMPLE_SECONDS_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    PADDING_TOKENS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     id: _builtins.int
     forward_seconds: _builtins.float
     sample_seconds: _builtins.float
+    values: _builtins.bytes
+    """In answer to Rows, in place of tokens.
+    little-endian float32: each row's embedding, or its logit
+    """
+    padding_tokens: _builtins.int
+    """computed beside the rows' own"""
     @_builtins.property
     def token_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One count a row: its samples up to and including the first that differs from its draft.
@@ -566,10 +614,12 @@ class StepResult(_message.Message):
         details: _abc.Iterable[Global___RowDetails] | None = ...,
         forward_seconds: _builtins.float = ...,
         sample_seconds: _builtins.float = ...,
+        values: _builtins.bytes = ...,
+        padding_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["details", b"details", "epoch", b"epoch", "forward_seconds", b"forward_seconds", "id", b"id", "logprobs", b"logprobs", "sample_seconds", b"sample_seconds", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["details", b"details", "epoch", b"epoch", "forward_seconds", b"forward_seconds", "id", b"id", "logprobs", b"logprobs", "padding_tokens", b"padding_tokens", "sample_seconds", b"sample_seconds", "token_counts", b"token_counts", "token_ids", b"token_ids", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,7 +1,10 @@
 """What the router process is told. The launcher imports this, so it stays light."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+
+from shardline_router.signature import Signature
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,33 +21,46 @@ class ServedModel:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class QueueLimits:
     """The limits of docs/limits.md, under their flags' names. None is no limit."""
 
     max_concurrent_requests: int
     max_queued_requests: int | None
     max_batch_size: int | None
-    max_input_tokens: int
-    max_total_tokens: int
-    max_batch_prefill_tokens: int
-    max_batch_total_tokens: int | None  # None until the shards have sized the cache
-    waiting_served_ratio: float
-    max_waiting_tokens: int
     queue_timeout: float | None  # seconds
     max_queue_delay: float = 0.0  # seconds
-
-    @property
-    def places(self) -> int:
-        """The most sequences that one shard group can hold."""
-        return min(
-            self.max_batch_size or self.max_concurrent_requests, self.max_concurrent_requests
-        )
 
     def describe(self) -> str:
         values = {name.replace("_", "-"): value for name, value in vars(self).items()}
         values["max-queue-delay-ms"] = 1000 * values.pop("max-queue-delay")
         return " ".join(
             f"--{name} {'none' if value is None else value}" for name, value in values.items()
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowLimits(QueueLimits):
+    """Where rows are batched: `max_batch_size` counts rows, and the other limits requests."""
+
+    max_batch_prefill_tokens: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits(QueueLimits):
+    """Of a model that generates. They count sequences."""
+
+    max_input_tokens: int
+    max_total_tokens: int
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int | None  # None until the shards have sized the cache
+    waiting_served_ratio: float
+    max_waiting_tokens: int
+
+    @property
+    def places(self) -> int:
+        """The most sequences that one shard group can hold."""
+        return min(
+            self.max_batch_size or self.max_concurrent_requests, self.max_concurrent_requests
         )
 
 
@@ -73,6 +89,46 @@ class EngineConfig:
     step_timeout: float
     max_restarts: int
     least_total_tokens: int  # a small cache may lower max_total_tokens, down to this
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+    """An embedding or reranking model."""
+
+    model: ServedModel
+    limits: RowLimits
+    signature: Signature
+    max_input_tokens: int  # a longer row is cut
+    prompt: str  # goes before every text
+    lower_case: bool
+    sigmoid: bool  # turns a reranker's logit into its score
+    step_timeout: float
+    max_restarts: int
+    shard_addresses: tuple[tuple[str, ...], ...]  # one rank for each replica
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """In both maps a key is the model's name for a tensor, and its value is the pipeline's."""
+
+    model: str
+    input_map: Mapping[str, str]
+    output_map: Mapping[str, str]
+    parameters: Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class Function:
+    path: Path
+    name: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineConfig:
+    body: tuple[Step, ...] | Function
+    signature: Signature
+    limits: RowLimits  # with no max_batch_size, each request runs at once and alone
+    replicas: int = 1  # batches that may run at a time
 
 
 @dataclass(frozen=True, kw_only=True)

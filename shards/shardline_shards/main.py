@@ -4,6 +4,7 @@ from contextlib import closing
 
 from shardline_proto import shard_pb2
 from shardline_shards.config import ShardConfig
+from shardline_shards.encoders.layout import read_layout
 from shardline_shards.errors import SetupError, is_out_of_memory
 from shardline_shards.server import RouterLink
 
@@ -13,9 +14,14 @@ def run(config: ShardConfig) -> None:
     with closing(RouterLink(config.address)) as link:
         try:
             # Importing torch takes seconds, and the router's pings are answered meanwhile.
-            from shardline_shards.shard import Shard
+            if layout := read_layout(config.model.folder):
+                from shardline_shards.encoders.shard import EncoderShard
 
-            Shard.load(config).serve(link)
+                EncoderShard(config, layout).serve(link)
+            else:
+                from shardline_shards.shard import Shard
+
+                Shard.load(config).serve(link)
         except Exception as error:
             kind = "" if isinstance(error, SetupError) else f"{type(error).__name__}: "
             message = f"{kind}{error}".encode(errors="replace").decode()

@@ -1,7 +1,9 @@
 """What follows when a shard group dies: whom to blame, and whether to try again."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
+from shardline_router.scheduling.batcher import Batcher, Job, Payload
 from shardline_router.scheduling.group import Group
 from shardline_router.scheduling.sequence import Sequence
 
@@ -26,23 +28,47 @@ class Recovery:
         """Close a group whose shards last worked at `now`."""
         chunks = max((plan.prefill_tokens for plan in group.in_flight), default=0)
         culprit = None
-        if out_of_memory and chunks > SMALLEST_PREFILL:
+        if shrinks := out_of_memory and chunks > SMALLEST_PREFILL:
             group.prefill_tokens = max(chunks // 2, SMALLEST_PREFILL)
         else:
-            self._counted[self.epoch] = now
             culprit = self._blame(group)
         if culprit:
             group.remove(culprit)
             culprit.end(now)
         group.close(now)
+        excused = culprit.crashes if culprit else ()
+        return Verdict(self._end_epoch(now, counts=not shrinks, excused=excused), culprit)
+
+    def judge_batch(
+        self, batcher: Batcher[Payload], worker: int, now: float, *, out_of_memory: bool
+    ) -> tuple[bool, Job[Payload] | None]:
+        """The same for an encoder: whether to restart, and the culprit, which has been removed."""
+        batcher.up[worker] = False
+        batch = batcher.running.get(worker)
+        parts = batcher.retry(worker, now)
+        if out_of_memory and batch and batch.rows > 1:
+            batcher.shrink(batch.tokens // 2)
+            return self._end_epoch(now, counts=False, excused=()), None
+        culprit = next((part for part in parts if part.alone), None)
+        for part in parts:
+            part.crashes.append(self.epoch)
+            part.alone = len(part.crashes) >= 2
+        if culprit:
+            batcher.cancel(culprit.job, now)
+        excused = culprit.crashes if culprit else ()
+        return self._end_epoch(now, counts=True, excused=excused), culprit.job if culprit else None
+
+    def _end_epoch(self, now: float, *, counts: bool, excused: Collection[int]) -> bool:
+        """Return whether a restart is left. `excused` are the crashes that a culprit explains."""
+        if counts:
+            self._counted[self.epoch] = now
         self.epoch += 1
-        excused = culprit.crashes if culprit else []
         self._counted = {
             epoch: when
             for epoch, when in self._counted.items()
             if now - when < RESTART_WINDOW and epoch not in excused
         }
-        return Verdict(self._max_restarts >= max(len(self._counted), 1), culprit)
+        return self._max_restarts >= max(len(self._counted), 1)
 
     def _blame(self, group: Group) -> Sequence | None:
         present = {sequence for plan in group.in_flight for sequence in plan.sequences}

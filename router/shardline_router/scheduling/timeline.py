@@ -19,11 +19,16 @@ class Stage(StrEnum):
     # Each of these two lasts until the next token, so it includes the recomputing.
     PREEMPTED = "preempted"
     RESTART = "restart"
+    COMPUTE = "compute"  # a batch of rows, or a pipeline's own Python
+    OVERHEAD = "overhead"  # a declared pipeline's time between its steps
     DELIVERY = "delivery"
 
     @property
     def in_queue(self) -> bool:
         return self.startswith("queue_")
+
+
+GENERATION_STAGES = tuple(each for each in Stage if each not in (Stage.COMPUTE, Stage.OVERHEAD))
 
 
 class Timeline:

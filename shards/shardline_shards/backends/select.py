@@ -73,7 +73,7 @@ def fast_backend(
         return CudaBackend(device, dtype, graph_sizes)
     from shardline_shards.backends.cpu import CpuBackend
 
-    backend = CpuBackend(dtype, threads=_threads(config))
+    backend = CpuBackend(dtype, threads=threads_of(config))
     log.info("CPU kernels: %s, threads: %d.", backend.instruction_set, backend.threads)
     return backend
 
@@ -84,13 +84,13 @@ def share_cores(config: ShardConfig, backend: AnyBackend) -> Iterator[None]:
 
     Its idle threads spin, which would take the cores from the kernels' threads.
     """
-    torch.set_num_threads(_threads(config))
+    torch.set_num_threads(threads_of(config))
     yield
     if backend.name != ReferenceBackend.name:
         torch.set_num_threads(1)
 
 
-def _threads(config: ShardConfig) -> int:
+def threads_of(config: ShardConfig) -> int:
     """The first ranks take the cores that do not divide."""
     share, spare = divmod(usable_cores() // config.replicas, config.world_size)
     return config.threads or max(share + (config.rank < spare), 1)

@@ -1,0 +1,1 @@
+"""Embedding and reranking models: one pass over each row, and no cache."""

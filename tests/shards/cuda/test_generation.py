@@ -1,5 +1,6 @@
 """A tiny model through the CUDA backend's own code, against the reference backend."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -97,17 +98,19 @@ def test_nccl_collectives_are_captured(gpu, folders):
     """A group of one, whose collectives are called all the same."""
     hardware = Cuda(0, 1, 1.0)
     group = Distributed.nccl(dist.HashStore(), 0, 1, 300, gpu)
-    backend = CudaBackend(gpu, torch.float32, (1, 4))
-    try:
+
+    @torch.inference_mode()
+    def serve():
+        backend = CudaBackend(gpu, torch.float32, (1, 4))
         model = load_model(ModelConfig(folder=folders["llama"], dtype="float32"), backend, group)
-        with torch.inference_mode():
-            runner, ready = Shard(model, backend, hardware, Group(group)).start(BOUNDS)
-            assert isinstance(runner._forward, RecordedDecodes)
-            found = generate(runner)
-        del runner  # NCCL cannot end while a graph holds its work
-    finally:
-        dist.destroy_process_group()
-    assert ready.collectives == "nccl"
+        runner, ready = Shard(model, backend, hardware, Group(group)).start(BOUNDS)
+        assert ready.collectives == "nccl"
+        assert isinstance(runner._forward, RecordedDecodes)
+        return generate(runner)
+
+    found = serve()
+    gc.collect()  # NCCL cannot end while a graph holds its work
+    dist.destroy_process_group()
     assert_as_reference(folders["llama"], found)
 
 

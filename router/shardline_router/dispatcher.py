@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from time import monotonic
 from traceback import format_tb
 
@@ -13,10 +14,13 @@ from shardline_router.generation import LiveGeneration, Readers
 from shardline_router.masks import Masks
 from shardline_router.output import Decoder, Output, TextStream
 from shardline_router.request import Request
+from shardline_router.scheduling.group import Group
 from shardline_router.scheduling.plan import Plan, Sampled
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.telemetry.metrics import Metrics
+from shardline_router.telemetry.recorder import Recorder
+from shardline_router.telemetry.visit import SUCCESS, Batch, Visit
 from shardline_router.wire import top_tokens
 
 log = logging.getLogger(__name__)
@@ -27,11 +31,15 @@ LOADING = "loading"
 class Dispatcher:
     """`wake` is called whenever the scheduler may have something new to plan."""
 
-    def __init__(self, scheduler: Scheduler, metrics: Metrics, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, metrics: Metrics, recorder: Recorder, wake: Callable[[], None]
+    ) -> None:
         self.refusal: str | None = LOADING  # why no request is taken, if none is
         self.masks = Masks(wake, self.fail_sequence)
         self._scheduler = scheduler
         self._metrics = metrics
+        self._recorder = recorder
+        self._batches: dict[Group, tuple[Plan, Batch]] = {}  # each group's latest
         self.wake = wake
         self._decoder: Decoder | None = None
         self._open: set[LiveGeneration] = set()
@@ -58,10 +66,11 @@ class Dispatcher:
             self._fail(generation, Unavailable(f"the server is unavailable: {reason}"))
 
     @contextmanager
-    def reserve(self, sequences: int) -> Iterator[LiveGeneration]:
+    def reserve(self, sequences: int, visit: Visit) -> Iterator[LiveGeneration]:
         self._metrics.requests.count.value += 1
-        generation = LiveGeneration(self._submit, self._readers)
+        generation = LiveGeneration(self._submit, self._readers, visit.arrived)
         self._open.add(generation)
+        self._recorder.begin(visit, partial(generation.progress, self._scheduler.queue))
         failure = "dropped"
         try:
             if self.refusal:
@@ -77,13 +86,15 @@ class Dispatcher:
             raise
         finally:
             self._release(generation)
-            if generation.complete:
-                self._metrics.requests.succeeded(generation.timing, generation.generated)
-            else:
-                kind = generation.error.kind if generation.error else failure
-                self._metrics.requests.failure[kind].value += 1
             self._open.remove(generation)
             self._idle.set()
+            if generation.complete:
+                outcome = SUCCESS
+                self._metrics.requests.succeeded(generation.timing, generation.generated)
+            else:
+                outcome = generation.error.kind if generation.error else failure
+                self._metrics.requests.failure[outcome].value += 1
+            self._recorder.end(visit, outcome, generation.error)
 
     def note_admissions(self) -> bool:
         """Return whether any newcomer has joined running sequences."""
@@ -95,6 +106,24 @@ class Dispatcher:
         if admissions:
             self.wake()  # they may have gone to another group
         return any(admission.concat for admission in admissions)
+
+    def note_step(self, group: Group, plan: Plan, began: float, ended: float) -> None:
+        """For traces: lengthen the group's batch, or begin another and tell its members."""
+        if not self._recorder.tracing:
+            return
+        if group in self._batches:
+            first, batch = self._batches[group]
+            if (first.method, first.sequences) == (plan.method, plan.sequences) and not batch.span:
+                batch.ended = ended
+                batch.steps += 1
+                return
+        replica = self._scheduler.groups.index(group)
+        facts = {"method": plan.method, "sequences": len(plan.sequences), "replica": replica}
+        batch = Batch(facts, began, ended)
+        self._batches[group] = plan, batch
+        for sequence in plan.sequences:
+            if output := self._outputs.get(sequence):
+                output.generation.batches[batch] = None
 
     def request_masks(self, plan: Plan) -> None:
         """For the constrained sequences that a step has just advanced."""
@@ -111,16 +140,27 @@ class Dispatcher:
             elif detail.prompt_logprobs and sequence in self._outputs:
                 self._outputs[sequence].add_scores(plan.starts[row], detail)
         token_ids, logprobs = list(result.token_ids), list(result.logprobs)
+        # Neighbours have mostly had their last tokens together, so their gaps are counted in runs.
+        now, since, run = monotonic(), -1.0, 0
         for sequence, row, offset, nth, reason in sampled:
             output = self._outputs.get(sequence)
             if output is None:
                 continue
+            if output.last_token_at != since:
+                self._count_gaps(now - since, run)
+                since, run = output.last_token_at, 0
+                if not since:
+                    self._count_first(output.generation, now)
+                    since, run = -1.0, -1
+            output.last_token_at = now
+            run += 1
             top = top_tokens(details[row].top[nth]) if row in details and details[row].top else ()
             try:
                 if output.add_token(token_ids[offset], logprobs[offset], top, reason):
                     self._end(sequence)
             except Exception as error:
                 self.fail_sequence(sequence, error)
+        self._count_gaps(now - since, run)
 
     def fail_sequence(self, sequence: Sequence, error: Exception) -> None:
         """Fail its whole request, and no other."""
@@ -130,6 +170,16 @@ class Dispatcher:
             error = GenerationError(f"the router failed with {type(error).__name__}")
         if output := self._outputs.get(sequence):
             self._fail(output.generation, error)
+
+    def _count_first(self, generation: LiveGeneration, now: float) -> None:
+        self._metrics.requests.tokens.value += 1
+        if generation.first_token is None:
+            generation.first_token = now - generation.arrived
+            self._metrics.requests.first_token.observe(generation.first_token)
+
+    def _count_gaps(self, seconds: float, count: int) -> None:
+        self._metrics.requests.tokens.value += count
+        self._metrics.requests.between_tokens.observe(seconds, count)
 
     def _submit(self, generation: LiveGeneration, request: Request) -> None:
         assert self._decoder is not None

@@ -113,7 +113,9 @@ class Engine:
         self._dispatcher.request_masks(plan)
         steps = self._metrics.steps[plan.method]
         steps.success.value += 1
-        steps.duration.observe(now - max(self._sent_at.popleft(), self._last_result_at))
+        began = max(self._sent_at.popleft(), self._last_result_at)
+        self._dispatcher.note_step(self._group, plan, began, now)
+        steps.duration.observe(now - began)
         steps.forward.observe(result.forward_seconds)
         steps.filter.observe(monotonic() - now)
         self._metrics.sampled(counts)

@@ -8,11 +8,14 @@ from time import monotonic
 from shardline_router.errors import RequestError
 from shardline_router.events import Token
 from shardline_router.request import Request
+from shardline_router.scheduling.queue import WaitQueue
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.timeline import Stage
 from shardline_router.service import Timing
+from shardline_router.telemetry.visit import Batch, Progress
 
 READERS_PER_TURN = 8
+_STAGES = tuple(Stage)  # iterating an enum is slow
 
 
 class Readers:
@@ -42,9 +45,11 @@ class LiveGeneration:
     """Implements service.Generation. Unread tokens are bounded by the request's own limits."""
 
     def __init__(
-        self, submit: Callable[["LiveGeneration", Request], None], readers: Readers
+        self, submit: Callable[["LiveGeneration", Request], None], readers: Readers, arrived: float
     ) -> None:
-        self.arrived = monotonic()
+        self.arrived = arrived
+        self.first_token: float | None = None  # seconds after that
+        self.batches: dict[Batch, None] = {}  # that it ran in, in order
         self.reserved = 0  # sequences counted as being validated
         self.sequences: list[Sequence] = []
         self.unfinished = 0
@@ -84,19 +89,28 @@ class LiveGeneration:
         """Every token has been made and read."""
         return bool(self.sequences) and not (self.unfinished or self._unread or self.error)
 
-    @property
-    def stages(self) -> dict[Stage, float]:
-        """Seconds in each stage so far, along the sequence that ends last."""
+    def progress(self, queue: WaitQueue[Sequence]) -> Progress:
         now = monotonic()
         if not self.sequences:
-            return {Stage.VALIDATION: now - self.arrived}
-        timelines = (sequence.timeline.seconds(now) for sequence in self.sequences)
-        slowest = min(timelines, key=lambda seconds: seconds.get(Stage.DELIVERY, 0.0))
-        return {Stage.VALIDATION: self.sequences[0].submitted - self.arrived, **slowest}
+            return Progress({Stage.VALIDATION: now - self.arrived}, Stage.VALIDATION, {})
+        last = self._last_to_end(now)
+        stages, stage = self._stages(last, now), last.timeline.stage
+        if stage.in_queue and queue.reason:  # its reasons are booked when it leaves the queue
+            stage = queue.reason
+            stages |= {Stage.QUEUE_STEP: 0.0, **queue.spent(last, now)}
+        counts = {
+            "sequences": len(self.sequences),
+            "prompt_tokens": sum(each.prompt_length for each in self.sequences),
+            "cached_tokens": sum(each.cached_tokens or 0 for each in self.sequences),
+            "generated_tokens": sum(self.generated),
+        }
+        in_order: dict[str, float] = {each: stages[each] for each in _STAGES if each in stages}
+        return Progress(in_order, stage, counts, self.first_token, self.batches)
 
     @property
     def timing(self) -> Timing:
-        stages = self.stages
+        now = monotonic()
+        stages = self._stages(self._last_to_end(now), now)
         validation = stages.pop(Stage.VALIDATION)
         stages.pop(Stage.DELIVERY, None)
         queue = sum(seconds for stage, seconds in stages.items() if stage.in_queue)
@@ -119,6 +133,17 @@ class LiveGeneration:
             self.timeout.cancel()
             self.timeout = None
             self._notify()
+
+    def _last_to_end(self, now: float) -> Sequence:
+        """A request's stages are those of this sequence. Of several that run, the newest."""
+        return min(
+            reversed(self.sequences),
+            key=lambda sequence: sequence.timeline.seconds(now).get(Stage.DELIVERY, 0.0),
+        )
+
+    def _stages(self, sequence: Sequence, now: float) -> dict[Stage, float]:
+        validation = sequence.submitted - self.arrived
+        return {Stage.VALIDATION: validation, **sequence.timeline.seconds(now)}
 
     def _news(self) -> asyncio.Future[None]:
         self._reader = self._loop.create_future()

@@ -15,25 +15,39 @@ from shardline_router.engine import CannotServe, Engine
 from shardline_router.output import Decoder
 from shardline_router.scheduling.recovery import Recovery
 from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.scheduling.timeline import Stage
 from shardline_router.service import Generation
 from shardline_router.shard_link import Supervisor
 from shardline_router.telemetry.instruments import Registry
+from shardline_router.telemetry.journal import Journal, Status
 from shardline_router.telemetry.metrics import Metrics, Series
+from shardline_router.telemetry.recorder import Recorder
+from shardline_router.telemetry.status import meters, sentence
+from shardline_router.telemetry.visit import Visit
 
 log = logging.getLogger(__name__)
 
 
 class Generator:
     def __init__(
-        self, limits: Limits, config: EngineConfig, addresses: tuple[tuple[str, ...], ...]
+        self,
+        limits: Limits,
+        config: EngineConfig,
+        addresses: tuple[tuple[str, ...], ...],
+        name: str = "",
+        journal: Journal | None = None,
     ) -> None:
+        journal = journal or Journal()
         self.facts: Mapping[str, object] = {}
         self.scheduler = Scheduler(limits, groups=len(addresses))
         self._config = config
         self._addresses = addresses
         self._registry = Registry()
-        self._metrics = Metrics(Series(self._registry), self.scheduler, config.speculate)
-        self.dispatcher = Dispatcher(self.scheduler, self._metrics, self._wake)
+        series = Series(self._registry)
+        self._metrics = Metrics(series, self.scheduler, config.speculate, name)
+        self._recorder = Recorder(journal, series, name, Stage)
+        journal.models.append(self._status)
+        self.dispatcher = Dispatcher(self.scheduler, self._metrics, self._recorder, self._wake)
         recovery = Recovery(config.max_restarts)
         self._engines = [
             Engine(group, self.scheduler, self.dispatcher, recovery, self._metrics, config)
@@ -51,8 +65,10 @@ class Generator:
         serving = any(group.up for group in self.scheduler.groups)
         return self.dispatcher.refusal or (None if serving else "restarting")
 
-    def reserve(self, sequences: int) -> AbstractContextManager[Generation]:
-        return self.dispatcher.reserve(sequences)
+    def reserve(
+        self, sequences: int, visit: Visit | None = None
+    ) -> AbstractContextManager[Generation]:
+        return self.dispatcher.reserve(sequences, visit or Visit())
 
     def render_metrics(self) -> bytes:
         return self._registry.render()
@@ -68,6 +84,11 @@ class Generator:
             await asyncio.sleep(0)  # lets the engines open their groups
             self.dispatcher.open(loaded)
             self._announce()
+
+    def _status(self) -> Status:
+        said = sentence(self.scheduler, self.unready_reason, self._recorder.refusal)
+        tokens = int(self._metrics.requests.tokens.value)
+        return Status(self._recorder.model, said, meters(self.scheduler), tokens)
 
     def _wake(self) -> None:
         for engine in self._engines:

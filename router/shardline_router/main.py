@@ -16,6 +16,7 @@ from shardline_router.config import RouterConfig
 from shardline_router.engine import CannotServe
 from shardline_router.generator import Generator
 from shardline_router.shard_link import Supervisor
+from shardline_router.telemetry.journal import Journal
 from shardline_router.text.codec import Codec, prepare_process
 
 log = logging.getLogger(__name__)
@@ -35,9 +36,13 @@ async def serve(
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    generator = Generator(config.limits, config.engine, config.shard_addresses)
+    journal = Journal.open(config.otlp_endpoint, config.otlp_service_name)
+    generator = Generator(
+        config.limits, config.engine, config.shard_addresses, config.model.name, journal
+    )
     codec = asyncio.create_task(_load_codec(config))
-    http = HttpServer(create_app(config, generator, codec), config.api, sockets, metrics_sockets)
+    app = create_app(config, generator, codec, journal)
+    http = HttpServer(app, config.api, sockets, metrics_sockets)
     await http.start()
     reason, deadline = "it is shutting down", 0.0
     try:
@@ -57,6 +62,7 @@ async def serve(
     finally:
         generator.dispatcher.close(reason)
         await http.stop(max(deadline - monotonic(), LAST_REPLIES_SECONDS))
+        await asyncio.to_thread(journal.close)
 
 
 async def _load_codec(config: RouterConfig) -> Codec:

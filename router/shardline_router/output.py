@@ -25,6 +25,7 @@ class Output:
     ) -> None:
         self.generation = generation
         self.guide: Guide | None = None
+        self.last_token_at = 0.0  # 0 until its first
         self._index = index
         self._sequence = sequence
         self._text = text

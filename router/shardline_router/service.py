@@ -1,6 +1,6 @@
 """All that a dialect knows of the engine.
 
-with service.reserve(sequences) as generation:
+with service.reserve(sequences, visit) as generation:
     request = await validate(...)
     generation.submit(request)
     async for tokens in generation:
@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 from shardline_router.config import Limits
 from shardline_router.events import Token
 from shardline_router.request import Request
+from shardline_router.telemetry.visit import Visit
 
 
 class Timing(NamedTuple):
@@ -56,12 +57,15 @@ class Service(Protocol):
     def facts(self) -> Mapping[str, object]:
         """What the shards report about themselves, under the names of /info. Empty at first."""
 
-    def reserve(self, sequences: int) -> AbstractContextManager[Generation]:
+    def reserve(
+        self, sequences: int, visit: Visit | None = None
+    ) -> AbstractContextManager[Generation]:
         """Count a request and hold its places under --max-concurrent-requests.
 
         Entering raises Overloaded, Unavailable, or InvalidRequest for one that could never fit.
         Leaving cancels what is unfinished, and records the outcome: the RequestError that
-        passed through, else success, or `dropped` if it was unfinished.
+        passed through, else success, or `dropped` if it was unfinished. From then on,
+        as after a refusal, `visit` has its report.
         """
 
     def render_metrics(self) -> bytes:

@@ -7,7 +7,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shardline_router.api import bridges, docs, operations
+from shardline_router.api import bridges, debug, docs, operations
 from shardline_router.api.context import Context
 from shardline_router.api.endpoint import Endpoint, Operation
 from shardline_router.api.openai import routes as openai
@@ -15,12 +15,19 @@ from shardline_router.api.tgi import routes as tgi
 from shardline_router.api.wire import HttpError
 from shardline_router.config import RouterConfig
 from shardline_router.service import Service
+from shardline_router.telemetry.journal import Journal
 from shardline_router.text.codec import Codec
 
 
-def create_app(config: RouterConfig, service: Service, codec: "asyncio.Future[Codec]") -> ASGIApp:
+def create_app(
+    config: RouterConfig,
+    service: Service,
+    codec: "asyncio.Future[Codec]",
+    journal: Journal | None = None,
+) -> ASGIApp:
     context = Context(config, service, codec)
     served = [*tgi.OPERATIONS, *openai.OPERATIONS, *bridges.OPERATIONS, *operations.OPERATIONS]
+    served += debug.operations_for(journal or Journal())
     by_path: defaultdict[str, list[Operation]] = defaultdict(list)
     for operation in [*served, *docs.operations_for(served)]:
         by_path[operation.path].append(operation)

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardline_router.api.body import Fields, parse_object
@@ -17,6 +18,7 @@ from shardline_router.api.connection import OVER_LIMIT
 from shardline_router.api.context import Context
 from shardline_router.api.wire import Dialect, HttpError
 from shardline_router.errors import RequestError, Unavailable
+from shardline_router.telemetry.visit import Visit
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class Call:
     http: HttpRequest
     data: dict[str, Any]  # empty for a GET
     size: int
+    visit: Visit
 
     @property
     def is_heavy(self) -> bool:
@@ -67,16 +70,21 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive)
         operation = self._operations.get("GET" if http.method == "HEAD" else http.method)
-        dialect = (operation or next(iter(self._operations.values()))).dialect
+        nearest = operation or next(iter(self._operations.values()))
+        visit = Visit.of(f"{nearest.method} {nearest.path}", http.headers)
         try:
-            response = await self._handle(operation, http)
+            response = await self._handle(operation, http, visit)
         except ClientDisconnect:
             return
         except Exception as error:
-            response = dialect.refusal(as_request_error(error))
+            response = nearest.dialect.refusal(as_request_error(error))
+        if visit.report and isinstance(response, Response):
+            response.headers.update(visit.headers())
         await response(scope, receive, send)
 
-    async def _handle(self, operation: Operation | None, http: HttpRequest) -> ASGIApp:
+    async def _handle(
+        self, operation: Operation | None, http: HttpRequest, visit: Visit
+    ) -> ASGIApp:
         if operation is None:
             allowed = ", ".join(self._operations)
             raise HttpError(405, "method", f"this route takes {allowed}", {"allow": allowed})
@@ -84,7 +92,7 @@ class Endpoint:
             self._admit(http)
         raw = await self._read(http) if operation.method == "POST" else b"{}"
         data = await in_proportion(self._context, len(raw), lambda: parse_object(raw))
-        return await operation.handle(Call(self._context, http, data, len(raw)))
+        return await operation.handle(Call(self._context, http, data, len(raw), visit))
 
     def _admit(self, http: HttpRequest) -> None:
         if http.scope.get(OVER_LIMIT):

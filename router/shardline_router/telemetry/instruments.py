@@ -1,19 +1,20 @@
 """Counters, gauges and histograms under exactly the names that they are given.
 
-prometheus-client writes the text. Its own instruments do not serve: they add `_total` to a
-counter, write a bound of 1 as "1.0", and search their buckets one by one under a lock.
+prometheus-client lays out the text, once, and a scrape only fills in the numbers: a gateway asks
+every 50 ms. Its own instruments do not serve: they add `_total` to a counter, write a bound of 1
+as "1.0", and search their buckets one by one under a lock.
 """
 
+import re
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, chain
 
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
 Labels = Mapping[str, str]
-Sample = tuple[str, Labels, float]  # suffix, labels, value
 
 
 class Instrument(ABC):
@@ -22,25 +23,29 @@ class Instrument(ABC):
     kind: str
 
     @abstractmethod
-    def samples(self) -> Iterator[Sample]: ...
+    def lines(self) -> list[tuple[str, Labels]]:
+        """The suffix and the labels of each of its lines."""
 
     @abstractmethod
-    def version(self) -> object:
-        """Changes whenever `samples` does."""
+    def values(self) -> Iterable[float]:
+        """One for each line."""
 
 
 class Reading(Instrument):
     """A value that is kept elsewhere, and read at the moment of the scrape."""
 
-    def __init__(self, kind: str, read: Callable[[], float]) -> None:
+    def __init__(
+        self, kind: str, read: Callable[[], float], labels: Callable[[], Labels] = dict
+    ) -> None:
         self.kind = kind
         self._read = read
+        self._labels = labels
 
-    def samples(self) -> Iterator[Sample]:
-        yield "", {}, self._read()
+    def lines(self) -> list[tuple[str, Labels]]:
+        return [("", self._labels())]
 
-    def version(self) -> float:
-        return self._read()
+    def values(self) -> Iterable[float]:
+        return (float(self._read()),)
 
 
 class Counter(Reading):
@@ -58,33 +63,33 @@ class Histogram(Instrument):
     def reset(self, bounds: Iterable[float]) -> None:
         self._bounds = tuple(bounds)
         self._counts = [0] * (len(self._bounds) + 1)
-        self._count = 0
         self._sum = 0.0
+        edges = [repr(bound).removesuffix(".0") for bound in self._bounds] + ["+Inf"]
+        self._lines: list[tuple[str, Labels]] = [("_bucket", {"le": edge}) for edge in edges]
+        self._lines += [("_sum", {}), ("_count", {})]
 
     def observe(self, value: float, times: int = 1) -> None:
         self._counts[bisect_left(self._bounds, value)] += times
-        self._count += times
         self._sum += value * times
 
-    def samples(self) -> Iterator[Sample]:
-        edges = [repr(bound).removesuffix(".0") for bound in self._bounds] + ["+Inf"]
-        for edge, count in zip(edges, accumulate(self._counts), strict=True):
-            yield "_bucket", {"le": edge}, count
-        yield "_sum", {}, self._sum
-        yield "_count", {}, self._count
+    def lines(self) -> list[tuple[str, Labels]]:
+        return self._lines
 
-    def version(self) -> object:
-        return self._count, self._bounds
+    def values(self) -> Iterable[float]:
+        counts = list(accumulate(self._counts))
+        return [*counts, self._sum, counts[-1]]
 
 
 class Family:
-    """The series of one name. Its text is made anew only when one of them has changed."""
+    """The series of one name."""
 
     def __init__(self, name: str, meaning: str) -> None:
         self.name = name
         self.meaning = meaning
         self.members: list[tuple[Labels, Instrument]] = []
-        self._versions: list[object] = []
+        self._lines: object = None  # what the template was made from
+        self._template = b""
+        self._values: tuple[float, ...] = ()  # and the text
         self._text = b""
 
     @property
@@ -94,15 +99,19 @@ class Family:
     def collect(self) -> Iterator[Metric]:
         metric = Metric(self.name, self.meaning, "unknown")
         for labels, instrument in self.members:
-            for suffix, own_labels, value in instrument.samples():
-                metric.add_sample(self.name + suffix, {**labels, **own_labels}, value)
+            for suffix, own_labels in instrument.lines():
+                metric.add_sample(self.name + suffix, {**labels, **own_labels}, 0)
         yield metric
 
     def render(self) -> bytes:
-        versions = [instrument.version() for _, instrument in self.members]
-        if versions != self._versions:
-            self._versions = versions
-            self._text = generate_latest(self).replace(b" untyped\n", f" {self.kind}\n".encode(), 1)
+        lines = [instrument.lines() for _, instrument in self.members]
+        if lines != self._lines:
+            blank = generate_latest(self).replace(b" untyped\n", f" {self.kind}\n".encode(), 1)
+            self._template = re.sub(rb"(?m)^(?!#)(.*) 0\.0$", rb"\1 %a", blank.replace(b"%", b"%%"))
+            self._lines, self._values = lines, ()
+        values = tuple(chain.from_iterable(instrument.values() for _, instrument in self.members))
+        if values != self._values:
+            self._values, self._text = values, self._template % values
         return self._text
 
 

@@ -1,6 +1,7 @@
 """Every series of a generating model. docs/metrics.md is checked against this."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import accumulate, repeat
 from operator import attrgetter, mul
 from typing import TypeVar, get_args
@@ -11,17 +12,23 @@ from shardline_router.scheduling.group import Group
 from shardline_router.scheduling.plan import Method, Plan
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.timeline import Stage
 from shardline_router.service import Timing
 from shardline_router.telemetry.instruments import (
     Counter,
     Histogram,
     Instrument,
+    Labels,
     Reading,
     Registry,
 )
 
 # Multiplied step by step, as TGI does, so that the `le` labels carry the same rounding.
 DURATIONS = tuple(accumulate(repeat(1.5, 35), mul, initial=0.0001))[1:]
+LATENCIES = (
+    *(0.0005, 0.001, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3),
+    *(0.5, 0.75, 1, 1.5, 2, 3, 5, 7.5, 10, 20, 30, 60, 120, 300),
+)
 BATCH_SIZES = range(1, 1025)
 FAILURES = (
     *("validation", "overloaded", "template", "generation", "incomplete", "dropped"),
@@ -62,6 +69,9 @@ class Series:
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         self._add(name, meaning, Reading("gauge", read))
 
+    def info(self, name: str, meaning: str, labels: Callable[[], Labels]) -> None:
+        self._add(name, meaning, Reading("gauge", lambda: 1, labels))
+
     def total(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         self._add(name, meaning, Reading("counter", read))
 
@@ -89,6 +99,13 @@ class RequestMetrics:
         self.input_length = histogram("tgi_request_input_length", "Tokens of each prompt")
         self.max_new_tokens = histogram("tgi_request_max_new_tokens", "Tokens each may generate")
         self.generated_tokens = histogram("tgi_request_generated_tokens", "Tokens each generated")
+        self.first_token = histogram(
+            "shardline_first_token_seconds", "Arrival to a request's first token", LATENCIES
+        )
+        self.between_tokens = histogram(
+            "shardline_between_tokens_seconds", "One token of a sequence to its next", LATENCIES
+        )
+        self.tokens = series.counter("shardline_generated_tokens_total", "Tokens generated")
         self.fit_buckets(limits)
 
     def accepted(self, sequences: list[Sequence]) -> None:
@@ -127,7 +144,7 @@ class StepMetrics:
 
 
 class Metrics:
-    def __init__(self, series: Series, scheduler: Scheduler, speculate: int) -> None:
+    def __init__(self, series: Series, scheduler: Scheduler, speculate: int, model: str) -> None:
         limits = scheduler.limits
         self.requests = RequestMetrics(series, limits)
         self.steps = {each: StepMetrics(series.labelled(method=each)) for each in get_args(Method)}
@@ -155,6 +172,8 @@ class Metrics:
         )
         self.restarts = series.counter("shardline_restarts_total", "Restarts of a shard group")
         _declare_load(series, scheduler)
+        _declare_waits(series, scheduler)
+        _declare_for_gateways(series.labelled(model_name=model), scheduler)
         for index, group in enumerate(scheduler.groups):
             _declare_replica(series.labelled(replica=str(index)), group)
 
@@ -194,6 +213,43 @@ def _declare_load(series: Series, scheduler: Scheduler) -> None:
     )
     for name, meaning, field in TALLIES:
         series.total(name, meaning, summed(attrgetter(f"tally.{field}")))
+
+
+def _declare_waits(series: Series, scheduler: Scheduler) -> None:
+    def held_by(reason: Stage) -> int:
+        return len(scheduler.queue) if scheduler.queue.reason is reason else 0
+
+    for stage in Stage:
+        if stage.in_queue:
+            series.labelled(reason=stage).gauge(
+                "shardline_waiting_sequences",
+                "The queue, under what holds back its head",
+                partial(held_by, stage),
+            )
+    for name in ("max_concurrent_requests", "max_queued_requests", "max_batch_size"):
+        if (limit := getattr(scheduler.limits, name)) is not None:
+            flag = series.labelled(flag=name.replace("_", "-"))
+            flag.gauge("shardline_limit", "A limit that is set", partial(float, limit))
+
+
+def _declare_for_gateways(series: Series, scheduler: Scheduler) -> None:
+    """The Kubernetes inference gateway routes by these names unless it is told others."""
+    groups = scheduler.groups
+
+    def blocks() -> int:
+        return sum(group.capacity.block_count for group in groups)
+
+    def shape() -> Labels:
+        return {"block_size": str(groups[0].capacity.block_size), "num_gpu_blocks": str(blocks())}
+
+    series.gauge("vllm:num_requests_waiting", "As tgi_queue_size", lambda: len(scheduler.queue))
+    series.gauge("vllm:num_requests_running", "As tgi_batch_current_size", lambda: scheduler.placed)
+    series.gauge(
+        "vllm:kv_cache_usage_perc",
+        "The share of the cache in use, from 0 to 1",
+        lambda: sum(group.cache.pool.in_use for group in groups) / max(blocks(), 1),
+    )
+    series.info("vllm:cache_config_info", "The shape of the cache", shape)
 
 
 def _declare_replica(series: Series, group: Group) -> None:

@@ -1,0 +1,88 @@
+"""The requests of every model in one router: those in progress, and the last that ended."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple
+
+from shardline_router.telemetry.visit import RUNNING, SUCCESS, Progress, Report, Visit, summary
+
+if TYPE_CHECKING:
+    from shardline_router.telemetry.traces import Traces
+
+log = logging.getLogger(__name__)
+
+KEPT = 1024  # successes, and as many failures: a storm of refusals must not push out the rest
+
+
+class Meter(NamedTuple):
+    """Something that is in use, against its limit."""
+
+    label: str
+    used: int
+    limit: int | None
+    flag: str
+
+
+class Status(NamedTuple):
+    """One model at this moment, as /ui shows it."""
+
+    model: str
+    sentence: str  # what limits it now, and which flag changes that
+    meters: list[Meter]
+    produced: int  # since start-up; the page divides differences by time
+    unit: str = "tokens"
+
+
+class Journal:
+    def __init__(self, traces: "Traces | None" = None) -> None:
+        self.traces = traces
+        self.models: list[Callable[[], Status]] = []
+        self._running: dict[str, tuple[Visit, str, Callable[[], Progress]]] = {}
+        self._succeeded: OrderedDict[str, Visit] = OrderedDict()
+        self._failed: OrderedDict[str, Visit] = OrderedDict()
+
+    @classmethod
+    def open(cls, otlp_endpoint: str | None, service_name: str) -> "Journal":
+        if not otlp_endpoint:
+            return cls()
+        from shardline_router.telemetry.traces import Traces  # slow to import
+
+        return cls(Traces(otlp_endpoint, service_name))
+
+    def close(self) -> None:
+        """Send the last spans. This blocks."""
+        if self.traces:
+            self.traces.close()
+
+    def begin(self, visit: Visit, model: str, progress: Callable[[], Progress]) -> None:
+        self._running[visit.id] = visit, model, progress
+
+    def end(self, visit: Visit, outcome: str, reason: str | None) -> Progress:
+        _, model, read = self._running.pop(visit.id)
+        progress = read()
+        report = Report(model, outcome, progress, reason)
+        trace_id = self.traces and self.traces.export(visit, report)
+        visit.report = report._replace(progress=progress._replace(batches=()))
+        kept = self._succeeded if outcome == SUCCESS else self._failed
+        kept[visit.id] = visit
+        if len(kept) > KEPT:
+            kept.popitem(last=False)
+        if log.isEnabledFor(logging.INFO):
+            others = {"trace_id": trace_id, "caller_id": visit.caller.get("x-request-id")}
+            fields = summary(visit, report) | {name: id for name, id in others.items() if id}
+            log.info("Request", extra={"fields": fields})
+        return progress
+
+    def find(self, id: str) -> tuple[Visit, Report] | None:
+        if id in self._running:
+            visit, model, progress = self._running[id]
+            return visit, Report(model, RUNNING, progress())
+        ended = self._succeeded.get(id) or self._failed.get(id)
+        return (ended, ended.report) if ended and ended.report else None
+
+    def recent(self, count: int) -> Iterator[tuple[Visit, Report]]:
+        """Up to `count` each of those in progress, the successes and the failures."""
+        for ids in (self._running, reversed(self._succeeded), reversed(self._failed)):
+            yield from filter(None, map(self.find, islice(ids, count)))

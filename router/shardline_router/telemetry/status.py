@@ -1,0 +1,79 @@
+"""What limits a generating model at this moment, in one sentence and a few meters."""
+
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.scheduling.timeline import Stage
+from shardline_router.telemetry.journal import Meter
+
+_UNREADY = {
+    "loading": "The model is loading, so requests are refused until the shards have warmed up.",
+    "draining": "The server is shutting down: it finishes its requests and takes no more.",
+    "restarting": "The shards are restarting, and requests wait to be replayed on the new ones.",
+}
+_MORE_MEMORY = "raise --max-batch-total-tokens, or free memory with --quantize or --num-shard"
+_QUEUE = {
+    Stage.QUEUE_BATCH_SIZE: "the batch is full: raise --max-batch-size to run more at once",
+    Stage.QUEUE_KV_MEMORY: f"the cache is full: {_MORE_MEMORY}",
+    Stage.QUEUE_CONCAT_POLICY: (
+        "newcomers join a running batch in groups: "
+        "lower --waiting-served-ratio or --max-waiting-tokens to admit them sooner"
+    ),
+    Stage.QUEUE_DELAY: "an idle batch gathers company: lower --max-queue-delay-ms to start sooner",
+    Stage.QUEUE_RESTART: "the shards are recovering from a crash, which the log describes",
+}
+
+
+def sentence(scheduler: Scheduler, unready: str | None, refusal: str | None) -> str:
+    """`refusal` is the message of a recent 429."""
+    if unready:
+        return _UNREADY.get(unready, f"The server takes no requests: {unready}.")
+    cause = _cause(scheduler)
+    if refusal:
+        limit = refusal.rpartition(": ")[2]
+        return f"Requests are being refused because {limit}" + (f", and {cause}." if cause else ".")
+    if cause:
+        return f"{cause}."
+    if scheduler.placed:
+        return (
+            "Nothing waits, so the model's own speed is the limit: "
+            "--num-shard, --quantize or --speculate can raise it."
+        )
+    return "The server is idle: nothing limits it."
+
+
+def _cause(scheduler: Scheduler) -> str | None:
+    stages = [each.timeline.stage for group in scheduler.groups for each in group.members]
+    if preempted := stages.count(Stage.PREEMPTED):
+        return f"{_waiting(preempted)} in mid-reply because the cache is full: {_MORE_MEMORY}"
+    if scheduler.queue.reason in _QUEUE:
+        return f"{_waiting(len(scheduler.queue))} because {_QUEUE[scheduler.queue.reason]}"
+    if (starved := stages.count(Stage.PREFILL_WAIT)) and Stage.PREFILL in stages:
+        return (
+            f"{_waiting(starved)} because other prompts fill each step: "
+            "--max-batch-prefill-tokens caps that share, and --num-replicas adds more"
+        )
+    if scheduler.validating > max(scheduler.placed, 1):
+        return f"{_waiting(scheduler.validating)} to be tokenised: raise --validation-workers"
+    return None
+
+
+def _waiting(count: int) -> str:
+    return "1 sequence waits" if count == 1 else f"{count} sequences wait"
+
+
+def meters(scheduler: Scheduler) -> list[Meter]:
+    limits, groups = scheduler.limits, scheduler.groups
+    batch_flag = "--max-batch-size" if limits.max_batch_size else "--max-concurrent-requests"
+    places = min(sum(group.places for group in groups), limits.max_concurrent_requests)
+    used = sum(group.cache.pool.in_use * group.capacity.block_size for group in groups)
+    size = sum(group.capacity.block_count * group.capacity.block_size for group in groups)
+    return [
+        Meter("Batch", scheduler.placed, places, batch_flag),
+        Meter("Queue", len(scheduler.queue), limits.max_queued_requests, "--max-queued-requests"),
+        Meter("Cache", used, size, "--max-batch-total-tokens"),
+        Meter(
+            "In all",
+            scheduler.concurrent,
+            limits.max_concurrent_requests,
+            "--max-concurrent-requests",
+        ),
+    ]

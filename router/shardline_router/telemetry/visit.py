@@ -1,0 +1,96 @@
+"""One request as operators see it: where it came from and where its time went, never its text."""
+
+import secrets
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import NamedTuple
+
+RUNNING = "running"
+SUCCESS = "success"  # any other outcome is an `err` of tgi_request_failure
+
+_HEADER_CHARACTERS = 512  # kept of each header that a caller passes on
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    """Consecutive steps of one kind over the same members. Made only while traces are sent."""
+
+    attributes: Mapping[str, str | int]
+    began: float
+    ended: float
+    steps: int = 1
+    span: object = None  # set once it is exported, and then it takes no more steps
+
+
+class Progress(NamedTuple):
+    """What a model knows of a request at one moment."""
+
+    stages: Mapping[str, float]  # seconds, in order; they do not overlap, and begin at its arrival
+    stage: str  # the one that it is in
+    counts: Mapping[str, int]  # sizes, such as prompt_tokens or rows
+    first_token: float | None = None  # seconds from its arrival
+    batches: Collection[Batch] = ()
+
+    @property
+    def total(self) -> float:
+        return sum(self.stages.values())
+
+
+class Report(NamedTuple):
+    model: str
+    outcome: str
+    progress: Progress
+    reason: str | None = None  # which limit or state turned it away
+
+
+@dataclass(eq=False, slots=True)
+class Visit:
+    route: str = ""  # as declared, not as the client spelled it
+    caller: Mapping[str, str] = field(default_factory=dict)  # the headers that it passed on
+    arrived: float = field(default_factory=monotonic)
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    report: Report | None = None  # set at its end, if a model took it in
+
+    @classmethod
+    def of(cls, route: str, headers: Mapping[str, str]) -> "Visit":
+        passed_on = ("traceparent", "tracestate", "x-request-id")
+        caller = {name: headers[name][:_HEADER_CHARACTERS] for name in passed_on if name in headers}
+        return cls(route, caller)
+
+    def headers(self) -> dict[str, str]:
+        """For its reply. The stages are there once it has ended."""
+        if self.report is None:
+            return {"x-request-id": self.id}
+        return {"x-request-id": self.id, "server-timing": server_timing(self.report.progress)}
+
+
+def server_timing(progress: Progress) -> str:
+    durations = {**milliseconds(progress.stages), "total": round(1000 * progress.total, 3)}
+    return ", ".join(f"{stage};dur={duration}" for stage, duration in durations.items())
+
+
+def milliseconds(stages: Mapping[str, float]) -> dict[str, float]:
+    """Without those that took no time."""
+    return {stage: ms for stage, seconds in stages.items() if (ms := round(1000 * seconds, 3))}
+
+
+def summary(visit: Visit, report: Report) -> dict[str, object]:
+    """The fields of its log line, and of /debug/requests."""
+    progress = report.progress
+    fields: dict[str, object] = {
+        "id": visit.id,
+        "route": visit.route,
+        "model": report.model,
+        "outcome": report.outcome,
+        **progress.counts,
+        "total_ms": round(1000 * progress.total, 3),
+        "stages_ms": milliseconds(progress.stages),
+    }
+    if progress.first_token is not None:
+        fields["first_token_ms"] = round(1000 * progress.first_token, 3)
+    if report.reason:
+        fields["reason"] = report.reason
+    if report.outcome == RUNNING:
+        fields["stage"] = progress.stage
+    return fields

@@ -57,11 +57,10 @@ def report(
         ratio = median(b.seconds / a.seconds for a, b in zip(ours, theirs, strict=True))
         shares = ["", ""]
         if theirs is ours and work:
-            pairs = list(zip(ours, limits, strict=True))
-            shares = [
-                f"{median(work.bytes_read / run.seconds / top.bytes_read for run, top in pairs):.0%}",
-                f"{median(work.operations / run.seconds / top.operations for run, top in pairs):.0%}",
-            ]
+            paired = [(run.seconds, top) for run, top in zip(ours, limits, strict=True)]
+            reading = median(work.bytes_read / top.bytes_read / took for took, top in paired)
+            arithmetic = median(work.operations / top.operations / took for took, top in paired)
+            shares = [f"{reading:.0%}", f"{arithmetic:.0%}"]
         yield _ROW.format(
             workload,
             server,
@@ -128,9 +127,9 @@ def _served_size(url: str) -> ModelSize | None:
     if info["model_device_type"] != "cpu":
         return None
     folder = locate(info["model_id"], info["model_sha"], None).folder
-    return ModelSize.of(
-        ModelConfig(folder=folder, dtype=info["model_dtype"], quantize=info["quantize"])
-    )
+    dtype = info["model_dtype"].removeprefix("torch.")
+    model = ModelConfig(folder=folder, dtype=dtype, quantize=info["quantize"])
+    return ModelSize.of(model, sum(info["weight_bytes_per_shard"]))
 
 
 def _peer(text: str) -> tuple[str, str]:

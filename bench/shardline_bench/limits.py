@@ -50,18 +50,17 @@ class ModelSize:
     head_weights: float  # multiplied for every sample
 
     @classmethod
-    def of(cls, model: ModelConfig) -> "ModelSize | None":
+    def of(cls, model: ModelConfig, held_bytes: int) -> "ModelSize | None":
         """None for a model whose size is not known without building it."""
-        served = describe_model(model, 1)
         plain = describe_model(replace(model, dtype="float32", quantize=None), 1)
-        if served.weight_bytes is None or plain.weight_bytes is None:
+        if plain.weight_bytes is None:
             return None
         config = json.loads((model.folder / "config.json").read_text())
         config = config.get("text_config", config)
-        table = served.vocab_size * (config.get("hidden_size") or config["n_embd"])
+        table = plain.vocab_size * (config.get("hidden_size") or config["n_embd"])
         looked_up = 0 if config.get("tie_word_embeddings", True) else table
         return cls(
-            served.weight_bytes[0] - looked_up * (4 if served.dtype == "float32" else 2),
+            held_bytes - looked_up * (4 if model.dtype == "float32" else 2),
             plain.weight_bytes[0] / 4 - looked_up - table,
             table,
         )

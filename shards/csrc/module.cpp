@@ -100,7 +100,8 @@ void bind_arguments(nb::module_& m) {
       .value("bfloat16", Format::bfloat16)
       .value("float16", Format::float16)
       .value("int8", Format::int8)
-      .value("four_bit", Format::four_bit);
+      .value("four_bit", Format::four_bit)
+      .value("compact_bfloat16", Format::compact_bfloat16);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -109,8 +110,10 @@ void bind_arguments(nb::module_& m) {
 
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__", [](Matrix* self, Format format, Index outputs, Index inputs, bool gated,
-                          uintptr_t panels, uintptr_t bias, uintptr_t scales, uintptr_t codebook) {
-        *self = {format, outputs, inputs, gated, at(panels), at(bias), at(scales), at(codebook)};
+                          uintptr_t panels, uintptr_t bias, uintptr_t scales, uintptr_t codebook,
+                          uintptr_t outliers, uintptr_t outlier_starts) {
+        *self = {format,   outputs,    inputs,       gated,        at(panels),
+                 at(bias), at(scales), at(codebook), at(outliers), at(outlier_starts)};
       });
   nb::class_<Norm>(m, "Norm").def(
       "__init__", [](Norm* self, uintptr_t weight, uintptr_t bias, float eps, bool centered) {

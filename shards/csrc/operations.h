@@ -16,8 +16,14 @@ using Index = std::ptrdiff_t;
 constexpr Index kPanelWidth = 16;  // outputs in a panel, and tokens in a cache block
 constexpr Index kScaleBlock = 64;  // inputs that share the scale of a 4-bit weight
 
-enum class Format { float32, bfloat16, float16, int8, four_bit };
+enum class Format { float32, bfloat16, float16, int8, four_bit, compact_bfloat16 };
 enum class Activation { none, silu, gelu, gelu_tanh };
+
+// A weight that a compact matrix holds apart, with a zero in its place.
+struct Outlier {
+  int32_t place;  // 32 * input + its output within the pair of panels
+  float weight;
+};
 
 // A weight matrix cut into panels of 16 outputs, each stored input by input (kernels/formats.h).
 // Panels come in pairs: 32 neighbouring outputs, or in a gated matrix 16 gates and their `up`s.
@@ -27,9 +33,12 @@ struct Matrix {
   Index inputs;
   bool gated;
   const std::byte* panels;
-  const float* bias;      // null, or in the order of the panels
-  const float* scales;    // int8: a factor for each output, in the same order
-  const float* codebook;  // four_bit: 16 values
+  const float* bias;     // null, or in the order of the panels
+  const float* scales;   // int8: a factor for each output, in the same order
+  const void* codebook;  // four_bit: 16 floats; compact: 16 high bytes
+  const Outlier*
+      outliers;  // compact: those of pair p are [outlier_starts[p], outlier_starts[p + 1])
+  const int64_t* outlier_starts;
 };
 
 struct Norm {

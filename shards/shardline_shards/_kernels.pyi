@@ -15,6 +15,7 @@ class Format(enum.Enum):
     float16 = 2
     int8 = 3
     four_bit = 4
+    compact_bfloat16 = 5
 
 class Activation(enum.Enum):
     none = 0
@@ -33,6 +34,8 @@ class Matrix:
         bias: _Address,
         scales: _Address,
         codebook: _Address,
+        outliers: _Address,
+        outlier_starts: _Address,
         /,
     ) -> None: ...
 

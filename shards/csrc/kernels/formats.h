@@ -4,10 +4,13 @@
 // backends/cpu/packing.py writes these layouts.
 #pragma once
 
-#include "simd.h"
+#include <type_traits>
+
+#include "lookup.h"
 
 namespace shardline::ISA {
 
+constexpr Index kPairWidth = 2 * kPanelWidth;
 constexpr int kParts = kPanelWidth / kLanes;
 
 struct Strip {
@@ -71,6 +74,38 @@ struct BFloat16 : Unquantised<BFloat16, uint16_t> {
   }
 };
 
+// The same values in 12 bits each. The high byte of a bfloat16, its sign and most of its exponent,
+// takes few values in one matrix, so it is stored as a 4-bit code; Matrix::outliers has the rest.
+// A step is 32 low bytes for inputs 0 and 1, 32 for inputs 2 and 3, and 32 bytes with the codes of
+// both. Byte 16 * a + 8 * b + c of each belongs to place 8 * a + c in the strip of its b-th input.
+struct CompactBFloat16 {
+  static constexpr Index kStepInputs = 4, kStepBytes = 96;
+
+  // Calls `use(input, bytes)` with each strip as BFloat16 stores it.
+  template <class Use>
+  INLINE void expand(const std::byte* from, Use use) const {
+    constexpr int kLoads = 32 / sizeof(Bytes);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Words strips[2][kLoads];
+      UNROLL for (int a = 0; a < kLoads; ++a) {
+        const std::byte* at = from + a * sizeof(Bytes);
+        high_bytes.join(load_codes(at + 64, half), load<Bytes>(at + 32 * half), strips[0][a],
+                        strips[1][a]);
+      }
+      UNROLL for (int b = 0; b < 2; ++b) use(2 * half + b, reinterpret_cast<std::byte*>(strips[b]));
+    }
+  }
+
+  template <class Use>
+  INLINE void read(const std::byte* from, Use use) const {
+    expand(from, [&](int input, const std::byte* bytes) INLINE_LAMBDA {
+      BFloat16{}.read(bytes, [&](int, Strip strip) INLINE_LAMBDA { use(input, strip); });
+    });
+  }
+
+  HighBytes high_bytes;
+};
+
 // The scale of each output is applied to the finished sum.
 struct Int8 {
   static constexpr Index kStepInputs = 1, kStepBytes = kPanelWidth;
@@ -96,7 +131,7 @@ struct FourBit {
       Strip strips[2];
       UNROLL for (int a = 0; a < kLoads; ++a) {
         Floats values[4];
-        codebook.look_up((Bytes)(load<Words>(from + a * sizeof(Bytes)) >> 4 * half) & 15, values);
+        codebook.look_up(load_codes(from + a * sizeof(Bytes), half), values);
         UNROLL for (int j = 0; j < 4; ++j) strips[j / 2].part[j % 2 * kLoads + a] = values[j];
       }
       use(2 * half, strips[0]);
@@ -107,11 +142,72 @@ struct FourBit {
   Codebook codebook;
 };
 
+// Reads as `layout` does, and leaves a copy of each strip in a format that is cheaper to read.
+template <class Layout>
+struct Copying {
+  static constexpr Index kStepInputs = Layout::kStepInputs, kStepBytes = Layout::kStepBytes;
+  static constexpr bool kCompact = std::is_same_v<Layout, CompactBFloat16>;
+  using Plain = std::conditional_t<kCompact, BFloat16, Float32>;
+
+  template <class Use>
+  INLINE void read(const std::byte* from, Use use) const {
+    const auto keep = [&](int input, const std::byte* plain) INLINE_LAMBDA {
+      UNROLL for (Index at = 0; at < Plain::kStepBytes; at += sizeof(Words)) {
+        store(copy + input * Plain::kStepBytes + at, load<Words>(plain + at));
+      }
+      Plain{}.read(plain, [&](int, Strip strip) INLINE_LAMBDA { use(input, strip); });
+    };
+    if constexpr (kCompact) {
+      layout.expand(from, keep);
+    } else {
+      layout.read(from, [&](int input, Strip strip) INLINE_LAMBDA {
+        keep(input, reinterpret_cast<const std::byte*>(&strip));
+      });
+    }
+    copy += kStepInputs * Plain::kStepBytes;
+  }
+
+  Layout layout;
+  mutable std::byte* copy;
+};
+
 template <class Use>
 void with_float_format(Format format, Use use) {
   if (format == Format::bfloat16) return use(BFloat16{});
   if (format == Format::float16) return use(Float16{});
   return use(Float32{});
+}
+
+template <class Use>
+void with_format_of(const Matrix& matrix, Use use) {
+  switch (matrix.format) {
+    case Format::compact_bfloat16:
+      return use(CompactBFloat16{HighBytes(static_cast<const uint8_t*>(matrix.codebook))});
+    case Format::four_bit:
+      return use(FourBit{Codebook(static_cast<const float*>(matrix.codebook))});
+    case Format::int8:
+      return use(Int8{});
+    default:
+      return with_float_format(matrix.format, use);
+  }
+}
+
+// The length of a panel, or of its first `inputs` inputs.
+template <class Layout>
+constexpr Index bytes_of(Index inputs) {
+  if (std::is_same_v<Layout, FourBit> || std::is_same_v<Layout, Copying<FourBit>>)
+    return inputs / kScaleBlock * FourBit::kBlockBytes;
+  return inputs / Layout::kStepInputs * Layout::kStepBytes;
+}
+
+// Calls `use(input, output within the pair, weight)`.
+template <class Use>
+INLINE void for_outliers(const Matrix& matrix, Index pair, Use use) {
+  if (!matrix.outlier_starts) return;
+  for (Index i = matrix.outlier_starts[pair]; i < matrix.outlier_starts[pair + 1]; ++i) {
+    const auto [place, weight] = matrix.outliers[i];
+    use(place / kPairWidth, place % kPairWidth, weight);
+  }
 }
 
 }  // namespace shardline::ISA

@@ -6,25 +6,17 @@
 namespace shardline::ISA {
 namespace {
 
-constexpr Index kPairWidth = 2 * kPanelWidth;
 constexpr Index kBandBytes = 256 << 10;  // of x, which stays in the L2 cache while weights pass
 constexpr Index kFewestBandRows = 24, kMostBandRows = 96;
-constexpr Index kWidenedInputs = 256;  // 16 KiB of float32 strips, which stay in the L1 cache
+constexpr Index kCopyBytes = 48 << 10;                        // of decoded weights, at a time
+constexpr int kDecodingRows = kTileRows < 4 ? kTileRows : 4;  // decoding needs registers too
 
 template <class Layout>
 constexpr bool kScaledInBlocks = std::is_same_v<Layout, FourBit>;
 
-// With more rows than this, it pays to widen weights once, into memory, and not in every tile.
+// Weights that are slow to decode are decoded by the first tile, and copied for the others.
 template <class Layout>
-constexpr Index kMostDirectRows = kScaledInBlocks<Layout>        ? 4
-                                  : std::is_same_v<Layout, Int8> ? 2 * kTileRows
-                                                                 : kMostBandRows;
-
-template <class Layout>
-constexpr Index bytes_of(Index inputs) {
-  if (kScaledInBlocks<Layout>) return inputs / kScaleBlock * FourBit::kBlockBytes;
-  return inputs * Layout::kStepBytes;
-}
+constexpr bool kDecodedOnce = Layout::kStepBytes < 32 * Layout::kStepInputs;
 
 // Some rows of x, and some inputs of one or two panels.
 struct Operands {
@@ -33,7 +25,7 @@ struct Operands {
   float* sums;  // [rows, 32]
   Index inputs;
   const std::byte* weights;
-  const std::byte* stored;  // the same weights as the matrix holds them, if those are widened
+  const std::byte* stored;  // the same weights as the matrix holds them, if those are a copy
   Index panel_stride;
 };
 
@@ -78,32 +70,35 @@ void multiply_panel(const Read& read, Operands operands, Index rows, Prefetch& p
 }
 
 template <class Layout>
-void widen(const Layout& stored, const std::byte* from, Index inputs, float* to) {
-  const Layout layout = stored;
-  for (Index first = 0; first < inputs; first += kScaleBlock) {
-    const std::byte* step = from + bytes_of<Layout>(first);
-    for (Index left = min(kScaleBlock, inputs - first); left > 0; left -= Layout::kStepInputs) {
-      layout.read(step, [&](int input, Strip strip) INLINE_LAMBDA {
-        UNROLL for (int i = 0; i < kParts; ++i) {
-          store(to + input * kPanelWidth + i * kLanes, strip.part[i]);
-        }
-      });
-      step += Layout::kStepBytes;
-      to += Layout::kStepInputs * kPanelWidth;
-    }
+void decode_and_multiply_panel(const Layout& layout, Operands first, Index rows, std::byte* copy,
+                               Prefetch& prefetch) {
+  using Plain = typename Copying<Layout>::Plain;
+  constexpr Index kCopyInputs = kCopyBytes / Plain::kStepBytes;
+  for (Index left = first.inputs; left > 0; left -= kCopyInputs) {
+    first.inputs = min(kCopyInputs, left);
+    multiply_tile<kDecodingRows, 1, Layout>(Copying<Layout>{layout, copy}, first, prefetch);
+    Operands rest = first;
+    rest.x += kDecodingRows * first.x_stride;
+    rest.sums += kDecodingRows * kPairWidth;
+    rest.weights = copy;
+    multiply_panel<Layout>(Plain{}, rest, rows - kDecodingRows, prefetch);
+    first.x += kCopyInputs;
+    first.stored = first.weights += bytes_of<Layout>(kCopyInputs);
   }
 }
 
-// Adds the products with a pair of panels to operands.sums, and meanwhile fetches the next pair.
+// Adds the products with a pair of panels to pair.sums, and meanwhile fetches the next pair.
 template <class Layout>
-void multiply_pair(const Layout& layout, const Operands& pair, Index rows, float* widened) {
+void multiply_pair(const Layout& layout, const Operands& pair, Index rows, std::byte* copy) {
   if (pair.inputs == 0) return;
-  const bool direct = rows <= kMostDirectRows<Layout>;
-  const Index passes = ceil_div(rows, kTileRows);
+  const bool copied = kDecodedOnce<Layout> && rows > kTileRows;
   // Tiles take a step for each 64 bytes that they read. Spread the next pair evenly over those.
+  constexpr Index kStripBytes = Layout::kStepBytes / Layout::kStepInputs;
+  constexpr Index kPlainBytes = Copying<Layout>::Plain::kStepBytes;
   const Index read_bytes =
-      pair.inputs * (direct ? Layout::kStepBytes / Layout::kStepInputs : Float32::kStepBytes);
-  const Index advance = ceil_div(64 * pair.panel_stride, passes * read_bytes);
+      copied ? kStripBytes + ceil_div(rows - kDecodingRows, kTileRows) * kPlainBytes
+             : ceil_div(rows, kTileRows) * kStripBytes;
+  const Index advance = ceil_div(64 * pair.panel_stride, pair.inputs * read_bytes);
   Prefetch prefetch{pair.weights + 2 * pair.panel_stride, pair.panel_stride,
                     advance - pair.panel_stride};
 
@@ -112,20 +107,13 @@ void multiply_pair(const Layout& layout, const Operands& pair, Index rows, float
                         [&](auto n) { multiply_tile<n(), 2, Layout>(layout, pair, prefetch); });
   }
   for (Index panel = 0; panel < 2; ++panel) {
-    Operands part = pair;
-    part.sums += panel * kPanelWidth;
-    part.stored = part.weights += panel * pair.panel_stride;
-    if (direct) {
-      multiply_panel<Layout>(layout, part, rows, prefetch);
-      continue;
-    }
-    part.weights = reinterpret_cast<const std::byte*>(widened);
-    for (Index input = 0; input < pair.inputs; input += kWidenedInputs) {
-      part.inputs = min(kWidenedInputs, pair.inputs - input);
-      widen(layout, part.stored, part.inputs, widened);
-      multiply_panel<Layout>(Float32{}, part, rows, prefetch);
-      part.x += kWidenedInputs;
-      part.stored += bytes_of<Layout>(kWidenedInputs);
+    Operands one = pair;
+    one.sums += panel * kPanelWidth;
+    one.stored = one.weights += panel * pair.panel_stride;
+    if (!copied) {
+      multiply_panel<Layout>(layout, one, rows, prefetch);
+    } else if constexpr (kDecodedOnce<Layout>) {
+      decode_and_multiply_panel(layout, one, rows, copy, prefetch);
     }
   }
 }
@@ -159,22 +147,27 @@ void multiply(Pool& pool, const Layout& layout, const Matrix& matrix, Activation
   const Index fitting = kBandBytes / max<Index>(inputs * sizeof(float), 1);
   const Index bands = ceil_div(rows, max(kFewestBandRows, min(fitting, kMostBandRows)));
   const Index band_rows = ceil_div(ceil_div(rows, bands), kTileRows) * kTileRows;
-  constexpr Index kWidenedFloats = kWidenedInputs * kPanelWidth;
+  constexpr Index kCopyFloats = kCopyBytes / sizeof(float);
 
   const auto body = [&](Index task, float* scratch) {
     const Index pair = task % pairs, first = task / pairs * band_rows;
     const Index height = min(band_rows, rows - first);
     const std::byte* weights = matrix.panels + 2 * pair * panel_bytes;
-    float* sums = scratch + kWidenedFloats;
+    float* sums = scratch + kCopyFloats;
     std::memset(sums, 0, height * kPairWidth * sizeof(float));
     multiply_pair(layout, {x + first * inputs, inputs, sums, inputs, weights, weights, panel_bytes},
-                  height, scratch);
+                  height, reinterpret_cast<std::byte*>(scratch));
+    for_outliers(matrix, pair, [&](Index input, Index output, float weight) {
+      for (Index row = 0; row < height; ++row) {
+        sums[row * kPairWidth + output] += x[(first + row) * inputs + input] * weight;
+      }
+    });
     for (Index row = 0; row < height; ++row) {
       finish(matrix, activation, pair, sums + row * kPairWidth,
              out + (first + row) * matrix.outputs);
     }
   };
-  pool.run(ceil_div(rows, band_rows) * pairs, kWidenedFloats + band_rows * kPairWidth, body);
+  pool.run(ceil_div(rows, band_rows) * pairs, kCopyFloats + band_rows * kPairWidth, body);
 }
 
 }  // namespace
@@ -182,10 +175,8 @@ void multiply(Pool& pool, const Layout& layout, const Matrix& matrix, Activation
 void linear(Pool& pool, const Matrix& matrix, Activation activation, const float* x, float* out,
             Index rows) {
   if (rows == 0) return;
-  const auto with = [&](auto layout) { multiply(pool, layout, matrix, activation, x, out, rows); };
-  if (matrix.format == Format::four_bit) return with(FourBit{Codebook(matrix.codebook)});
-  if (matrix.format == Format::int8) return with(Int8{});
-  with_float_format(matrix.format, with);
+  with_format_of(matrix,
+                 [&](auto layout) { multiply(pool, layout, matrix, activation, x, out, rows); });
 }
 
 }  // namespace shardline::ISA

@@ -17,12 +17,15 @@ void for_each_row(Pool& pool, Index rows, Index width, Body body) {
 
 template <class Layout>
 void read_output(Layout layout, const Matrix& matrix, Index output, float* out) {
-  const std::byte* from = matrix.panels + output / kPanelWidth * matrix.inputs * Layout::kStepBytes;
-  for (Index input = 0; input < matrix.inputs; ++input, from += Layout::kStepBytes) {
-    layout.read(from, [&](int, Strip strip) {
-      out[input] = strip.part[output % kPanelWidth / kLanes][output % kLanes];
+  const std::byte* from = matrix.panels + output / kPanelWidth * bytes_of<Layout>(matrix.inputs);
+  for (Index first = 0; first < matrix.inputs; first += Layout::kStepInputs) {
+    layout.read(from + bytes_of<Layout>(first), [&](int input, Strip strip) {
+      out[first + input] = strip.part[output % kPanelWidth / kLanes][output % kLanes];
     });
   }
+  for_outliers(matrix, output / kPairWidth, [&](Index input, Index within, float weight) {
+    if (within == output % kPairWidth) out[input] = weight;
+  });
 }
 
 }  // namespace
@@ -56,7 +59,7 @@ void embed(Pool& pool, const Matrix& table, Index first_id, const int32_t* ids, 
     if (output < 0 || output >= table.outputs) {
       std::memset(to, 0, table.inputs * sizeof(float));
     } else {
-      with_float_format(table.format, [&](auto layout) { read_output(layout, table, output, to); });
+      with_format_of(table, [&](auto layout) { read_output(layout, table, output, to); });
     }
   });
 }

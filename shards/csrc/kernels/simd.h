@@ -1,5 +1,6 @@
 // Vectors, and the few operations on them that differ between instruction sets.
-// Everything else in this folder is written once, in the compiler's generic vector arithmetic.
+// Apart from lookup.h, the rest of this folder is written once, in the compiler's generic vector
+// arithmetic.
 #pragma once
 
 #include <cstring>
@@ -121,50 +122,5 @@ INLINE uint16_t to_float16(float value) {
   return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
 #endif
 }
-
-// Sixteen floats, looked up exactly. A byte shuffle reads a table of 16 bytes, so there is a table
-// for each byte of a float, and the four results are interleaved.
-class Codebook {
- public:
-  explicit Codebook(const float* values) : values_(values) {
-    for (int byte = 0; byte < 4; ++byte) {
-      for (std::size_t i = 0; i < sizeof(Bytes); ++i) {
-        planes_[byte][i] = reinterpret_cast<const uint8_t*>(values + i % 16)[byte];
-      }
-    }
-  }
-
-  // Within each 128 bits, out[j] gets the values of codes 4 * j to 4 * j + 3.
-  INLINE void look_up(Bytes codes, Floats (&out)[4]) const {
-#if defined(__AVX2__)
-    __m256i b[4];
-    UNROLL for (int i = 0; i < 4; ++i) b[i] =
-        _mm256_shuffle_epi8((__m256i)planes_[i], (__m256i)codes);
-    const __m256i low[2] = {_mm256_unpacklo_epi8(b[0], b[1]), _mm256_unpackhi_epi8(b[0], b[1])};
-    const __m256i high[2] = {_mm256_unpacklo_epi8(b[2], b[3]), _mm256_unpackhi_epi8(b[2], b[3])};
-    UNROLL for (int i = 0; i < 2; ++i) {
-      out[2 * i] = (Floats)_mm256_unpacklo_epi16(low[i], high[i]);
-      out[2 * i + 1] = (Floats)_mm256_unpackhi_epi16(low[i], high[i]);
-    }
-#elif defined(__aarch64__)
-    uint8x16_t b[4];
-    UNROLL for (int i = 0; i < 4; ++i) b[i] = vqtbl1q_u8(planes_[i], codes);
-    const uint8x16x2_t low = vzipq_u8(b[0], b[1]), high = vzipq_u8(b[2], b[3]);
-    UNROLL for (int i = 0; i < 2; ++i) {
-      out[2 * i] = (Floats)vzip1q_u16((uint16x8_t)low.val[i], (uint16x8_t)high.val[i]);
-      out[2 * i + 1] = (Floats)vzip2q_u16((uint16x8_t)low.val[i], (uint16x8_t)high.val[i]);
-    }
-#else
-    UNROLL for (int j = 0; j < 4; ++j) {
-      out[j] = Floats{values_[codes[4 * j]], values_[codes[4 * j + 1]], values_[codes[4 * j + 2]],
-                      values_[codes[4 * j + 3]]};
-    }
-#endif
-  }
-
- private:
-  Bytes planes_[4];
-  const float* values_;  // read where there is no byte shuffle
-};
 
 }  // namespace shardline::ISA

@@ -4,6 +4,7 @@
 // decides which sums are in registers together, so it never changes a result.
 #pragma once
 
+#include <numeric>
 #include <type_traits>
 #include <utility>
 
@@ -76,8 +77,8 @@ struct Tile {
       weights += Layout::kStepBytes;
     };
     // One prefetch for each 64 bytes of weights.
-    constexpr Index kSteps = ceil_div(64, kPanels * Layout::kStepBytes);
-    constexpr Index kLines = ceil_div(kPanels * Layout::kStepBytes, 64);
+    constexpr Index kSteps = 64 / std::gcd<Index>(64, kPanels * Layout::kStepBytes);
+    constexpr Index kLines = kSteps * kPanels * Layout::kStepBytes / 64;
     Index steps = inputs / Layout::kStepInputs;
     for (; steps >= kSteps; steps -= kSteps) {
       UNROLL for (int i = 0; i < kLines; ++i) prefetch.step();

@@ -29,7 +29,7 @@ on_every_build = pytest.mark.parametrize("build", INSTRUCTION_SETS)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear_and_norm(build, form, gated):
-    inputs = 704 if form == "4-bit" else 701
+    inputs = 704 if form == "4-bit" or gated else 701
     weight, bias, norm = random_weight(form, 150, inputs), torch.randn(150), random_norm(inputs)
     x = torch.randn(210, inputs)
 

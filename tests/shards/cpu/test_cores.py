@@ -32,7 +32,7 @@ def eight_processors(monkeypatch):
 def test_usable_cores(tmp_path, groups, files, expected):
     for name, text in {"proc/self/cgroup": groups, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
+        (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == expected
 
 

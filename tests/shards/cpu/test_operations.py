@@ -189,3 +189,22 @@ def test_activations_of_the_wrong_shape_or_type_are_refused(x):
     cpu = CpuBackend(torch.float32, threads=1)
     with pytest.raises(ValueError, match=r"expected contiguous float32 \[2, 8\]"):
         cpu.linear(x, cpu.matrix(torch.zeros(4, 8)))
+
+
+def test_compact_weights_lose_nothing_however_rare_their_size(backends):
+    cpu, reference = backends(torch.bfloat16)
+    weight = torch.randn(1100, 256) / 16
+    weight[::7, ::3] = 0
+    rare = torch.randperm(weight.numel())[:400]
+    weight.view(-1)[rare] = torch.randn(400) * 2 ** torch.randint(-130, 5, (400,)).float()
+    matrix = cpu.matrix(weight)
+    if cpu.instruction_set != "portable":
+        assert cpu.matrix_bytes(matrix) < 1.6 * weight.numel()
+    ids = torch.arange(1100, dtype=torch.int32)
+    assert torch.equal(cpu.embed(ids, matrix), weight.bfloat16().float())
+    x = torch.randn(40, 256)
+    for gated in (False, True):
+        packed = cpu.matrix(weight, gated=gated)
+        together = cpu.linear(x, packed)
+        assert_close(together, reference.linear(x, reference.matrix(weight, gated=gated)), 1e-4)
+        assert torch.equal(torch.cat([cpu.linear(row, packed) for row in x.split(1)]), together)

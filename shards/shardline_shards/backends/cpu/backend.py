@@ -55,7 +55,8 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
     def matrix(
         self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False
     ) -> PackedMatrix:
-        return pack(weight, bias, gated, self.dtype, self._arena)
+        compact = self.instruction_set != "portable"  # which has no fast way to read that form
+        return pack(weight, bias, gated, self.dtype, self._arena, compact)
 
     def matrix_bytes(self, matrix: PackedMatrix) -> int:
         return sum(part.nbytes for part in matrix.held)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn import functional
 
 from shardline_shards import _kernels
 from shardline_shards.backends.base import QUANTIZATION_BLOCK, EightBit, FourBit, Weight
+from shardline_shards.backends.cpu.compact import Compactor
 from shardline_shards.backends.cpu.memory import Arena, untouched
 
 PANEL = 16  # outputs in a panel, and tokens in a cache block
@@ -46,7 +48,12 @@ def new_cache(blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) ->
 
 
 def pack(
-    weight: Weight, bias: Tensor | None, gated: bool, dtype: torch.dtype, arena: Arena
+    weight: Weight,
+    bias: Tensor | None,
+    gated: bool,
+    dtype: torch.dtype,
+    arena: Arena,
+    compact: bool,
 ) -> PackedMatrix:
     rows, inputs = (weight if isinstance(weight, Tensor) else weight.codes).shape
     if gated and rows % 2:
@@ -54,7 +61,7 @@ def pack(
     if bias is not None and bias.shape != (rows,):
         raise ValueError(f"a matrix of {rows} rows cannot have a bias of shape {tuple(bias.shape)}")
     order = _row_order(rows, gated)
-    scales = codebook = None
+    scales = codebook = outliers = outlier_starts = None
     if isinstance(weight, FourBit):
         form, inputs = _kernels.Format.four_bit, 2 * inputs
         if inputs != weight.scales.shape[1] * QUANTIZATION_BLOCK:
@@ -65,11 +72,18 @@ def pack(
         form = _kernels.Format.int8
         panels = _fill(arena, order, inputs, lambda part: _panels(weight.codes[part]))
         scales = weight.scales.float()[order] / 127
+    elif compact and dtype == torch.bfloat16 and (compactor := Compactor.suiting(weight)):
+        form, codebook = _kernels.Format.compact_bfloat16, compactor.high_bytes
+        panels = _fill(
+            arena, order, inputs, lambda part: compactor.compact(_float_panels(weight, part, dtype))
+        )
+        outliers, outlier_starts = compactor.outliers()
     else:
         form = _FLOAT_FORMATS[dtype]
         panels = _fill(arena, order, inputs, lambda part: _float_panels(weight, part, dtype))
 
-    parts = (panels, None if bias is None else bias.float()[order], scales, codebook)
+    bias = None if bias is None else bias.float()[order]
+    parts = (panels, bias, scales, codebook, outliers, outlier_starts)
     outputs = rows // 2 if gated else rows
     handle = _kernels.Matrix(form, outputs, inputs, gated, *map(address, parts))
     held = tuple(part for part in parts if part is not None)
@@ -91,11 +105,12 @@ def _fill(arena: Arena, order: Tensor, inputs: int, lay_out: Callable[[Tensor], 
     """Copy `lay_out(rows)`, which has one entry for each panel, into the arena a slab at a time."""
     if inputs == 0 or len(order) == 0:
         return arena.take(0)
-    panels, at_once = len(order) // PANEL, max(1, _WEIGHTS_AT_ONCE // (inputs * PANEL))
-    first = lay_out(order[:PANEL])
-    packed = arena.take(panels * first.nbytes).view(first.dtype).view(panels, *first.shape[1:])
-    for rows, slab in zip(order.split(at_once * PANEL), packed.split(at_once), strict=True):
-        slab.copy_(lay_out(rows))
+    at_once = max(1, _WEIGHTS_AT_ONCE // (inputs * PANEL))
+    slabs = map(lay_out, order.split(at_once * PANEL))
+    first, panels = next(slabs), len(order) // PANEL
+    packed = arena.take(panels * first[0].nbytes).view(first.dtype).view(panels, *first.shape[1:])
+    for place, slab in zip(packed.split(at_once), chain([first], slabs), strict=True):
+        place.copy_(slab)
     return packed
 
 

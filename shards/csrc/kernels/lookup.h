@@ -1,0 +1,83 @@
+// Tables of 16 entries that are held in registers, and read with byte shuffles.
+#pragma once
+
+#include "simd.h"
+
+namespace shardline::ISA {
+
+// One half of each byte: the low one if `half` is 0.
+INLINE Bytes load_codes(const std::byte* from, int half) {
+  return (Bytes)(load<Words>(from) >> 4 * half) & 15;
+}
+
+// Sixteen floats, looked up exactly. A byte shuffle reads a table of 16 bytes, so there is a table
+// for each byte of a float, and the four results are interleaved.
+class Codebook {
+ public:
+  explicit Codebook(const float* values) : values_(values) {
+    for (int byte = 0; byte < 4; ++byte) {
+      for (std::size_t i = 0; i < sizeof(Bytes); ++i) {
+        planes_[byte][i] = reinterpret_cast<const uint8_t*>(values + i % 16)[byte];
+      }
+    }
+  }
+
+  // Within each 128 bits, out[j] gets the values of codes 4 * j to 4 * j + 3.
+  INLINE void look_up(Bytes codes, Floats (&out)[4]) const {
+#if defined(__AVX2__)
+    __m256i b[4];
+    UNROLL for (int i = 0; i < 4; ++i) b[i] =
+        _mm256_shuffle_epi8((__m256i)planes_[i], (__m256i)codes);
+    const __m256i low[2] = {_mm256_unpacklo_epi8(b[0], b[1]), _mm256_unpackhi_epi8(b[0], b[1])};
+    const __m256i high[2] = {_mm256_unpacklo_epi8(b[2], b[3]), _mm256_unpackhi_epi8(b[2], b[3])};
+    UNROLL for (int i = 0; i < 2; ++i) {
+      out[2 * i] = (Floats)_mm256_unpacklo_epi16(low[i], high[i]);
+      out[2 * i + 1] = (Floats)_mm256_unpackhi_epi16(low[i], high[i]);
+    }
+#elif defined(__aarch64__)
+    uint8x16_t b[4];
+    UNROLL for (int i = 0; i < 4; ++i) b[i] = vqtbl1q_u8(planes_[i], codes);
+    const uint8x16x2_t low = vzipq_u8(b[0], b[1]), high = vzipq_u8(b[2], b[3]);
+    UNROLL for (int i = 0; i < 2; ++i) {
+      out[2 * i] = (Floats)vzip1q_u16((uint16x8_t)low.val[i], (uint16x8_t)high.val[i]);
+      out[2 * i + 1] = (Floats)vzip2q_u16((uint16x8_t)low.val[i], (uint16x8_t)high.val[i]);
+    }
+#else
+    UNROLL for (int j = 0; j < 4; ++j) {
+      out[j] = Floats{values_[codes[4 * j]], values_[codes[4 * j + 1]], values_[codes[4 * j + 2]],
+                      values_[codes[4 * j + 3]]};
+    }
+#endif
+  }
+
+ private:
+  Bytes planes_[4];
+  const float* values_;  // read where there is no byte shuffle
+};
+
+// The high bytes of 16-bit values.
+class HighBytes {
+ public:
+  explicit HighBytes(const uint8_t* values) {
+    for (std::size_t i = 0; i < sizeof(Bytes); ++i) table_[i] = values[i % 16];
+  }
+
+  // Within each 128 bits, `first` gets the first eight values and `second` the others.
+  INLINE void join(Bytes codes, Bytes low, Words& first, Words& second) const {
+#if defined(__AVX2__)
+    const __m256i high = _mm256_shuffle_epi8((__m256i)table_, (__m256i)codes);
+    first = (Words)_mm256_unpacklo_epi8((__m256i)low, high);
+    second = (Words)_mm256_unpackhi_epi8((__m256i)low, high);
+#else
+    uint16_t values[16];
+    for (int i = 0; i < 16; ++i) values[i] = table_[codes[i]] << 8 | low[i];
+    first = load<Words>(values);
+    second = load<Words>(values + 8);
+#endif
+  }
+
+ private:
+  Bytes table_;
+};
+
+}  // namespace shardline::ISA

@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint proto install docs test-gpu lm-eval chaos parity test-install bench bench-router bench-rows
+.PHONY: serve test lint proto install docs test-gpu lm-eval chaos parity test-install test-dashboards bench bench-router bench-rows
 
 serve: install
 	exec shardline serve $(ARGS)
@@ -29,6 +29,9 @@ parity: .venv/.dev
 
 test-install: .venv/.dev
 	pytest -m long integration-tests/test_install.py $(ARGS)
+
+test-dashboards: .venv/.dev
+	pytest -m long integration-tests/test_dashboards.py $(ARGS)
 
 lm-eval: .venv/.dev
 	$(PIP) "lm-eval[api]"

@@ -20,7 +20,9 @@ def check_fit(
     sizes = [gpu.memory for gpu in placement.gpus[: placement.world_size * placement.replicas]]
     if None in sizes:
         return
-    available = int(min(filter(None, sizes)) * fraction) if on_gpus else host_memory
+    available = (
+        int(min(filter(None, sizes)) * fraction) if on_gpus else host_memory * placement.hosts
+    )
 
     def need(config: ModelConfig, world_size: int) -> int:
         facts = describe_model(config, world_size)

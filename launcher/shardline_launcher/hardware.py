@@ -27,9 +27,13 @@ class Placement:
     world_size: int
     replicas: int
     gpus: tuple[Gpu, ...]  # every visible one; ranks take them in order
+    hosts: int = 1  # over which one group is spread
 
     def gpus_of(self, replica: int) -> tuple[Gpu, ...]:
         return self.gpus[replica * self.world_size : (replica + 1) * self.world_size]
+
+
+ELSEWHERE = Placement("cpu", world_size=1, replicas=0, gpus=())  # a router has no ranks here
 
 
 def installed_gpus() -> dict[str, Gpu]:
@@ -62,7 +66,8 @@ def visible_gpus(installed: Mapping[str, Gpu], environment: Mapping[str, str]) -
     return tuple(gpus)
 
 
-def place(flags: ShardFlags, gpus: tuple[Gpu, ...], environment: Mapping[str, str]) -> Placement:
+def place(flags: ShardFlags, environment: Mapping[str, str]) -> Placement:
+    gpus = visible_gpus(installed_gpus(), environment)
     device = flags.device or _default_device(flags, gpus)
     if device == "cpu":
         gpus = ()

@@ -7,14 +7,19 @@ import resource
 import shutil
 import signal
 import socket
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from shardline_launcher.control import Channel, Message
 from shardline_router.config import RouterConfig
 from shardline_shards.config import ShardConfig
 from shardline_shards.errors import SetupError
+
+if TYPE_CHECKING:
+    from shardline_proto.handshake import Handshake
+    from shardline_router.shard_link import Supervisor
 
 PR_SET_PDEATHSIG = 1
 
@@ -42,6 +47,29 @@ class ShardJob:
         run(self.config)
 
 
+def run_router(
+    config: RouterConfig,
+    supervise: Callable[[], Awaitable[Sequence["Supervisor"]]],
+    http: list[socket.socket],
+    metrics: list[socket.socket],
+) -> None:
+    """Become the router, until it has drained."""
+    import uvloop
+
+    from shardline_router.engine import CannotServe
+    from shardline_router.main import serve
+
+    async def route() -> None:
+        await serve(config, await supervise(), http, metrics)
+
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # for --max-connections
+    try:
+        uvloop.run(route())
+    except CannotServe as error:
+        raise SetupError(str(error)) from None
+
+
 @dataclass(frozen=True)
 class RouterJob:
     config: RouterConfig
@@ -50,29 +78,18 @@ class RouterJob:
     run_folder: Path
 
     def run(self, control: socket.socket) -> None:
-        import uvloop
+        relays = []  # the loop keeps only a weak reference to a task
 
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # for --max-connections
-        uvloop.run(self._serve(control.dup()))
+        async def supervise() -> list[LauncherSupervisor]:
+            channel = await Channel.open(control.dup())
+            replicas = range(len(self.config.shard_addresses))
+            supervisors = [LauncherSupervisor(replica, channel) for replica in replicas]
+            relays.append(asyncio.create_task(self._relay(channel, supervisors)))
+            return supervisors
 
-    async def _serve(self, control: socket.socket) -> None:
-        from shardline_router.engine import CannotServe
-        from shardline_router.main import serve
-
-        channel = await Channel.open(control)
-        supervisors = [
-            LauncherSupervisor(i, channel) for i in range(len(self.config.shard_addresses))
-        ]
-        relay = asyncio.create_task(self._relay(channel, supervisors))
         http = [socket.socket(fileno=fd) for fd in self.http_fds]
         metrics = [socket.socket(fileno=fd) for fd in self.metrics_fds]
-        try:
-            await serve(self.config, supervisors, http, metrics)
-        except CannotServe as error:
-            raise SetupError(str(error)) from None
-        finally:
-            relay.cancel()
+        run_router(self.config, supervise, http, metrics)
 
     async def _relay(self, channel: Channel, supervisors: list["LauncherSupervisor"]) -> None:
         while message := await channel.receive():
@@ -84,6 +101,10 @@ class RouterJob:
 
 class LauncherSupervisor:
     """The router's Supervisor of one replica: it asks the launcher."""
+
+    start_seconds = 0.0
+    handshake: "Handshake | None" = None  # the sockets are in a private folder
+    trusted_certificates: bytes | None = None
 
     def __init__(self, replica: int, channel: Channel) -> None:
         self.inbox: asyncio.Queue[Message] = asyncio.Queue()

@@ -11,7 +11,7 @@ MARKER = "<!-- `make docs` writes the rest of this page from the declarations. -
 
 def tables() -> str:
     return "".join(
-        f"\n## {section.__doc__}\n\n| Flag | Default | Meaning |\n|---|---|---|\n"
+        f"\n## {section.__doc__}\n\n| Flag | Default | Meaning | Commands |\n|---|---|---|---|\n"
         + "".join(_row(name, flag) for name, flag in declared(section).items())
         for section in sections().values()
     )
@@ -21,7 +21,8 @@ def _row(name: str, flag: Flag) -> str:
     usage = f"{option(name)} {flag.kind.metavar}".strip().replace("|", "\\|")
     short = f", `{flag.short}`" if flag.short else ""
     default = f"`{flag.shown_default}`" if flag.shown_default else ""
-    return f"| `{usage}`{short} | {default} | {flag.help}{'; repeatable' * flag.repeats} |\n"
+    meaning = flag.help + "; repeatable" * flag.repeats
+    return f"| `{usage}`{short} | {default} | {meaning} | {', '.join(flag.commands)} |\n"
 
 
 if __name__ == "__main__":

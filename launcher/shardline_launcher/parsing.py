@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, get_type_hints
 
-from shardline_launcher.flags import Flag, Flags, declared
+from shardline_launcher.flags import Command, Flag, Flags, declared
 from shardline_launcher.values import PORT, SWITCH
 from shardline_shards.errors import SetupError
 
@@ -24,10 +24,12 @@ def variable(name: str) -> str | None:
     return None if name == "env" else name.upper()
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, command: Command) -> None:
     for section in sections().values():
         group = parser.add_argument_group(section.__doc__)
         for name, flag in declared(section).items():
+            if command not in flag.commands:
+                continue
             names = [*filter(None, [flag.short]), option(name)]
             help = flag.help + (f" (default: {flag.shown_default})" if flag.shown_default else "")
             if flag.kind is SWITCH:
@@ -43,6 +45,7 @@ def read_flags(arguments: argparse.Namespace, environment: Mapping[str, str]) ->
                 **{
                     name: _read(name, flag, getattr(arguments, name), environment)
                     for name, flag in declared(section).items()
+                    if hasattr(arguments, name)  # else this command does not take it
                 }
             )
             for key, section in sections().items()

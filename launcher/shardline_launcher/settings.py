@@ -1,9 +1,7 @@
 """From the flags to what each process is told, with every check that needs no weights."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from shardline_launcher import hardware
 from shardline_launcher.checkpoint import Checkpoint, locate
@@ -12,6 +10,7 @@ from shardline_launcher.flags import Flags, ModelFlags, ServerFlags
 from shardline_launcher.jobs import ShardJob
 from shardline_launcher.limits import check_limits, least_total_tokens, resolve_limits
 from shardline_launcher.parsing import given
+from shardline_launcher.secret_files import read_keys
 from shardline_router.config import ApiConfig, EngineConfig, Limits, RouterConfig, ServedModel
 from shardline_shards.config import ModelConfig, ShardConfig
 from shardline_shards.errors import SetupError
@@ -76,18 +75,17 @@ class Settings:
             step_timeout=shards.step_timeout,
             cuda_graphs=shards.cuda_graphs,
             cuda_memory_fraction=shards.cuda_memory_fraction,
+            replicas=self.placement.replicas,
         )
 
 
-def settle(flags: Flags, environment: Mapping[str, str]) -> Settings:
+def settle(flags: Flags, placement: hardware.Placement) -> Settings:
     """Raises SetupError. The checks that need no download come first."""
     for name, remedy in given(flags.refused).items():
         raise SetupError(f"{name} is not supported. {remedy}.")
     for name, reason in given(flags.harmless).items():
         log.warning("%s has no effect. %s.", name, reason)
     check_limits(flags.limits)
-    gpus = hardware.visible_gpus(hardware.installed_gpus(), environment)
-    placement = hardware.place(flags.shards, gpus, environment)
     api = _api(flags.server)
     checkpoint, model = _model(flags.model)
     facts = describe_model(model, placement.world_size)
@@ -124,24 +122,9 @@ def _api(flags: ServerFlags) -> ApiConfig:
         payload_limit=flags.payload_limit,
         disable_grammar_support=flags.disable_grammar_support,
         cors_allow_origin=flags.cors_allow_origin,
-        api_keys=flags.api_key + (_read_keys(flags.api_key_file) if flags.api_key_file else ()),
+        api_keys=flags.api_key + read_keys("--api-key-file", flags.api_key_file),
         send_timeout=flags.send_timeout,
         receive_timeout=flags.receive_timeout,
         max_connections=flags.max_connections,
         compute_type=flags.compute_type,
     )
-
-
-def _read_keys(path: Path) -> tuple[str, ...]:
-    try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except OSError as error:
-        raise SetupError(f"--api-key-file {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"--api-key-file {path} is neither UTF-8 nor UTF-16") from None
-    lines = map(str.strip, text.splitlines())
-    keys = tuple(line for line in lines if line and not line.startswith("#"))
-    if not keys:  # an empty secret must not leave the server open
-        raise SetupError(f"--api-key-file {path} holds no key")
-    return keys

@@ -1,8 +1,10 @@
 """Parsers for the text of a flag or an environment variable. Each error says what was expected."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +58,13 @@ TEXT = Kind("TEXT", "some text", str, bool)
 PATH = Kind("PATH", "a path", lambda text: Path(text).expanduser())
 BOOLEAN = Kind("true|false", "true or false", lambda text: _TRUTH[text.strip().lower()])
 SWITCH = Kind("", BOOLEAN.expected, BOOLEAN.convert)  # takes no value on the command line
+IP_ADDRESS = Kind("IP", "an IP address", lambda text: str(ip_address(text)))
+ADDRESSES = Kind(
+    "HOST:PORT,...",
+    "a list of HOST:PORT",
+    lambda text: tuple(map(str.strip, text.split(","))),
+    lambda addresses: all(re.fullmatch(r"([\w.-]+|\[[\w:.]+\]):\d{1,5}", a) for a in addresses),
+)
 PORT = whole(0, 65535)
 POSITIVE = number("a number above 0", lambda value: value > 0)
 NOT_NEGATIVE = number("a number, 0 or more", lambda value: value >= 0)

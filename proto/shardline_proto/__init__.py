@@ -1,1 +1,1 @@
-"""The router-to-shard protocol. `make proto` generates the modules here from shard.proto."""
+"""The router-to-shard protocol. `make proto` generates the pb2 modules from shard.proto."""

@@ -1,22 +1,27 @@
 """The router's streams to the ranks of one shard group, and its watch over them."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable
+from itertools import count
 from typing import Protocol, Self
 
 import grpc
 
 from shardline_proto import shard_pb2 as pb
+from shardline_proto.handshake import REFUSALS, Handshake
+
+log = logging.getLogger(__name__)
 
 RUN_METHOD = f"/{pb.DESCRIPTOR.services_by_name['Shard'].full_name}/Run"
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 100),
     ("grpc.use_local_subchannel_pool", 1),  # new shards must not inherit an old connection
     ("grpc.enable_http_proxy", 0),
 )
+REDIAL_SECONDS = (0.05, 1.0)  # at first, and after the quiet attempts
+QUIET_ATTEMPTS = 100
 LOADING_PATIENCE = 120.0  # seconds of silence allowed to a rank that is starting
 SUPERVISOR_HEAD_START = 0.3  # seconds; it knows better than a broken stream how a rank died
 
@@ -31,6 +36,10 @@ class ShardsLost(Exception):
 
 class Supervisor(Protocol):
     """Whatever owns the processes of one shard group."""
+
+    start_seconds: float  # that they may take, after `started`, before they count as silent
+    handshake: Handshake | None
+    trusted_certificates: bytes | None  # None means no TLS
 
     async def started(self) -> None:
         """Wait until new processes have been started, and any earlier ones are gone."""
@@ -60,10 +69,11 @@ class ShardLink:
         self._ready: dict[int, pb.Ready] = {}
         self._results: deque[pb.StepResult] = deque()
         self._loss: ShardsLost | None = None
+        self._start: bytes | None = None
         self._steps_owed = 0
         # Counted by the watch and not read from a clock, so that a pause of the router's own
         # is not blamed on the shards.
-        self._silence = [0.0] * len(addresses)
+        self._silence = [-supervisor.start_seconds] * len(addresses)
         self._step_age = 0.0
 
     async def __aenter__(self) -> Self:
@@ -81,6 +91,8 @@ class ShardLink:
         """Never waits, so that nothing can interrupt a step that has reached only some ranks."""
         self._steps_owed += command.HasField("step")
         data = command.SerializeToString()
+        if command.HasField("start"):
+            self._start = data
         for outbox in self._outboxes:
             outbox.put_nowait(data)
 
@@ -100,23 +112,52 @@ class ShardLink:
             raise self._loss
         return None
 
+    def _name(self, index: int) -> str:
+        """torchrun numbers its ranks as it likes, so those are known by their addresses."""
+        remote = self._supervisor.handshake is not None
+        return f"the shard at {self._addresses[index]}" if remote else f"rank {index}"
+
     async def _talk(self, rank: int) -> None:
-        async with grpc.aio.insecure_channel(self._addresses[rank], CHANNEL_OPTIONS) as channel:
+        """Until a rank is ready, its address may be closed or held by its dying forerunner."""
+        for attempt in count():
+            code, cause = await self._call(rank)
+            if rank in self._ready or code in REFUSALS:
+                break
+            if attempt % QUIET_ATTEMPTS == 0 and attempt:
+                log.warning("Waiting for %s: %s", self._name(rank), cause)
+            await asyncio.sleep(REDIAL_SECONDS[attempt >= QUIET_ATTEMPTS])
+            if self._supervisor.start_seconds:  # it may have answered, and be starting anew
+                self._silence[rank] = -self._supervisor.start_seconds
+            self._outboxes[rank] = asyncio.Queue()
+            if self._start:
+                self._outboxes[rank].put_nowait(self._start)
+        await asyncio.sleep(SUPERVISOR_HEAD_START)
+        what = "refused the router" if code in REFUSALS else "is gone"
+        self._lose(ShardsLost(f"{self._name(rank)} {what}: {cause}"))
+
+    async def _call(self, rank: int) -> tuple[grpc.StatusCode, str]:
+        """Hold one stream, and return how it ended."""
+        handshake = self._supervisor.handshake
+        async with self._dial(self._addresses[rank]) as channel:
             # Not the generated stub, which would serialise each command once for every rank.
             run: grpc.aio.StreamStreamMultiCallable[bytes, pb.Reply]
             run = channel.stream_stream(RUN_METHOD, None, pb.Reply.FromString)
-            call = run(wait_for_ready=True)
+            call = run(metadata=handshake.metadata() if handshake else None)
             writer = asyncio.create_task(self._write(call, self._outboxes[rank]))
             try:
                 async for reply in call:
                     self._receive(rank, reply)
-                cause = "it closed its stream"
             except grpc.aio.AioRpcError as error:
-                cause = error.details() or error.code().name
+                return error.code(), error.details() or error.code().name
             finally:
                 writer.cancel()
-        await asyncio.sleep(SUPERVISOR_HEAD_START)
-        self._lose(ShardsLost(f"rank {rank} is gone: {cause}"))
+        return grpc.StatusCode.OK, "it closed its stream"
+
+    def _dial(self, address: str) -> grpc.aio.Channel:
+        if trusted := self._supervisor.trusted_certificates:
+            credentials = grpc.ssl_channel_credentials(trusted)
+            return grpc.aio.secure_channel(address, credentials, CHANNEL_OPTIONS)
+        return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
 
     @staticmethod
     async def _write(
@@ -140,7 +181,10 @@ class ShardLink:
                 self._ready[rank] = reply.ready
                 self._wake()
             case "failure":
-                causes = (self._silent_rank(), f"rank {rank} failed: {reply.failure.message}")
+                causes = (
+                    self._silent_rank(),
+                    f"{self._name(rank)} failed: {reply.failure.message}",
+                )
                 message = ", and ".join(filter(None, causes))
                 self._lose(ShardsLost(message, out_of_memory=reply.failure.out_of_memory))
 
@@ -162,7 +206,7 @@ class ShardLink:
         longest = max(self._silence)
         if longest <= self._step_timeout / 2:
             return None
-        return f"rank {self._silence.index(longest)} has not answered for {longest:.3g} s"
+        return f"{self._name(self._silence.index(longest))} has not answered for {longest:.3g} s"
 
     async def _mourn(self) -> None:
         self._lose(ShardsLost(await self._supervisor.died()))

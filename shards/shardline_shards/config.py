@@ -1,8 +1,11 @@
 """What a shard process is told. The launcher imports this, so it must not import torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from shardline_proto.handshake import Handshake
 
 DType = Literal["float16", "bfloat16", "float32"]
 Quantize = Literal["bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"]
@@ -26,6 +29,13 @@ class ModelConfig:
     trust_remote_code: bool = False
 
 
+class Host(NamedTuple):
+    """A rank's place among those of its group that run on its host."""
+
+    rank: int
+    ranks: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class ShardConfig:
     model: ModelConfig
@@ -41,6 +51,13 @@ class ShardConfig:
     cuda_graphs: tuple[int, ...] | None  # batch sizes; None for the default, () for none
     cuda_memory_fraction: float
     replicas: int = 1  # groups that share this host's cores and memory
+    host: Host | None = None  # None if the whole group is on this host
+    handshake: "Handshake | None" = None  # None on a private socket
+    tls: tuple[bytes, bytes] | None = field(default=None, repr=False)  # key, certificate chain
+
+    @property
+    def local(self) -> Host:
+        return self.host or Host(self.rank, self.world_size)
 
     @classmethod
     def alone(cls, model: ModelConfig, device: Device) -> "ShardConfig":

@@ -11,7 +11,7 @@ from shardline_shards.server import RouterLink
 
 def run(config: ShardConfig) -> None:
     """Serve one router until its stream ends. A failure is sent to the router, then raised."""
-    with closing(RouterLink(config.address)) as link:
+    with closing(RouterLink(config)) as link:
         try:
             # Importing torch takes seconds, and the router's pings are answered meanwhile.
             if layout := read_layout(config.model.folder):

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 import grpc
 
 from shardline_proto import shard_pb2
+from shardline_shards.config import ShardConfig
 from shardline_shards.errors import SetupError
 
 Send = Callable[[shard_pb2.Reply | None], None]  # None ends the stream
@@ -17,13 +18,17 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
     ("grpc.so_reuseport", 0),
+    # A router on another host can vanish without closing its stream.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 120_000),
 )
 
 
 class RouterLink:
     """A thread reads the stream and answers pings. Other commands wait for `commands`."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, config: ShardConfig) -> None:
+        self._handshake = config.handshake
         self._inbox: SimpleQueue[shard_pb2.Command | BaseException | None] = SimpleQueue()
         self._lock = threading.Lock()  # gRPC takes one write at a time
         self._send: Send | None = None
@@ -45,9 +50,15 @@ class RouterLink:
             ThreadPoolExecutor(2, "router-link"), [handler], options=_OPTIONS
         )
         try:
-            self._server.add_insecure_port(address)
+            if config.tls:
+                credentials = grpc.ssl_server_credentials([config.tls])
+                self._server.add_secure_port(config.address, credentials)
+            else:
+                self._server.add_insecure_port(config.address)
         except RuntimeError as error:
-            raise SetupError(f"A shard cannot listen on {address}.") from error
+            raise SetupError(
+                f"A shard cannot listen on {config.address}: it is taken, or its TLS is wrong."
+            ) from error
         self._server.start()
 
     def commands(self) -> Iterator[shard_pb2.Command]:
@@ -74,6 +85,8 @@ class RouterLink:
     def _read(
         self, commands: Iterator[shard_pb2.Command], context: grpc.ServicerContext, send: Send
     ) -> None:
+        if self._handshake and (refusal := self._handshake.refusal(context.invocation_metadata())):
+            context.abort(*refusal)
         with self._lock:
             if self._send is not None:
                 context.abort(grpc.StatusCode.ALREADY_EXISTS, "This shard has a router already.")

@@ -28,6 +28,9 @@ class FaultyShard(SimulatedShard):
 
 
 class Supervisor:
+    start_seconds = 0.0
+    handshake = trusted_certificates = None
+
     def __init__(self, addresses, fault):
         self.addresses = addresses
         self.fault = fault

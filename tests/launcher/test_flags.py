@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from shardline_launcher import logs, manual
+from shardline_launcher.hardware import place
 from shardline_launcher.listeners import bind_address
 from shardline_launcher.parsing import add_flags, read_flags
 from shardline_launcher.settings import settle
@@ -36,7 +37,7 @@ TGI_FLAGS = {
 
 def parse(line="", **environment):
     parser = argparse.ArgumentParser()
-    add_flags(parser)
+    add_flags(parser, "serve")
     return read_flags(parser.parse_args(line.split()), environment)
 
 
@@ -47,7 +48,11 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def settled(model):
-    return lambda line="": settle(parse(f"--model-id {model} --device cpu {line}"), {})
+    def settled(line=""):
+        flags = parse(f"--model-id {model} --device cpu {line}")
+        return settle(flags, place(flags.shards, {}))
+
+    return settled
 
 
 def test_all_54_flags_of_tgi_parse_from_the_command_line_and_the_environment():

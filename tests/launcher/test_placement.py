@@ -1,10 +1,11 @@
 import json
+from unittest.mock import patch
 
 import pytest
 
 from shardline_launcher.fit import check_fit
 from shardline_launcher.flags import ShardFlags
-from shardline_launcher.hardware import Gpu, Placement, installed_gpus, place, visible_gpus
+from shardline_launcher.hardware import Gpu, Placement, installed_gpus, place
 from shardline_launcher.run_folder import LOCK, run_folder
 from shardline_shards.config import ModelConfig
 from shardline_shards.errors import SetupError
@@ -25,7 +26,8 @@ LLAMA_3_70B = {
 
 
 def placed(environment, **flags):
-    return place(ShardFlags(device="cuda", **flags), visible_gpus(FOUR, environment), environment)
+    with patch("shardline_launcher.hardware.installed_gpus", return_value=FOUR):
+        return place(ShardFlags(device="cuda", **flags), environment)
 
 
 def test_gpus_are_read_from_nvidia_smi(tmp_path, monkeypatch):

@@ -1,7 +1,9 @@
 """`shardline serve` with the real launcher, router and tokenizer, and simulated shards."""
 
+from functools import partial
+
 from shardline_bench.router.simulated_shard import SimulatedJob
-from shardline_launcher.cli import serve_command
+from shardline_launcher import cli, commands
 
 if __name__ == "__main__":
-    serve_command("simulated_server", "127.0.0.1", SimulatedJob)
+    cli.execute(cli.serve_parser("simulated", partial(commands.serve, shard_job=SimulatedJob)))

@@ -63,6 +63,10 @@ class WaitQueue(Generic[AnyWaiter]):
 
     def remove(self, waiter: AnyWaiter, now: float) -> None:
         del self._waiters[bisect_left(self._waiters, waiter.rank, key=by_rank)]
-        before = self._readings.pop(waiter)
-        since = self._reasons.seconds(now).items()
-        waiter.timeline.skip(now, {stage: total - before.get(stage, 0.0) for stage, total in since})
+        waiter.timeline.skip(now, self.spent(waiter, now))
+        del self._readings[waiter]
+
+    def spent(self, waiter: AnyWaiter, now: float) -> dict[Stage, float]:
+        """How long each reason has held a waiter so far."""
+        before, totals = self._readings[waiter], self._reasons.seconds(now)
+        return {stage: total - before.get(stage, 0.0) for stage, total in totals.items()}

@@ -30,8 +30,8 @@ _PLAIN = "The model runs in plain torch, several times slower."
 
 def choose_hardware(config: ShardConfig) -> Hardware:
     if config.device == "cuda":
-        return Cuda(config.rank, config.world_size, config.cuda_memory_fraction)
-    return Cpu(config.world_size * config.replicas)
+        return Cuda(config.local.rank, config.local.ranks, config.cuda_memory_fraction)
+    return Cpu(config.local.ranks * config.replicas)
 
 
 def choose_backend(
@@ -92,8 +92,8 @@ def share_cores(config: ShardConfig, backend: AnyBackend) -> Iterator[None]:
 
 def threads_of(config: ShardConfig) -> int:
     """The first ranks take the cores that do not divide."""
-    share, spare = divmod(usable_cores() // config.replicas, config.world_size)
-    return config.threads or max(share + (config.rank < spare), 1)
+    share, spare = divmod(usable_cores() // config.replicas, config.local.ranks)
+    return config.threads or max(share + (config.local.rank < spare), 1)
 
 
 def _self_check(backend: AnyBackend, quantize: Quantize | None, rank: int) -> str:

@@ -1,6 +1,7 @@
 """Collectives over torch.distributed. gloo and NCCL differ only in how the group is made."""
 
 import os
+import socket
 from datetime import timedelta
 
 import torch
@@ -9,6 +10,14 @@ from torch import Tensor
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from shardline_shards.collectives.base import Collectives
+
+
+def _address_towards(host: str) -> str:
+    """This host's address on the route to another. Connecting a UDP socket sends nothing."""
+    family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(target)
+        return str(probe.getsockname()[0])
 
 
 class Distributed(Collectives):
@@ -30,9 +39,11 @@ class Distributed(Collectives):
         options = gloo._Options()  # type: ignore[attr-defined]
         options._timeout = timedelta(seconds=timeout)
         # The default device listens on whatever the host's name resolves to.
-        options._devices = [
-            gloo.create_device(hostname="127.0.0.1") if local else gloo.create_default_device()
-        ]
+        if not local and (interface := os.environ.get("GLOO_SOCKET_IFNAME")):
+            options._devices = [gloo.create_device(interface=interface)]
+        else:
+            address = "127.0.0.1" if local else _address_towards(os.environ["MASTER_ADDR"])
+            options._devices = [gloo.create_device(hostname=address)]
         backend = gloo(store, rank, size, options)
         group = dist.ProcessGroup(store, rank, size)
         kind = dist.ProcessGroup.BackendType.GLOO

@@ -1,10 +1,12 @@
 """How the ranks find each other, and which collectives they use."""
 
+import secrets
+import time
 from dataclasses import dataclass
 from datetime import timedelta
 
 import torch
-from torch.distributed import Store  # type: ignore[attr-defined]
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
 from shardline_shards.collectives.base import Alone, Collectives
@@ -32,6 +34,8 @@ class Group:
             rendezvous(config.rendezvous, config.rank, config.world_size, timeout=timeout)
         )
         store.set_timeout(timeout)
+        if config.host:
+            store = _unused_corner(store, config.rank, config.world_size)
         return cls(_connect(config, device, store, fallbacks), store, config.step_timeout)
 
     def meet(self, occasion: str, word: str = "") -> list[str]:
@@ -46,10 +50,25 @@ class Group:
         self.collectives.timeout = self.step_timeout
 
 
+def _unused_corner(store: Store, rank: int, size: int) -> Store:
+    """torchrun's store outlives a restart, and still holds the addresses of the dead ranks.
+
+    Each rank adds a random word to a roster. A dead rank's word may be in it at first, but a dead
+    rank cannot agree to a roster that has a new word.
+    """
+    store.set(f"word/{rank}", secrets.token_hex(4))
+    while True:
+        roster = b"".join(store.get(f"word/{peer}") for peer in range(size))
+        store.set(f"roster/{rank}", roster.decode())
+        if all(store.get(f"roster/{peer}") == roster for peer in range(size)):
+            return PrefixStore(roster.decode(), store)
+        time.sleep(0.05)
+
+
 def _connect(
     config: ShardConfig, device: torch.device, store: Store, fallbacks: list[str]
 ) -> Collectives:
-    rank, size, local = config.rank, config.world_size, config.rendezvous.startswith("file:")
+    rank, size, local = config.rank, config.world_size, config.local.ranks == config.world_size
     fastest = "nccl" if device.type == "cuda" else "shm" if local else "gloo"
     name = fastest if config.collectives == "auto" else config.collectives
     if name not in (fastest, "gloo"):

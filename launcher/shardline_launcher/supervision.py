@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 ROUTER_EXIT_SECONDS = 5.0  # past the graceful timeout, for it to send its last errors
 
 
-async def serve(
+async def supervise(
     settings: Settings,
     http: list[socket.socket],
     metrics: list[socket.socket],

@@ -1,0 +1,115 @@
+"""`shardline shard` and `shardline router`: the two halves of a server that spans hosts.
+
+torchrun starts the shards, and starts the whole group again when one of them ends.
+"""
+
+import asyncio
+import json
+import logging
+import math
+import signal
+import socket
+from collections.abc import Mapping
+from dataclasses import replace
+from hashlib import sha256
+from ipaddress import ip_address
+
+from shardline_launcher import hardware
+from shardline_launcher.checkpoint import download_weights
+from shardline_launcher.flags import Flags, HostFlags
+from shardline_launcher.jobs import run_router
+from shardline_launcher.secret_files import read_file, read_keys
+from shardline_launcher.settings import Settings, settle
+from shardline_proto.handshake import Handshake
+from shardline_shards.config import Host
+from shardline_shards.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+
+class TorchrunSupervisor:
+    """The router's Supervisor of a group that restarts itself once its streams have closed."""
+
+    start_seconds = math.inf  # its hosts may still be waiting to be scheduled, or downloading
+
+    def __init__(self, handshake: Handshake, trusted_certificates: bytes | None) -> None:
+        self.handshake: Handshake | None = handshake
+        self.trusted_certificates = trusted_certificates
+
+    async def started(self) -> None:
+        pass
+
+    async def died(self) -> str:
+        return await asyncio.Future[str]()
+
+    def restart(self) -> None:
+        pass
+
+
+def join_shards(
+    settings: Settings, http: list[socket.socket], metrics: list[socket.socket]
+) -> None:
+    flags = settings.flags.hosts
+    authority = read_file("--shard-tls-ca", flags.shard_tls_ca) if flags.shard_tls_ca else None
+    supervisors = [
+        TorchrunSupervisor(_handshake(settings, len(group)), authority)
+        for group in flags.shard_addresses
+    ]
+
+    async def supervise() -> list[TorchrunSupervisor]:
+        return supervisors
+
+    run_router(settings.router(flags.shard_addresses), supervise, http, metrics)
+
+
+def run_shard(flags: Flags, environment: Mapping[str, str]) -> None:
+    """Never succeeds: when its router goes, torchrun has to start it afresh for the next."""
+    if not all(environment.get(name, "").isdigit() for name in TORCHRUN_VARIABLES):
+        raise SetupError(f"start it with torchrun, which sets {', '.join(TORCHRUN_VARIABLES)}")
+    rank, world_size, local_rank, local_size = (int(environment[n]) for n in TORCHRUN_VARIABLES)
+    host, port = ip_address(flags.hosts.shard_host), flags.hosts.shard_port + local_rank
+    if (world_size > local_size or not host.is_loopback) and not _secret(flags.hosts):
+        raise SetupError("a shard needs --shard-secret to listen beyond loopback or to span hosts")
+    tls = _key_and_certificate(flags.hosts)
+    local = hardware.place(replace(flags.shards, num_shard=local_size), environment)
+    placement = replace(local, world_size=world_size, hosts=-(-world_size // local_size))
+    settings = settle(flags, placement)
+    download_weights(settings.checkpoint)
+    address = f"[{host}]:{port}" if host.version == 6 else f"{host}:{port}"
+    config = replace(
+        settings.shard(rank, address, rendezvous="env://"),
+        host=Host(local_rank, local_size),
+        handshake=_handshake(settings, world_size),
+        tls=tls,
+    )
+    log.info("Rank %d of %d listens at %s", rank, world_size, address)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a handler could not interrupt a collective
+    from shardline_shards.main import run
+
+    run(config)
+    raise SetupError("the router has closed its stream")
+
+
+def _secret(flags: HostFlags) -> str:
+    return flags.shard_secret or "\n".join(
+        read_keys("--shard-secret-file", flags.shard_secret_file)
+    )
+
+
+def _handshake(settings: Settings, world_size: int) -> Handshake:
+    model, facts = settings.model, settings.facts
+    config = json.loads((model.folder / "config.json").read_bytes())
+    identity = [config, facts.dtype, facts.quantize, model.rope_scaling, model.rope_factor]
+    digest = sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    return Handshake(_secret(settings.flags.hosts), digest, world_size)
+
+
+def _key_and_certificate(flags: HostFlags) -> tuple[bytes, bytes] | None:
+    key, certificate = flags.shard_tls_key, flags.shard_tls_cert
+    if key and certificate:
+        return read_file("--shard-tls-key", key), read_file("--shard-tls-cert", certificate)
+    if key or certificate:
+        raise SetupError("--shard-tls-key and --shard-tls-cert go together")
+    return None

@@ -1,0 +1,19 @@
+# docker build -f deploy/Dockerfile -t shardline .
+# torch's wheels bring CUDA and NCCL; the host needs only the driver and the container toolkit.
+FROM python:3.11-slim-bookworm
+
+# Triton compiles its launchers at run time, so the compiler stays in the image.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
+
+COPY . /src
+RUN SHARDLINE_STRICT_BUILD=1 pip install --no-cache-dir --constraint /src/constraints.txt "/src[quantize]"
+
+RUN useradd --uid 1000 --create-home shardline && install --directory --owner 1000 /data
+USER 1000
+
+# As in TGI's image: downloads go to /data, the port is 80, and every visible GPU gets a shard.
+ENV HF_HOME=/data PORT=80 NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENTRYPOINT ["text-generation-launcher"]
+CMD ["--json-output"]

@@ -11,7 +11,7 @@ from datetime import timedelta
 
 import torch
 from torch import Tensor
-from torch.distributed import Store
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from shardline_shards import _kernels
 from shardline_shards.backends.cpu.replay import submit

@@ -193,14 +193,14 @@ def test_activations_of_the_wrong_shape_or_type_are_refused(x):
 
 def test_compact_weights_lose_nothing_however_rare_their_size(backends):
     cpu, reference = backends(torch.bfloat16)
-    weight = torch.randn(1100, 256) / 16
+    weight = torch.randn(4200, 256) / 16  # more than one slab
     weight[::7, ::3] = 0
     rare = torch.randperm(weight.numel())[:400]
     weight.view(-1)[rare] = torch.randn(400) * 2 ** torch.randint(-130, 5, (400,)).float()
     matrix = cpu.matrix(weight)
     if cpu.instruction_set != "portable":
         assert cpu.matrix_bytes(matrix) < 1.6 * weight.numel()
-    ids = torch.arange(1100, dtype=torch.int32)
+    ids = torch.arange(4200, dtype=torch.int32)
     assert torch.equal(cpu.embed(ids, matrix), weight.bfloat16().float())
     x = torch.randn(40, 256)
     for gated in (False, True):

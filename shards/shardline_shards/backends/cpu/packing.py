@@ -14,7 +14,9 @@ from shardline_shards.backends.cpu.compact import Compactor
 from shardline_shards.backends.cpu.memory import Arena, untouched
 
 PANEL = 16  # outputs in a panel, and tokens in a cache block
-_WEIGHTS_AT_ONCE = 1 << 18  # packing needs little memory beside its result, and stays in cache
+# Packing needs little memory beside its result. Smaller slabs would mean more of torch's parallel
+# regions, each of which can cost a time slice on a busy machine.
+_WEIGHTS_AT_ONCE = 1 << 20
 
 _FLOAT_FORMATS = {
     torch.float32: _kernels.Format.float32,
@@ -98,7 +100,7 @@ def _row_order(rows: int, gated: bool) -> Tensor:
     """The source row of each packed output. Padding repeats row 0; its results are dropped."""
     halves = torch.arange(rows).view(2 if gated else 1, rows // 2 if gated else rows)
     halves = functional.pad(halves, (0, -halves.shape[1] % (PANEL if gated else 2 * PANEL)))
-    return halves.unflatten(1, (halves.shape[1] // PANEL, PANEL)).transpose(0, 1).flatten()
+    return halves.view(len(halves), halves.shape[1] // PANEL, PANEL).transpose(0, 1).flatten()
 
 
 def _fill(arena: Arena, order: Tensor, inputs: int, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
@@ -116,7 +118,7 @@ def _fill(arena: Arena, order: Tensor, inputs: int, lay_out: Callable[[Tensor], 
 
 def _panels(rows: Tensor) -> Tensor:
     """[panels * 16, inputs] as [panels, inputs, 16]."""
-    return rows.unflatten(0, (-1, PANEL)).transpose(1, 2)
+    return rows.view(-1, PANEL, rows.shape[1]).transpose(1, 2)
 
 
 def _float_panels(weight: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,7 @@
 """Finds a checkpoint, in a folder or on the Hub. Weights are fetched apart from the small files,
 so that a model which cannot run is refused before its download."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from shardline_shards.models.files import first_line, local_weight_files, weight
 
 _SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _TEMPLATES = "additional_chat_templates"
+# The pooling and the head of a sentence-transformers checkpoint.
+_MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ def locate(model_id: str, revision: str | None, cache_dir: Path | None) -> Check
         names = [file.rfilename for file in info.siblings or []]
         with disable_progress_bars():
             folder = _fetch(model_id, revision, cache_dir, list(filter(_is_small, names)))
-    download = Download(model_id, tuple(weight_files(folder, names)), cache_dir)
+    files = (*weight_files(folder, names), *filter(_MODULE_FILE.fullmatch, names))
+    download = Download(model_id, files, cache_dir)
     return Checkpoint(folder, folder.name, info.pipeline_tag, download)
 
 
@@ -67,6 +71,8 @@ def download_weights(checkpoint: Checkpoint) -> None:
 
 
 def _is_small(name: str) -> bool:
+    if _MODULE_FILE.fullmatch(name):
+        return name.endswith(".json")
     return name.endswith(_SMALL_SUFFIXES) and name.rpartition("/")[0] in ("", _TEMPLATES)
 
 

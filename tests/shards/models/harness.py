@@ -95,8 +95,11 @@ class Group:
                 self._barrier.abort()
                 raise
 
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # or each rank would spin up a pool of its own
         with ThreadPoolExecutor(len(self.backends)) as pool:
             futures = [pool.submit(guarded, rank) for rank in range(len(self.backends))]
+        torch.set_num_threads(threads)
         # Report the rank that failed, not one that it left waiting.
         for error in (future.exception() for future in futures):
             if error and not isinstance(error, threading.BrokenBarrierError):

@@ -12,8 +12,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardline_router.api.body import Fields, validate
 from shardline_router.api.context import Context
-from shardline_router.api.endpoint import Call, as_request_error, in_proportion
+from shardline_router.api.endpoint import Call, as_request_error
 from shardline_router.api.wire import Dialect, dump, json_response
+from shardline_router.config import ApiConfig
 from shardline_router.errors import InvalidRequest
 from shardline_router.events import Token
 from shardline_router.request import Request
@@ -30,9 +31,8 @@ _STREAM_HEADERS = {
 
 
 class GenerationBody(Fields):
-    @property
-    def sequences(self) -> int:
-        """How many places the request needs."""
+    def sequences(self, api: ApiConfig) -> int:
+        """How many places the request needs. Raises InvalidRequest for more than it may have."""
         raise NotImplementedError
 
     @property
@@ -93,15 +93,18 @@ def generating(
     async def handle(call: Call) -> ASGIApp:
         context = call.context
         try:
-            body = await in_proportion(context, call.size, lambda: validate(shape, call.data))
+            body = await call.site.workers.in_proportion(
+                call.size, lambda: validate(shape, call.data)
+            )
+            sequences = body.sequences(context.api)
         except InvalidRequest:
-            with context.service.reserve(1):  # counts it as a request that failed validation
+            with context.service.reserve(1, call.visit):  # counts it as one that failed validation
                 raise
         heavy = call.is_heavy or body.has_grammar
         return Exchange(
-            context,
+            call,
             dialect,
-            body.sequences,
+            sequences,
             lambda: context.off_loop(lambda: translate(body, context), heavy),
         )
 
@@ -113,12 +116,14 @@ class Exchange:
 
     def __init__(
         self,
-        context: Context,
+        call: Call,
         dialect: Dialect,
         sequences: int,
         translate: Callable[[], Awaitable[Reply]],
     ) -> None:
-        self._context = context
+        self._context = call.context
+        self._visit = call.visit
+        self._ends_with_timing = "server-timing" in call.http.headers.get("prefer", "").lower()
         self._dialect = dialect
         self._sequences = sequences
         self._translate = translate
@@ -135,15 +140,19 @@ class Exchange:
                     if self._stream:
                         self._stream.stop_keep_alive()
             # The places are free before the client sees the end, so its next request finds them.
+            headers = self._visit.headers()
             if isinstance(ending, Response):
+                ending.headers.update(headers)
                 await ending(scope, receive, send)
             elif self._stream:
+                if self._ends_with_timing:  # a stream's headers left before its stages were known
+                    ending = f": server-timing: {headers['server-timing']}\n\n".encode() + ending
                 await self._stream.write(ending, more=False)
 
     async def _generate_or_refuse(self, send: Send) -> Response | bytes:
         """Return the whole response, or the last bytes of a stream."""
         try:
-            with self._context.service.reserve(self._sequences) as generation:
+            with self._context.service.reserve(self._sequences, self._visit) as generation:
                 reply = await self._translate()
                 generation.submit(reply.request)
                 if reply.streamed:
@@ -153,8 +162,7 @@ class Exchange:
                 async for tokens in generation:
                     for token in tokens:
                         outputs[token.index].append(token)
-                timing = generation.timing
-            return await self._respond(reply, outputs, timing)
+                return await self._respond(reply, outputs, generation.timing)
         except Exception as failure:
             error = as_request_error(failure)
             return (self._dialect.error_event if self._stream else self._dialect.refusal)(error)
@@ -162,7 +170,7 @@ class Exchange:
     async def _relay(self, generation: Generation, reply: Reply, send: Send) -> None:
         await generation.admitted()  # so that a queue timeout is a status, not an event
         self._stream = stream = _EventStream(send)
-        await stream.open(_STREAM_HEADERS | self._compute_headers(reply))
+        await stream.open(_STREAM_HEADERS | self._compute_headers(reply) | self._visit.headers())
         async for tokens in generation:
             if reply.is_long(len(tokens)):
                 data = await self._context.off_loop(partial(reply.events, tokens), heavy=False)

@@ -6,16 +6,18 @@ import logging
 import os
 import platform
 import socket
+from collections.abc import Mapping
 from dataclasses import replace
 from importlib.metadata import version
 
 from shardline_launcher import hardware, logs, supervision
+from shardline_launcher.config_file import ConfigFile
 from shardline_launcher.flags import Flags
 from shardline_launcher.jobs import ShardJob
-from shardline_launcher.listeners import bind_address, listen, url
+from shardline_launcher.listeners import authority, bind_address, listen, url
 from shardline_launcher.parsing import read_flags
 from shardline_launcher.run_folder import run_folder
-from shardline_launcher.settings import settle
+from shardline_launcher.settings import Settings, settle, settle_file
 from shardline_shards.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -28,9 +30,14 @@ def serve(
     default_host: str = LOOPBACK,
     shard_job: type[ShardJob] = ShardJob,
 ) -> None:
-    flags = _begin("launcher", arguments)
-    settings = replace(settle(flags, hardware.place(flags.shards, os.environ)), shard_job=shard_job)
-    http, metrics = _open_ports(flags, default_host)
+    path = read_flags(arguments, os.environ).server.config
+    file = ConfigFile(path) if path else None
+    flags = _begin("launcher", arguments, file.settings if file else {})
+    if file and (file.models or file.pipelines):
+        settings = settle_file(flags, file, os.environ)
+    else:
+        settings = settle(flags, hardware.place(flags.shards, os.environ))
+    settings, http, metrics = _open_ports(replace(settings, shard_job=shard_job), default_host)
     with run_folder(flags.server.shard_uds_path) as folder:
         asyncio.run(supervision.supervise(settings, http, metrics, folder, _log_settings(flags)))
     log.info("Stopped")
@@ -42,7 +49,7 @@ def router(arguments: argparse.Namespace) -> None:
     flags = _begin("router", arguments)
     if not flags.hosts.shard_addresses:
         raise SetupError("--shard-addresses is required")
-    join_shards(settle(flags, hardware.ELSEWHERE), *_open_ports(flags, LOOPBACK))
+    join_shards(*_open_ports(settle(flags, hardware.ELSEWHERE), LOOPBACK))
     log.info("Stopped")
 
 
@@ -58,8 +65,8 @@ def doctor(arguments: argparse.Namespace) -> int:
     return run(arguments.num_shard)
 
 
-def _begin(process: str, arguments: argparse.Namespace) -> Flags:
-    flags = read_flags(arguments, os.environ)
+def _begin(process: str, arguments: argparse.Namespace, saved: Mapping[str, object] = {}) -> Flags:
+    flags = read_flags(arguments, os.environ, saved)
     logs.configure(process, _log_settings(flags))
     if token := os.environ.get("HF_API_TOKEN"):  # TGI's other name for it
         os.environ.setdefault("HF_TOKEN", token)
@@ -76,15 +83,18 @@ def _log_settings(flags: Flags) -> logs.LogSettings:
     return logs.LogSettings(flags.logs.log_level, flags.logs.json_output)
 
 
-def _open_ports(flags: Flags, default_host: str) -> tuple[list[socket.socket], list[socket.socket]]:
-    host, second_port = (
-        bind_address(flags.server.hostname, default_host),
-        flags.server.prometheus_port,
-    )
-    http = listen(host, flags.server.port, "--port")
-    log.info("Serving %s at %s", flags.model.model_id, url(http))
-    if second_port is None or second_port == http.getsockname()[1]:
-        return [http], []
-    metrics = listen(host, second_port, "--prometheus-port")
-    log.info("Metrics are also at %s/metrics", url(metrics))
-    return [http], [metrics]
+def _open_ports(
+    settings: Settings, default_host: str
+) -> tuple[Settings, list[socket.socket], list[socket.socket]]:
+    flags = settings.flags.server
+    host = bind_address(flags.hostname, default_host)
+    http, metrics = listen(host, flags.port, "--port"), []
+    names = [*(model.router.model.name for model in settings.models.values()), *settings.pipelines]
+    log.info("Serving %s at %s", ", ".join(names), url(http))
+    if flags.prometheus_port is not None and flags.prometheus_port != http.getsockname()[1]:
+        metrics.append(listen(host, flags.prometheus_port, "--prometheus-port"))
+        log.info("Metrics are also at %s/metrics", url(metrics[0]))
+    if flags.grpc_port is not None:
+        listen(host, flags.grpc_port, "--grpc-port").close()  # gRPC has to bind it itself
+        settings = replace(settings, grpc_address=authority(host, flags.grpc_port))
+    return settings, [http], metrics

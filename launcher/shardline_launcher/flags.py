@@ -141,7 +141,7 @@ class LimitFlags:
 
     commands: ClassVar = ROUTING
     max_concurrent_requests: int = flag(whole(1), "Sequences validating, waiting or running", 128)
-    max_batch_size: int | None = flag(whole(1), "Sequences running, on each replica")
+    max_batch_size: int | None = flag(whole(1), "Sequences, or rows, running on each replica")
     max_queued_requests: int | None = flag(whole(0), "Sequences waiting; 0 means never wait")
     queue_timeout: float | None = flag(POSITIVE, "Seconds that a request may wait for a place")
     max_queue_delay_ms: float = flag(NOT_NEGATIVE, "How long an idle model gathers a batch", 0.0)
@@ -159,9 +159,11 @@ class ServerFlags:
     """Server"""
 
     commands: ClassVar = ROUTING
+    config: Path | None = flag(PATH, "A TOML file of flags, models and pipelines", of=SERVE)
     hostname: str | None = flag(TEXT, "The IP address to bind; by default loopback")
     port: int = flag(PORT, "The HTTP port; 0 picks a free one", 3000, short="-p")
     prometheus_port: int | None = flag(PORT, "A second port, which serves only /metrics")
+    grpc_port: int | None = flag(PORT, "A port for KServe over gRPC; 0 picks a free one")
     api_key: tuple[str, ...] = repeated(TEXT, "A bearer token that callers must send")
     api_key_file: Path | None = flag(PATH, "A file of such tokens, one a line")
     cors_allow_origin: tuple[str, ...] = repeated(TEXT, "An allowed origin; by default any")

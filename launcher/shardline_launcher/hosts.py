@@ -16,13 +16,17 @@ from ipaddress import ip_address
 
 from shardline_launcher import hardware
 from shardline_launcher.checkpoint import download_weights
+from shardline_launcher.files import read_file, read_keys
 from shardline_launcher.flags import Flags, HostFlags
 from shardline_launcher.jobs import run_router
-from shardline_launcher.secret_files import read_file, read_keys
+from shardline_launcher.listeners import authority
+from shardline_launcher.models import ModelSettings
 from shardline_launcher.settings import Settings, settle
 from shardline_proto.handshake import Handshake
+from shardline_router.config import GeneratorConfig
 from shardline_shards.config import Host
 from shardline_shards.errors import SetupError
+from shardline_shards.models.describe import describe_model
 
 log = logging.getLogger(__name__)
 
@@ -51,17 +55,17 @@ class TorchrunSupervisor:
 def join_shards(
     settings: Settings, http: list[socket.socket], metrics: list[socket.socket]
 ) -> None:
-    flags = settings.flags.hosts
-    authority = read_file("--shard-tls-ca", flags.shard_tls_ca) if flags.shard_tls_ca else None
+    flags, (name, model) = settings.flags.hosts, _generator(settings)
+    trusted = read_file("--shard-tls-ca", flags.shard_tls_ca) if flags.shard_tls_ca else None
     supervisors = [
-        TorchrunSupervisor(_handshake(settings, len(group)), authority)
+        TorchrunSupervisor(_handshake(model, len(group)), trusted)
         for group in flags.shard_addresses
     ]
 
     async def supervise() -> list[TorchrunSupervisor]:
         return supervisors
 
-    run_router(settings.router(flags.shard_addresses), supervise, http, metrics)
+    run_router(settings.router({name: flags.shard_addresses}), supervise, http, metrics)
 
 
 def run_shard(flags: Flags, environment: Mapping[str, str]) -> None:
@@ -75,9 +79,9 @@ def run_shard(flags: Flags, environment: Mapping[str, str]) -> None:
     tls = _key_and_certificate(flags.hosts)
     local = hardware.place(replace(flags.shards, num_shard=local_size), environment)
     placement = replace(local, world_size=world_size, hosts=-(-world_size // local_size))
-    settings = settle(flags, placement)
+    _, settings = _generator(settle(flags, placement))
     download_weights(settings.checkpoint)
-    address = f"[{host}]:{port}" if host.version == 6 else f"{host}:{port}"
+    address = authority(str(host), port)
     config = replace(
         settings.shard(rank, address, rendezvous="env://"),
         host=Host(local_rank, local_size),
@@ -92,14 +96,23 @@ def run_shard(flags: Flags, environment: Mapping[str, str]) -> None:
     raise SetupError("the router has closed its stream")
 
 
+def _generator(settings: Settings) -> tuple[str, ModelSettings]:
+    ((name, model),) = settings.models.items()
+    if not isinstance(model.router, GeneratorConfig):
+        raise SetupError(
+            f"{name} does not generate, and so runs on one host: use `shardline serve`"
+        )
+    return name, model
+
+
 def _secret(flags: HostFlags) -> str:
     return flags.shard_secret or "\n".join(
         read_keys("--shard-secret-file", flags.shard_secret_file)
     )
 
 
-def _handshake(settings: Settings, world_size: int) -> Handshake:
-    model, facts = settings.model, settings.facts
+def _handshake(settings: ModelSettings, world_size: int) -> Handshake:
+    model, facts = settings.model, describe_model(settings.model, 1)
     config = json.loads((model.folder / "config.json").read_bytes())
     identity = [config, facts.dtype, facts.quantize, model.rope_scaling, model.rope_factor]
     digest = sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()

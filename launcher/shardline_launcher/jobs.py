@@ -56,8 +56,8 @@ def run_router(
     """Become the router, until it has drained."""
     import uvloop
 
-    from shardline_router.engine import CannotServe
     from shardline_router.main import serve
+    from shardline_router.shard_loop import CannotServe
 
     async def route() -> None:
         await serve(config, await supervise(), http, metrics)
@@ -82,7 +82,7 @@ class RouterJob:
 
         async def supervise() -> list[LauncherSupervisor]:
             channel = await Channel.open(control.dup())
-            replicas = range(len(self.config.shard_addresses))
+            replicas = range(sum(len(each.shard_addresses) for each in self.config.models.values()))
             supervisors = [LauncherSupervisor(replica, channel) for replica in replicas]
             relays.append(asyncio.create_task(self._relay(channel, supervisors)))
             return supervisors

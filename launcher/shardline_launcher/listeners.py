@@ -32,6 +32,9 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise SetupError(f"cannot listen on {host} at {flag} {port}: {cause}") from None
 
 
+def authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
 def url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{authority(*listener.getsockname()[:2])}"

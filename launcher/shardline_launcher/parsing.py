@@ -20,8 +20,8 @@ def option(name: str) -> str:
 
 
 def variable(name: str) -> str | None:
-    """ENV means other things to a shell, so --env has no variable."""
-    return None if name == "env" else name.upper()
+    """ENV means other things to a shell, and CONFIG to much else, so those have no variable."""
+    return None if name in ("env", "config") else name.upper()
 
 
 def add_flags(parser: argparse.ArgumentParser, command: Command) -> None:
@@ -38,12 +38,15 @@ def add_flags(parser: argparse.ArgumentParser, command: Command) -> None:
                 group.add_argument(*names, action="append", metavar=flag.kind.metavar, help=help)
 
 
-def read_flags(arguments: argparse.Namespace, environment: Mapping[str, str]) -> Flags:
+def read_flags(
+    arguments: argparse.Namespace, environment: Mapping[str, str], saved: Mapping[str, Any] = {}
+) -> Flags:
+    """`saved` are the values in a config file, which give way to both."""
     return Flags(
         **{
             key: section(
                 **{
-                    name: _read(name, flag, getattr(arguments, name), environment)
+                    name: _read(name, flag, getattr(arguments, name), environment, saved)
                     for name, flag in declared(section).items()
                     if hasattr(arguments, name)  # else this command does not take it
                 }
@@ -70,12 +73,18 @@ def is_ip_address(text: str) -> bool:
     return True
 
 
-def _read(name: str, flag: Flag, texts: list[str] | None, environment: Mapping[str, str]) -> Any:
+def _read(
+    name: str,
+    flag: Flag,
+    texts: list[str] | None,
+    environment: Mapping[str, str],
+    saved: Mapping[str, Any],
+) -> Any:
     source = option(name)
     if not texts:
         text = environment.get(variable(name) or "")
         if not text or _set_by_the_platform(name, flag, text):
-            return flag.default
+            return saved.get(name, flag.default)
         texts, source = [text], f"{variable(name)} ({source})"
     try:
         values = tuple(map(flag.kind.parse, texts))

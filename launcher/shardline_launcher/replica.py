@@ -15,12 +15,21 @@ log = logging.getLogger(__name__)
 
 
 class Replica:
-    def __init__(self, index: int, settings: Settings, folder: Path, logs: LogSettings) -> None:
-        ranks = range(settings.placement.world_size)
+    """`index` counts over all the server's models, and `nth` within its own."""
+
+    def __init__(
+        self, index: int, settings: Settings, model: str, nth: int, folder: Path, logs: LogSettings
+    ) -> None:
+        self._settings = settings.models[model]
+        placement = self._settings.placement
+        ranks = range(placement.world_size)
         self.addresses = tuple(f"unix:{folder}/{index}-{rank}" for rank in ranks)
         self.restart_wanted = asyncio.Event()
         self._index = index
-        self._settings = settings
+        self._gpus = placement.gpus_of(nth)
+        self._name = "shard" + f"-{model}" * (len(settings.models) > 1)
+        self._name += f"-{nth}" * (placement.replicas > 1)
+        self._job = settings.shard_job
         self._folder = folder
         self._logs = logs
 
@@ -47,14 +56,13 @@ class Replica:
                 leftover.unlink()
 
     async def _start(self, rank: int) -> Child:
-        placement = self._settings.placement
         environment = dict(os.environ)
-        if gpus := placement.gpus_of(self._index):
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in gpus)
+        if self._gpus:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in self._gpus)
         rendezvous = f"file://{self._folder}/{self._index}-store"
         config = self._settings.shard(rank, self.addresses[rank], rendezvous)
-        job = self._settings.shard_job(config, os.getpid())
-        name = f"shard-{rank}" if placement.replicas == 1 else f"shard-{self._index}-{rank}"
+        job = self._job(config, os.getpid())
+        name = f"{self._name}-{rank}"
         child = await Child.start(name, job, self._logs, environment)
         log.info("Started %s, process %d", name, child.pid)
         return child

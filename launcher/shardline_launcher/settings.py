@@ -1,115 +1,88 @@
-"""From the flags to what each process is told, with every check that needs no weights."""
+"""From the flags and the config file to all that a server will run."""
 
-import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from shardline_launcher import hardware
-from shardline_launcher.checkpoint import Checkpoint, locate
-from shardline_launcher.fit import check_fit
+from shardline_launcher.config_file import ConfigFile
+from shardline_launcher.files import read_keys
 from shardline_launcher.flags import Flags, ModelFlags, ServerFlags
 from shardline_launcher.jobs import ShardJob
-from shardline_launcher.limits import check_limits, least_total_tokens, resolve_limits
-from shardline_launcher.parsing import given
-from shardline_launcher.secret_files import read_keys
-from shardline_router.config import ApiConfig, EngineConfig, Limits, RouterConfig, ServedModel
-from shardline_shards.config import ModelConfig, ShardConfig
+from shardline_launcher.models import ModelSettings, check_flags, settle_model, short_name
+from shardline_launcher.pipelines import Pipelines
+from shardline_router.config import ApiConfig, GeneratorConfig, PipelineConfig, RouterConfig
 from shardline_shards.errors import SetupError
-from shardline_shards.models.describe import ModelFacts, describe_model
 
-log = logging.getLogger(__name__)
+Addresses = tuple[tuple[str, ...], ...]  # for each replica, for each rank
 
 
 @dataclass(frozen=True)
 class Settings:
     flags: Flags
-    placement: hardware.Placement
-    checkpoint: Checkpoint
-    model: ModelConfig
-    facts: ModelFacts
-    limits: Limits
     api: ApiConfig
+    models: Mapping[str, ModelSettings]
+    pipelines: Mapping[str, PipelineConfig] = field(default_factory=dict)
+    grpc_address: str | None = None
     shard_job: type[ShardJob] = ShardJob  # benchmarks of the router simulate the shards
 
-    def router(self, addresses: tuple[tuple[str, ...], ...]) -> RouterConfig:
-        model, shards = self.flags.model, self.flags.shards
+    def router(self, addresses: Mapping[str, Addresses]) -> RouterConfig:
         return RouterConfig(
-            model=ServedModel(
-                id=model.model_id,
-                name=model.served_model_name or model.model_id,
-                folder=self.checkpoint.folder,
-                sha=self.checkpoint.sha,
-                pipeline_tag=self.checkpoint.pipeline_tag,
-                vocab_size=self.facts.vocab_size,
-                quantize=self.facts.quantize,
-                tokenizer_config_path=model.tokenizer_config_path,
-                trust_remote_code=model.trust_remote_code,
-            ),
-            limits=self.limits,
+            models={
+                name: replace(model.router, shard_addresses=addresses[name])
+                for name, model in self.models.items()
+            },
+            pipelines=self.pipelines,
             api=self.api,
-            engine=EngineConfig(
-                prefix_caching=shards.prefix_caching,
-                speculate=shards.speculate,
-                steps_in_flight=shards.steps_in_flight,
-                step_timeout=shards.step_timeout,
-                max_restarts=shards.max_restarts,
-                least_total_tokens=least_total_tokens(self.flags.limits),
-            ),
-            shard_addresses=addresses,
             graceful_termination_timeout=self.flags.server.graceful_termination_timeout,
             otlp_endpoint=self.flags.server.otlp_endpoint,
             otlp_service_name=self.flags.server.otlp_service_name,
-        )
-
-    def shard(self, rank: int, address: str, rendezvous: str) -> ShardConfig:
-        shards = self.flags.shards
-        return ShardConfig(
-            model=self.model,
-            rank=rank,
-            world_size=self.placement.world_size,
-            address=address,
-            rendezvous=rendezvous,
-            device=self.placement.device,
-            backend=shards.backend,
-            collectives=shards.collectives,
-            threads=shards.threads,
-            step_timeout=shards.step_timeout,
-            cuda_graphs=shards.cuda_graphs,
-            cuda_memory_fraction=shards.cuda_memory_fraction,
-            replicas=self.placement.replicas,
+            grpc_address=self.grpc_address,
         )
 
 
 def settle(flags: Flags, placement: hardware.Placement) -> Settings:
-    """Raises SetupError. The checks that need no download come first."""
-    for name, remedy in given(flags.refused).items():
-        raise SetupError(f"{name} is not supported. {remedy}.")
-    for name, reason in given(flags.harmless).items():
-        log.warning("%s has no effect. %s.", name, reason)
-    check_limits(flags.limits)
+    """One model. Raises SetupError, first for what needs no download."""
+    check_flags(flags)
     api = _api(flags.server)
-    checkpoint, model = _model(flags.model)
-    facts = describe_model(model, placement.world_size)
-    limits = resolve_limits(flags.limits, facts.max_positions)
-    tokens = flags.limits.max_batch_total_tokens or least_total_tokens(flags.limits)
-    check_fit(model, placement, tokens, flags.shards.cuda_memory_fraction, hardware.host_memory())
-    return Settings(flags, placement, checkpoint, model, facts, limits, api)
+    return Settings(flags, api, {short_name(flags.model): settle_model(flags, placement, None)})
 
 
-def _model(flags: ModelFlags) -> tuple[Checkpoint, ModelConfig]:
-    if flags.tokenizer_config_path and not flags.tokenizer_config_path.is_file():
-        raise SetupError(f"--tokenizer-config-path {flags.tokenizer_config_path} is not a file")
-    if flags.trust_remote_code:
-        log.warning("--trust-remote-code lets %s run its own Python code here", flags.model_id)
-    checkpoint = locate(flags.model_id, flags.revision, flags.huggingface_hub_cache)
-    return checkpoint, ModelConfig(
-        folder=checkpoint.folder,
-        dtype=flags.dtype,
-        quantize=flags.quantize,
-        impl=flags.model_impl,
-        rope_scaling=flags.rope_scaling,
-        rope_factor=flags.rope_factor,
-        trust_remote_code=flags.trust_remote_code,
-    )
+def settle_file(flags: Flags, file: ConfigFile, environment: Mapping[str, str]) -> Settings:
+    """The models and pipelines of a file that has any."""
+    if not file.models and flags.model.model_id != ModelFlags.model_id:
+        raise SetupError(f"--model-id belongs in a [models.NAME] table of {file.path}")
+    asked, placements = file.model_flags(flags), {}
+    pipelines, api = Pipelines(file, flags.limits), _api(flags.server)
+    for name, each in asked.items():
+        with file.at(("models", name)):
+            check_flags(each)
+            placements[name] = hardware.place(each.shards, environment)
+    models = {}
+    for name, each in asked.items():
+        with file.at(("models", name)):
+            models[name] = settle_model(each, placements[name], name)
+    wired = pipelines.wire({name: model.router.signature for name, model in models.items()})
+    return Settings(flags, api, _deal_gpus(models, file), wired)
+
+
+def _deal_gpus(models: dict[str, ModelSettings], file: ConfigFile) -> dict[str, ModelSettings]:
+    """Each model gets GPUs of its own if there are enough. Otherwise all start at the first."""
+    on_gpus = {name: model for name, model in models.items() if model.placement.device == "cuda"}
+    dealt, taken = dict(models), 0
+    for name, model in on_gpus.items():
+        placement = replace(model.placement, gpus=model.placement.gpus[taken:])
+        dealt[name] = replace(model, placement=placement)
+        taken += placement.world_size * placement.replicas
+    if all(taken <= len(model.placement.gpus) for model in on_gpus.values()):
+        return dealt
+    share = 0.0
+    for name, model in on_gpus.items():
+        if isinstance(model.router, GeneratorConfig):  # its cache takes all that it may
+            share += model.flags.shards.cuda_memory_fraction
+            if share >= 1:
+                advice = "set cuda-memory-fraction so that the generators' add up to less than 1"
+                file.refuse(("models", name), f"the models have to share a GPU: {advice}")
+    return models
 
 
 def _api(flags: ServerFlags) -> ApiConfig:

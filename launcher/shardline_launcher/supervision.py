@@ -33,8 +33,14 @@ async def supervise(
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-    replicas = [Replica(i, settings, folder, logs) for i in range(settings.placement.replicas)]
-    config = settings.router(tuple(replica.addresses for replica in replicas))
+    replicas: list[Replica] = []
+    addresses = {}
+    for name, model in settings.models.items():
+        own = range(model.placement.replicas)
+        group = [Replica(len(replicas) + nth, settings, name, nth, folder, logs) for nth in own]
+        addresses[name] = tuple(replica.addresses for replica in group)
+        replicas += group
+    config = settings.router(addresses)
     job = RouterJob(config, _descriptors(http), _descriptors(metrics), folder)
     router = await Child.start("router", job, logs, os.environ, job.http_fds + job.metrics_fds)
     log.info("Started router, process %d", router.pid)
@@ -63,6 +69,7 @@ async def _run_shards(settings: Settings, replicas: list[Replica], router: Child
     async with asyncio.TaskGroup() as tasks:
         for replica in replicas:
             tasks.create_task(replica.run(router.channel.send))
+        await asyncio.Future()  # also when there are only pipelines
 
 
 async def _obey_router(router: Child, replicas: list[Replica]) -> str | None:
@@ -97,7 +104,8 @@ async def _download(settings: Settings) -> None:
     def download() -> None:
         outcome.set_running_or_notify_cancel()
         try:
-            download_weights(settings.checkpoint)
+            for model in settings.models.values():
+                download_weights(model.checkpoint)
             outcome.set_result(None)
         except Exception as error:
             outcome.set_exception(error)

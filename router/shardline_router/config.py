@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardline_router.signature import Signature
+from shardline_router.signature import GENERATION, Signature
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +92,18 @@ class EngineConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GeneratorConfig:
+    model: ServedModel
+    limits: Limits
+    engine: EngineConfig
+    shard_addresses: tuple[tuple[str, ...], ...]  # for each replica, for each rank
+
+    @property
+    def signature(self) -> Signature:
+        return GENERATION
+
+
+@dataclass(frozen=True, kw_only=True)
 class EncoderConfig:
     """An embedding or reranking model."""
 
@@ -133,11 +145,10 @@ class PipelineConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
-    model: ServedModel
-    limits: Limits
+    models: Mapping[str, GeneratorConfig | EncoderConfig]  # by their names in KServe
+    pipelines: Mapping[str, PipelineConfig]
     api: ApiConfig
-    engine: EngineConfig
-    shard_addresses: tuple[tuple[str, ...], ...]  # for each replica, for each rank
     graceful_termination_timeout: float
     otlp_endpoint: str | None = None
     otlp_service_name: str = ""
+    grpc_address: str | None = None

@@ -14,19 +14,16 @@ from shardline_router.dispatcher import Dispatcher
 from shardline_router.errors import GenerationError
 from shardline_router.scheduling.group import Group
 from shardline_router.scheduling.plan import Plan, Sampled
-from shardline_router.scheduling.recovery import RESTART_WINDOW, Recovery
+from shardline_router.scheduling.recovery import Recovery
 from shardline_router.scheduling.scheduler import Scheduler
-from shardline_router.shard_link import ShardLink, ShardsLost, Supervisor
+from shardline_router.shard_link import ShardLink, ShardsLost
+from shardline_router.shard_loop import ShardLoop
 from shardline_router.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
 
-class CannotServe(Exception):
-    """The server has to stop. The message says why, and is shown without a traceback."""
-
-
-class Engine:
+class Engine(ShardLoop):
     def __init__(
         self,
         group: Group,
@@ -35,42 +32,31 @@ class Engine:
         recovery: Recovery,
         metrics: Metrics,
         config: EngineConfig,
+        on_ready: Callable[[list[pb.Ready]], Awaitable[None]],
     ) -> None:
+        super().__init__(config.step_timeout, config.max_restarts)
         self._group = group
         self._scheduler = scheduler
         self._dispatcher = dispatcher
         self._recovery = recovery
         self._metrics = metrics
         self._config = config
-        self._news = asyncio.Event()
+        self._on_ready = on_ready
         self._sent_at: deque[float] = deque()  # of the steps in flight
         self._last_result_at = 0.0
 
-    def wake(self) -> None:
-        self._news.set()
+    def _bounds(self) -> pb.Start:
+        limits, group = self._scheduler.limits, self._group
+        return pb.Start(
+            max_sequences=group.places,
+            max_sequence_tokens=limits.max_total_tokens,
+            max_step_tokens=group.prefill_tokens + group.places * (1 + self._config.speculate),
+            max_cache_tokens=limits.max_batch_total_tokens or 0,
+        )
 
-    async def run(
-        self,
-        addresses: tuple[str, ...],
-        supervisor: Supervisor,
-        on_ready: Callable[[list[pb.Ready]], Awaitable[None]],
-    ) -> None:
-        """Serve on one set of shards after another. Ends only by raising CannotServe."""
-        has_served = False
-        while True:
-            link = ShardLink(addresses, supervisor, self._config.step_timeout, self.wake)
-            try:
-                async with link:
-                    reports = await self._warm_up(link)
-                    await on_ready(reports)
-                    self._group.open(wire.capacity(reports[0], self._config))
-                    has_served = True
-                    await self._serve(link)
-            except ShardsLost as loss:
-                if not has_served:
-                    raise CannotServe(str(loss)) from None
-                self._recover(loss)
-                supervisor.restart()
+    async def _open(self, reports: list[pb.Ready]) -> None:
+        await self._on_ready(reports)
+        self._group.open(wire.capacity(reports[0], self._config))
 
     async def _serve(self, link: ShardLink) -> None:
         epoch = self._recovery.epoch
@@ -128,22 +114,7 @@ class Engine:
             async with asyncio.timeout(deadline and deadline - monotonic()):
                 await self._news.wait()
 
-    async def _warm_up(self, link: ShardLink) -> list[pb.Ready]:
-        limits, group = self._scheduler.limits, self._group
-        start = pb.Start(
-            max_sequences=group.places,
-            max_sequence_tokens=limits.max_total_tokens,
-            max_step_tokens=group.prefill_tokens + group.places * (1 + self._config.speculate),
-            max_cache_tokens=limits.max_batch_total_tokens or 0,
-        )
-        link.send(pb.Command(start=start))
-        while not (reports := link.reports()):
-            await self._news.wait()
-            self._news.clear()
-        return reports
-
     def _recover(self, loss: ShardsLost) -> None:
-        """Prepare to replay on new shards, or raise CannotServe."""
         for plan in self._group.in_flight:
             self._metrics.steps[plan.method].failure.value += 1
         stalled = max(self._sent_at[0], self._last_result_at) if self._sent_at else monotonic()
@@ -154,10 +125,7 @@ class Engine:
             error = GenerationError(f"this request crashes the shards even alone: {loss}")
             self._dispatcher.fail_sequence(verdict.culprit, error)
         if not verdict.restart:
-            raise CannotServe(
-                f"{loss}. No restart is left: --max-restarts allows "
-                f"{self._config.max_restarts} in {RESTART_WINDOW / 60:g} minutes"
-            )
+            raise self._no_restart_left(loss)
         self._metrics.restarts.value += 1
         log.warning("%s. Restarting, to replay %d sequences", loss, len(self._group.members))
         if self._group.prefill_tokens < budget:

@@ -11,13 +11,14 @@ from shardline_proto import shard_pb2 as pb
 from shardline_router import wire
 from shardline_router.config import EngineConfig, Limits
 from shardline_router.dispatcher import Dispatcher
-from shardline_router.engine import CannotServe, Engine
+from shardline_router.engine import Engine
 from shardline_router.output import Decoder
 from shardline_router.scheduling.recovery import Recovery
 from shardline_router.scheduling.scheduler import Scheduler
-from shardline_router.scheduling.timeline import Stage
+from shardline_router.scheduling.timeline import GENERATION_STAGES
 from shardline_router.service import Generation
 from shardline_router.shard_link import Supervisor
+from shardline_router.shard_loop import CannotServe
 from shardline_router.telemetry.instruments import Registry
 from shardline_router.telemetry.journal import Journal, Status
 from shardline_router.telemetry.metrics import Metrics, Series
@@ -36,22 +37,24 @@ class Generator:
         addresses: tuple[tuple[str, ...], ...],
         name: str = "",
         journal: Journal | None = None,
+        series: Series | None = None,
     ) -> None:
         journal = journal or Journal()
         self.facts: Mapping[str, object] = {}
+        self.ready = asyncio.Event()
         self.scheduler = Scheduler(limits, groups=len(addresses))
         self._config = config
         self._addresses = addresses
         self._registry = Registry()
-        series = Series(self._registry)
+        series = series or Series(self._registry)
         self._metrics = Metrics(series, self.scheduler, config.speculate, name)
-        self._recorder = Recorder(journal, series, name, Stage)
+        self.recorder = Recorder(journal, series, name, GENERATION_STAGES)
         journal.models.append(self._status)
-        self.dispatcher = Dispatcher(self.scheduler, self._metrics, self._recorder, self._wake)
-        recovery = Recovery(config.max_restarts)
+        self.dispatcher = Dispatcher(self.scheduler, self._metrics, self.recorder, self._wake)
+        shared = self.scheduler, self.dispatcher, Recovery(config.max_restarts), self._metrics
         self._engines = [
-            Engine(group, self.scheduler, self.dispatcher, recovery, self._metrics, config)
-            for group in self.scheduler.groups
+            Engine(group, *shared, config, partial(self._on_ready, index))
+            for index, group in enumerate(self.scheduler.groups)
         ]
         self._first_reports: dict[int, list[pb.Ready]] = {}
         self._sized = asyncio.Event()
@@ -77,18 +80,18 @@ class Generator:
         """Serve until cancelled, or raise CannotServe in an exception group."""
         async with asyncio.TaskGroup() as tasks:
             for index, engine in enumerate(self._engines):
-                on_ready = partial(self._on_ready, index)
-                tasks.create_task(engine.run(self._addresses[index], supervisors[index], on_ready))
+                tasks.create_task(engine.run(self._addresses[index], supervisors[index]))
             loaded = await decoder
             await self._sized.wait()
             await asyncio.sleep(0)  # lets the engines open their groups
             self.dispatcher.open(loaded)
             self._announce()
+            self.ready.set()
 
     def _status(self) -> Status:
-        said = sentence(self.scheduler, self.unready_reason, self._recorder.refusal)
+        said = sentence(self.scheduler, self.unready_reason, self.recorder.refusal)
         tokens = int(self._metrics.requests.tokens.value)
-        return Status(self._recorder.model, said, meters(self.scheduler), tokens)
+        return Status(self.recorder.model, said, meters(self.scheduler), tokens)
 
     def _wake(self) -> None:
         for engine in self._engines:
@@ -122,7 +125,6 @@ class Generator:
         shown = ("model_device_type", "model_dtype", "backend", "num_shard", "collectives")
         log.info("Shards: %s", ", ".join(f"{name} {self.facts[name]}" for name in shown))
         log.info("Limits: %s", self.limits.describe())
-        log.info("Connected")  # TGI's word for ready, which start-up scripts wait for
 
 
 def _check_fit(cache_tokens: int, needed: int) -> None:

@@ -89,7 +89,7 @@ class ShardLink:
 
     def send(self, command: pb.Command) -> None:
         """Never waits, so that nothing can interrupt a step that has reached only some ranks."""
-        self._steps_owed += command.HasField("step")
+        self._steps_owed += command.WhichOneof("kind") in ("step", "rows")
         data = command.SerializeToString()
         if command.HasField("start"):
             self._start = data

@@ -70,8 +70,8 @@ def capacity(report: pb.Ready, config: EngineConfig) -> Capacity:
     )
 
 
-def facts(reports: list[pb.Ready], config: EngineConfig) -> dict[str, object]:
-    """What /info says about a shard group."""
+def shard_facts(reports: list[pb.Ready]) -> dict[str, object]:
+    """What /info says about any shard group."""
     first = reports[0]
     return {
         "model_dtype": f"torch.{first.dtype.removeprefix('torch.')}",
@@ -79,11 +79,18 @@ def facts(reports: list[pb.Ready], config: EngineConfig) -> dict[str, object]:
         "device_name": first.device_name,
         "num_shard": len(reports),
         "backend": first.backend,
-        "collectives": first.collectives,
         "model_impl": first.model_impl,
         "bit_exact": all(report.bit_exact for report in reports),
-        "fallbacks": sorted({reason for report in reports for reason in report.fallbacks}),
         "weight_bytes_per_shard": [report.weight_bytes for report in reports],
+    }
+
+
+def facts(reports: list[pb.Ready], config: EngineConfig) -> dict[str, object]:
+    """And about a generator's."""
+    first = reports[0]
+    return shard_facts(reports) | {
+        "collectives": first.collectives,
+        "fallbacks": sorted({reason for report in reports for reason in report.fallbacks}),
         "block_size": first.block_size,
         "steps_in_flight": capacity(first, config).steps_in_flight,
         "prefix_caching": config.prefix_caching,

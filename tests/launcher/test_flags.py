@@ -135,7 +135,8 @@ def test_a_harmless_flag_warns_once(settled, caplog):
     ],
 )
 def test_limits_that_are_not_given_follow_from_the_rest(settled, line, derived):
-    limits = settled(line).limits
+    (model,) = settled(line).models.values()
+    limits = model.router.limits
     assert derived == (
         *(limits.max_input_tokens, limits.max_total_tokens, limits.max_batch_prefill_tokens),
     )

@@ -8,17 +8,21 @@ import threading
 import time
 from contextlib import contextmanager
 from dataclasses import replace
-from types import SimpleNamespace
 
 import httpx
 import uvloop
 
+from shardline_router.api import site
 from shardline_router.api.app import create_app
+from shardline_router.api.context import Context
+from shardline_router.api.generating import GeneratingModel
 from shardline_router.api.server import HttpServer
 from shardline_router.config import ApiConfig, Limits
 from shardline_router.errors import Overloaded, RequestError
 from shardline_router.events import PromptReport, Token
+from shardline_router.inference.statistics import Statistics
 from shardline_router.service import Timing
+from shardline_router.telemetry.journal import Journal
 from tests.router.tokenizers_for_tests import EOS
 
 LIMITS = Limits(
@@ -73,7 +77,7 @@ class FakeService:
         self.outcomes = []
 
     @contextmanager
-    def reserve(self, sequences):
+    def reserve(self, sequences, visit=None):
         if self.places + sequences > self.limits.max_concurrent_requests:
             raise Overloaded("no place")
         generation, outcome = FakeGeneration(self), "dropped"
@@ -173,9 +177,12 @@ class Site:
         future = self.loop.create_future()
         if loaded:
             future.set_result(codec)
-        config = SimpleNamespace(model=model, api=replace(API, **api))
-        app = create_app(config, self.service, future)
-        self.server = HttpServer(app, config.api, self.sockets[:1], self.sockets[1:])
+        offer = site.Site(replace(API, **api), self.service.render_metrics)
+        context = Context(model, offer.api, offer.workers, self.service, future)
+        offer.contexts["tiny"], offer.checkpoints["tiny"] = context, model
+        offer.models["tiny"] = GeneratingModel("tiny", context, Statistics())
+        app = create_app(offer, Journal())
+        self.server = HttpServer(app, offer.api, self.sockets[:1], self.sockets[1:])
         self.thread = threading.Thread(target=self.loop.run_forever, daemon=True)
         self.http = httpx.Client(base_url=self.url, trust_env=False, verify=False, timeout=20)
 

@@ -54,6 +54,20 @@ def test_json_object_allows_any_object_and_nothing_else(site):
         assert site.post("/v1/completions", **body).status_code == status
 
 
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"type": "json_schema", "json_schema": {"name": "flag", **FLAG}},
+        {"type": "text", "value": FLAG},
+        {"type": "text", "json_schema": {"schema": FLAG}},
+    ],
+)
+def test_a_misplaced_schema_is_refused_rather_than_dropped(site, constraint):
+    response = site.post("/v1/completions", prompt="a", response_format=constraint)
+    assert response.status_code == 400
+    assert response.json()["error"]["param"].startswith("response_format")
+
+
 def test_a_finished_text_allows_only_its_end_even_under_ignore_eos(tiny):
     codec = tiny[1]
     guide = codec.grammars.compile("start: /a/", "grammar").start()

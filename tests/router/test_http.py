@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import httpx
 import pytest
+from jsonschema import Draft202012Validator
 
 from shardline_router.api import connection, exchange
 from shardline_router.api.openai.schema import ChatBody, CompletionBody
@@ -15,7 +16,8 @@ from shardline_router.api.tgi.schema import Parameters
 from tests.router.fake_engine import LIMITS, eventually, raw_post, read_until
 
 BODY = '{"inputs": "é", "parameters": {"max_new_tokens": 16.0, "unknown": [1]}}'
-PROBES = ["/health", "/ping", "/", "/live", "/metrics"]
+PROBES = ["/health", "/ping", "/", "/live", "/metrics", "/v2/health/live", "/v2/health/ready"]
+STATIC_FILES = ["/ui", "/ui/page.css", "/ui/page.js"]  # the page itself asks for the key
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -122,7 +124,8 @@ def test_keys_guard_every_route_but_the_probes(start_site):
     document = site.http.get("/api-doc/openapi.json", headers={"authorization": "Bearer first"})
     for path, methods in (document.json()["paths"] | {"/docs": ["get"]}).items():
         for method in methods:
-            assert status(method, path) == (200 if method == "get" and path in PROBES else 401)
+            is_open = method == "get" and path in [*PROBES, *STATIC_FILES]
+            assert status(method, path) == (200 if is_open else 401)
 
 
 def test_cors(start_site):
@@ -139,7 +142,9 @@ def test_cors(start_site):
 
 def test_the_docs_page_shows_fields_and_their_limits(site):
     schemas = site.http.get("/api-doc/openapi.json").json()["components"]["schemas"]
-    assert schemas["Parameters"]["properties"]["priority"]["maximum"] == 100
+    for field, valid, invalid in [("priority", 100, 101), ("max_new_tokens", 1, 0)]:
+        validator = Draft202012Validator(schemas["Parameters"]["properties"][field])
+        assert (validator.is_valid(valid), validator.is_valid(invalid)) == (True, False)
     page = site.http.get("/docs").text
     assert all(word in page for word in ["/v1/chat/completions", "typical_p", "≤ 100"])
 

@@ -199,7 +199,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         (COMPLETIONS, {"prompt": [[1], []]}, "prompt"),
         (COMPLETIONS, {"prompt": [1, 99999]}, "prompt"),
         (COMPLETIONS, {"prompt": [1, "a"]}, "prompt[1]"),
-        (COMPLETIONS, {"prompt": list("abcde")}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a"] * 50}, "prompt"),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
         (COMPLETIONS, {"max_tokens": 0}, "max_tokens"),
         (COMPLETIONS, {"best_of": 2}, "best_of"),

@@ -106,9 +106,47 @@ def test_streamed_pieces_join_to_the_unstreamed_reply(shared_site, text, limit, 
     assert "".join(chunk["delta"]["content"] for chunk in chunks) == expected
 
     body = {"inputs": "a", "parameters": {"stop": stops, "max_new_tokens": limit}}
-    last = site.events("/generate_stream", **body)[-1]
+    events = site.events("/generate_stream", **body)
     expected, _ = cut_at_stop(said, stops, keep=True)
-    assert last["generated_text"] == site.ok("/generate", **body)["generated_text"] == expected
+    assert events[-1]["generated_text"] == expected
+    assert site.ok("/generate", **body)["generated_text"] == expected
+    if "\ufffd" not in said:  # an end token cannot carry the half character before it
+        assert shown(events) == expected
+
+
+def shown(events):
+    """What a client of TGI's stream prints."""
+    return "".join(event["token"]["text"] for event in events if not event["token"]["special"])
+
+
+def test_a_native_stream_shows_nothing_after_a_stop_inside_a_token(site):
+    events = site.events("/generate_stream", inputs="a", parameters={"stop": [" th"]})
+    assert shown(events) == events[-1]["generated_text"] == "Hello th"
+
+
+def test_a_native_stream_does_not_show_an_end_token_that_is_ordinary_text(start_site, tmp_path):
+    model = write_model(tmp_path, byte_level(), tags=["<end>"])
+    (tmp_path / "generation_config.json").write_text(f'{{"eos_token_id": {model.vocab_size - 4}}}')
+    site = start_site((model, Codec.load(model)))
+    site.service.script = "Hello<end>"
+    events = site.events("/generate_stream", inputs="a")
+    assert shown(events) == events[-1]["generated_text"] == "Hello"
+
+
+@pytest.mark.parametrize(
+    ("stops", "openai", "native", "stopped"),
+    [
+        (["<s>"], "Hi\n", "Hi\n", True),
+        (["<s>", "\n\n"], "Hi\n", "Hi\n", True),
+        (["\n<s>"], "Hi", "Hi\n", True),
+        (["x<s>", ">", "<s"], "Hi\nthere", "Hi\nthere", False),
+    ],
+)
+def test_a_stop_string_may_end_with_a_hidden_special_token(tiny, stops, openai, native, stopped):
+    ids = BYTES.encode("Hi\n<s>there").ids
+    for keep, expected in [(False, openai), (True, native)]:
+        deltas, matched = stream(tiny[1], [BOS], ids, stop=tuple(stops), keep_stop_text=keep)
+        assert ("".join(deltas), matched) == (expected, stopped)
 
 
 def test_an_end_token_releases_held_text_and_adds_none(tiny):

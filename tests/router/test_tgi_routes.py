@@ -129,7 +129,7 @@ def test_decoder_input_details_fill_prefill(site):
         ({"stop": 3}, ["stop` must be a valid list or a valid string"]),
         ({"top_n_tokens": 6}, ["`top_n_tokens`", "5", "Given: 6"]),
         ({"truncate": 1001}, ["`truncate`", "1000", "Given: 1001"]),
-        ({"best_of": 4, "do_sample": True}, ["`best_of`", "3", "Given: 4"]),
+        ({"best_of": 40, "do_sample": True}, ["`best_of`", "3", "Given: 40"]),
         ({"best_of": 2}, ["`best_of`", "sampling"]),
         ({"best_of": 2, "do_sample": True, "seed": 1}, ["`best_of`", "`seed`"]),
         ({"best_of": 2, "do_sample": True}, ["`best_of`", "streamed"]),

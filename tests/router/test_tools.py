@@ -91,6 +91,37 @@ def test_auto_cannot_call_an_unknown_tool(styled):
     assert "forbids" in site.post(CHAT, messages=HI, tools=TOOLS).text
 
 
+def test_a_marker_spelt_letter_by_letter_does_not_escape_the_grammar(styled):
+    style, site = styled
+    text = STYLES[style][2].removeprefix("<think>").replace("city", "town")
+    site.service.script = [site.service.codec.encode(letter, False).ids[0] for letter in text]
+    assert "forbids" in site.post(CHAT, messages=HI, tools=TOOLS).text
+
+
+def test_an_answer_in_a_response_format_may_quote_a_marker(styled):
+    site, text = styled[1], '{"a": "<tool_call> or [TOOL_CALLS] opens a call"}'
+    letters = [site.service.codec.encode(letter, False).ids[0] for letter in text]
+    assert answer(site, letters, response_format={"type": "json_object"}).message.content == text
+
+
+def test_auto_with_a_tokenizer_that_opens_every_text_with_a_space(start_site, tiny_pieces):
+    site = start_site(tiny_pieces)
+    assert answer(site, "The cat").message.content == "The cat"
+    choice = answer(site, _TWO)
+    assert (choice.message.content, calls_of(choice)) == (None, [("weather_map", "{}")])
+
+
+def test_a_result_is_named_after_the_latest_call_with_its_id(site):
+    history = [*HI]
+    for name, result in [("weather", "rain"), ("weather_map", "a map")]:
+        call = {"id": "0", "function": {"name": name}}  # TGI gave every call this id
+        history.append({"role": "assistant", "tool_calls": [call]})
+        history.append({"role": "tool", "tool_call_id": "0", "content": result})
+    text = site.ok("/chat_tokenize", messages=history)["templated_text"]
+    assert "weather returned: rain" in text
+    assert "weather_map returned: a map" in text
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -2,46 +2,45 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from shardline_router.api import bounds
 from shardline_router.api.body import given, parse_json
-from shardline_router.config import RouterConfig
+from shardline_router.config import ApiConfig, ServedModel
 from shardline_router.errors import ContextTooLong, InvalidRequest, Unavailable
 from shardline_router.request import Candidate, Grammar
 from shardline_router.service import Service
 from shardline_router.text.codec import Codec
 from shardline_router.text.grammar import json_rule
-
-T = TypeVar("T")
+from shardline_router.workers import Workers
 
 _SEEDS = 2**64
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps the samples of seed s apart from those of seed s + 1
 
 
 class Context:
+    """Of one model that generates."""
+
     def __init__(
-        self, config: RouterConfig, service: Service, codec: "asyncio.Future[Codec]"
+        self,
+        model: ServedModel,
+        api: ApiConfig,
+        workers: Workers,
+        service: Service,
+        codec: "asyncio.Future[Codec]",
     ) -> None:
-        self.model = config.model
-        self.api = config.api
+        self.model = model
+        self.api = api
         self.service = service
+        self.off_loop = workers.off_loop
         self._codec = codec
-        # Two sets of workers, so that an ordinary request never waits behind a heavy one.
-        self._light = ThreadPoolExecutor(config.api.validation_workers, "validation")
-        self._heavy = ThreadPoolExecutor(config.api.validation_workers, "heavy-validation")
 
     @property
     def codec(self) -> Codec:
         if not self._codec.done() or self._codec.cancelled() or self._codec.exception():
             raise Unavailable("the server is loading its tokenizer")
         return self._codec.result()
-
-    async def off_loop(self, work: Callable[[], T], heavy: bool) -> T:
-        workers = self._heavy if heavy else self._light
-        return await asyncio.get_running_loop().run_in_executor(workers, work)
 
     def prompt_ids(
         self,

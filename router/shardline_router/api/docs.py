@@ -16,6 +16,7 @@ from shardline_router.api.version import VERSION
 from shardline_router.api.wire import json_response
 
 _SCHEMAS = "#/components/schemas/"
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 _RESPONSES = {
     "200": {"description": "The reply; server-sent events if the request streams."},
     "4XX": {"description": "A fault in the request, or 429 with Retry-After under overload."},
@@ -28,6 +29,9 @@ def openapi(operations: Sequence[Operation]) -> dict[str, Any]:
     _, schemas = models_json_schema(
         [(shape, "validation") for shape in shapes], ref_template=_SCHEMAS + "{model}"
     )
+    for schema in schemas["$defs"].values():
+        for field in schema["properties"].values():
+            _name_bounds(field)
     paths: dict[str, dict[str, Any]] = {}
     for operation in operations:
         path = operation.path.replace(":path", "")
@@ -45,6 +49,13 @@ def openapi(operations: Sequence[Operation]) -> dict[str, Any]:
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
+
+
+def _name_bounds(field: dict[str, Any]) -> None:
+    """pydantic leaves the bounds of an optional `Integer` under its own names."""
+    for rule in (field, *field.get("anyOf", ())):
+        for short in _BOUNDS.keys() & rule.keys():
+            rule[_BOUNDS[short]] = rule.pop(short)
 
 
 def _describe(operation: Operation) -> dict[str, Any]:
@@ -77,10 +88,10 @@ def operations_for(described: Sequence[Operation]) -> tuple[Operation, ...]:
     html = cache(lambda: _page(document()))
 
     async def schema(call: Call) -> Response:
-        return json_response(await call.context.off_loop(document, heavy=True))
+        return json_response(await call.site.workers.off_loop(document, heavy=True))
 
     async def page(call: Call) -> Response:
-        return HTMLResponse(await call.context.off_loop(html, heavy=True))
+        return HTMLResponse(await call.site.workers.off_loop(html, heavy=True))
 
     return (
         Operation("GET", "/api-doc/openapi.json", "The OpenAPI document", DIALECT, schema),

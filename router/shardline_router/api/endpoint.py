@@ -1,12 +1,10 @@
 """One route: who may call it, how its body is read, and how it fails."""
 
-import hashlib
-import hmac
 import logging
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
@@ -16,36 +14,37 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from shardline_router.api.body import Fields, parse_object
 from shardline_router.api.connection import OVER_LIMIT
 from shardline_router.api.context import Context
+from shardline_router.api.site import Site
 from shardline_router.api.wire import Dialect, HttpError
 from shardline_router.errors import RequestError, Unavailable
 from shardline_router.telemetry.visit import Visit
+from shardline_router.workers import HEAVY_BYTES
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-_INLINE_BYTES = 8 * 1024  # a body this small is parsed sooner than a thread would wake
-_HEAVY_BYTES = 128 * 1024
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
     """One HTTP request, with its body read."""
 
-    context: Context
+    site: Site
     http: HttpRequest
-    data: dict[str, Any]  # empty for a GET
-    size: int
+    data: dict[str, Any]  # empty for a GET, and unless the operation takes JSON
+    raw: bytes
     visit: Visit
 
     @property
+    def context(self) -> Context:
+        """Of the generator that the body names, or else of the first."""
+        return self.site.context(self.data.get("model"))
+
+    @property
+    def size(self) -> int:
+        return len(self.raw)
+
+    @property
     def is_heavy(self) -> bool:
-        return self.size > _HEAVY_BYTES
-
-
-async def in_proportion(context: Context, size: int, work: Callable[[], T]) -> T:
-    """Do work whose cost follows the size of a body, off the event loop unless it is small."""
-    return work() if size <= _INLINE_BYTES else await context.off_loop(work, size > _HEAVY_BYTES)
+        return self.size > HEAVY_BYTES
 
 
 @dataclass(frozen=True)
@@ -57,15 +56,15 @@ class Operation:
     handle: Callable[[Call], Awaitable[ASGIApp]]
     bodies: tuple[type[Fields], ...] = ()  # for the OpenAPI document
     is_probe: bool = False  # needs no key, and is answered beyond --max-connections
+    takes_json: bool = True
 
 
 class Endpoint:
     """The ASGI application of the operations that share a path."""
 
-    def __init__(self, context: Context, operations: list[Operation]) -> None:
-        self._context = context
+    def __init__(self, site: Site, operations: list[Operation]) -> None:
+        self._site = site
         self._operations = {str(operation.method): operation for operation in operations}
-        self._key_digests = [_digest(key.encode()) for key in context.api.api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive)
@@ -91,22 +90,16 @@ class Endpoint:
         if not operation.is_probe:
             self._admit(http)
         raw = await self._read(http) if operation.method == "POST" else b"{}"
-        data = await in_proportion(self._context, len(raw), lambda: parse_object(raw))
-        return await operation.handle(Call(self._context, http, data, len(raw), visit))
+        data = {}
+        if operation.takes_json:
+            data = await self._site.workers.in_proportion(len(raw), lambda: parse_object(raw))
+        return await operation.handle(Call(self._site, http, data, raw, visit))
 
     def _admit(self, http: HttpRequest) -> None:
         if http.scope.get(OVER_LIMIT):
-            limit = self._context.api.max_connections
+            limit = self._site.api.max_connections
             raise Unavailable(f"the server has {limit} open connections (--max-connections)")
-        if not self._key_digests:
-            return
-        scheme, _, key = http.headers.get("authorization", "").partition(" ")
-        # Digests have one length, and every key is tried: the time taken tells nothing of them.
-        offered = _digest(key.strip().encode("latin-1"))
-        matches = [hmac.compare_digest(offered, known) for known in self._key_digests]
-        if scheme.lower() != "bearer" or not any(matches):
-            message = "missing or wrong API key: send `Authorization: Bearer <key>`"
-            raise HttpError(401, "invalid_api_key", message, {"www-authenticate": "Bearer"})
+        self._site.check_key(http.headers.get("authorization", ""))
 
     async def _read(self, http: HttpRequest) -> bytes:
         self._check_size(int(http.headers.get("content-length", 0)))
@@ -117,7 +110,7 @@ class Endpoint:
         return bytes(raw)
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := self._context.api.payload_limit):
+        if size > (limit := self._site.api.payload_limit):
             message = f"the body is limited to {limit} bytes (--payload-limit). Given: {size}"
             raise HttpError(413, "payload_too_large", message)
 
@@ -129,7 +122,3 @@ def as_request_error(error: Exception) -> RequestError:
     frames = "".join(traceback.format_tb(error.__traceback__))
     logger.error("A request failed with %s:\n%s", type(error).__name__, frames)
     return HttpError(500, "internal", "the server failed on this request; its log says where")
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()

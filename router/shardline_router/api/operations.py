@@ -1,17 +1,16 @@
 """The routes of operators and their tools: probes, metrics and facts."""
 
-from dataclasses import asdict
-
 from starlette.responses import Response
 
 from shardline_router.api.endpoint import Call, Operation
+from shardline_router.api.site import Site
 from shardline_router.api.tgi.routes import DIALECT
 from shardline_router.api.version import VERSION
 from shardline_router.api.wire import json_response
 
 
 async def health(call: Call) -> Response:
-    if (reason := call.context.service.unready_reason) is None:
+    if (reason := call.site.unready_reason) is None:
         return Response()
     return json_response({"error": "unhealthy", "error_type": "healthcheck", "reason": reason}, 503)
 
@@ -21,23 +20,33 @@ async def live(call: Call) -> Response:
 
 
 async def metrics(call: Call) -> Response:
-    text = call.context.service.render_metrics()
+    text = call.site.render_metrics()
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
+def _card(site: Site, name: str) -> dict[str, object]:
+    card = {"task": site.models[name].platform, **site.models[name].card()}
+    if (model := site.checkpoints.get(name)) is None:
+        return card
+    return {
+        "model_id": model.id,
+        "served_model_name": model.name,
+        "model_sha": model.sha,
+        "model_pipeline_tag": model.pipeline_tag,
+        "model_dtype": None,  # this and the next are on the card, once the shards are up
+        "model_device_type": None,
+        "quantize": model.quantize,
+        **card,
+    }
+
+
 async def info(call: Call) -> Response:
-    model, api, service = call.context.model, call.context.api, call.context.service
+    """TGI's fields describe the first generator, or else the first model."""
+    site, api = call.site, call.site.api
+    cards = {name: _card(site, name) for name in site.models}
     return json_response(
         {
-            "model_id": model.id,
-            "served_model_name": model.name,
-            "model_sha": model.sha,
-            "model_pipeline_tag": model.pipeline_tag,
-            "model_dtype": None,  # this and the next are among the facts, once the shards are up
-            "model_device_type": None,
-            "quantize": model.quantize,
-            **asdict(service.limits),
-            "max_input_length": service.limits.max_input_tokens,  # its name in TGI 2.0
+            **cards[next(iter(site.contexts or cards))],
             "max_best_of": api.max_best_of,
             "max_stop_sequences": api.max_stop_sequences,
             "max_top_n_tokens": api.max_top_n_tokens,
@@ -47,7 +56,7 @@ async def info(call: Call) -> Response:
             "version": VERSION,
             "sha": None,
             "docker_label": None,
-            **service.facts,
+            **({"models": cards} if len(cards) > 1 else {}),
         }
     )
 

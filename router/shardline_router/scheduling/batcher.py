@@ -178,7 +178,7 @@ class Batcher(Generic[Payload]):
             self._start(worker, batch, now)
 
     def _gather(self, now: float) -> Batch[Payload]:
-        """The most urgent part, and those of its kind behind it, up to the first that is too big."""
+        """The most urgent part, and those of its kind behind it, until one is too big."""
         batch: Batch[Payload] = Batch(now)
         for part in self._retries or self.queue:
             if batch.parts:

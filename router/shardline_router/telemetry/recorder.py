@@ -1,6 +1,7 @@
 """One model's way into the journal, and the series that count its requests whatever their end."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from time import monotonic
 
 from shardline_router.errors import Overloaded, RequestError, Unavailable
@@ -12,7 +13,7 @@ _REFUSAL_SECONDS = 5.0  # how long a refusal counts as news
 
 
 class Recorder:
-    """`stages` are the names that its requests can report."""
+    """`stages` have series from the start. Any other gets its own when it first occurs."""
 
     def __init__(self, journal: Journal, series: Series, model: str, stages: Iterable[str]) -> None:
         self.model = model
@@ -24,12 +25,13 @@ class Recorder:
             )
             for outcome in (SUCCESS, *FAILURES)
         }
-        self._stages = {
-            stage: series.labelled(stage=stage).histogram(
+        self._stage = cache(
+            lambda stage: series.labelled(stage=stage).histogram(
                 "shardline_request_stage_seconds", "Time in a stage, whatever the end", LATENCIES
             )
-            for stage in stages
-        }
+        )
+        for stage in stages:
+            self._stage(str(stage))
         self.listeners: list[Callable[[str, Progress], None]] = []  # told of each that is counted
         self._refusal = ("", -_REFUSAL_SECONDS)
 
@@ -56,4 +58,4 @@ class Recorder:
         self._totals[outcome].observe(progress.total)
         for stage, seconds in progress.stages.items():
             if seconds > 0:
-                self._stages[stage].observe(seconds)
+                self._stage(str(stage)).observe(seconds)

@@ -48,16 +48,7 @@ class Codec:
 
     @classmethod
     def load(cls, model: ServedModel) -> "Codec":
-        from transformers import AutoTokenizer, TokenizersBackend  # slow, so not at import
-
-        tokenizer = AutoTokenizer.from_pretrained(
-            model.folder, trust_remote_code=model.trust_remote_code, **_overrides(model)
-        )
-        if not isinstance(tokenizer, TokenizersBackend):
-            raise ValueError(
-                f"{model.id} has only a Python tokenizer ({type(tokenizer).__name__}); "
-                "Shardline needs one that the tokenizers library can run (tokenizer.json)"
-            )
+        tokenizer = load_tokenizer(model)
         ends = _read_json(model.folder / "generation_config.json").get("eos_token_id")
         if ends is None or ends == []:
             ends = [] if tokenizer.eos_token_id is None else tokenizer.eos_token_id
@@ -83,6 +74,20 @@ class Codec:
 
     def stream(self, request: Request, candidate: Candidate) -> TextStream:
         return TextStream(self.vocabulary, request, candidate)
+
+
+def load_tokenizer(model: ServedModel) -> "TokenizersBackend":
+    from transformers import AutoTokenizer, TokenizersBackend  # slow, so not at import
+
+    tokenizer = AutoTokenizer.from_pretrained(
+        model.folder, trust_remote_code=model.trust_remote_code, **_overrides(model)
+    )
+    if not isinstance(tokenizer, TokenizersBackend):
+        raise ValueError(
+            f"{model.id} has only a Python tokenizer ({type(tokenizer).__name__}); "
+            "Shardline needs one that the tokenizers library can run (tokenizer.json)"
+        )
+    return tokenizer
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardline_router.api.context import Context, check_limit
+from shardline_router.api.context import Context
 from shardline_router.api.exchange import mean_logprob
 from shardline_router.api.openai.common import (
     FINISH_REASONS,
@@ -22,11 +22,7 @@ _DEFAULT_MAX_TOKENS = 16
 
 
 def _translate(body: CompletionBody, context: Context) -> Request:
-    api, prompts = context.api, body.prompts
-    check_limit("prompt", len(prompts), api.max_client_batch_size, "--max-client-batch-size")
-    ranks = body.samples > body.n
-    if ranks:
-        check_limit("best_of", body.samples, api.max_best_of, "--max-best-of")
+    prompts, ranks = body.prompts, body.samples > body.n
     for broken, param, rule in (
         (body.suffix, "suffix", "is not supported"),
         ("" in prompts, "prompt", "cannot be empty"),

@@ -2,13 +2,12 @@
 
 from starlette.responses import Response
 
-from shardline_router.api.body import given
-from shardline_router.api.context import Context
 from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.exchange import generating
 from shardline_router.api.openai.chat import ChatReply
 from shardline_router.api.openai.completions import CompletionReply
 from shardline_router.api.openai.schema import ChatBody, CompletionBody
+from shardline_router.api.site import Site
 from shardline_router.api.wire import Dialect, HttpError, json_response
 from shardline_router.errors import (
     ContextTooLong,
@@ -40,25 +39,26 @@ def _describe(error: RequestError) -> tuple[int, object]:
 DIALECT = Dialect(_describe, end_of_stream=b"data: [DONE]\n\n")
 
 
-def _model_card(context: Context) -> dict[str, object]:
+def _model_card(site: Site, name: str) -> dict[str, object]:
+    checkpoint, card = site.checkpoints.get(name), site.models[name].card()
     return {
-        "id": context.model.name,
+        "id": checkpoint.name if checkpoint else name,
         "object": "model",
         "created": 0,
-        "owned_by": context.model.id,
-        "max_model_len": context.service.limits.max_total_tokens,
+        "owned_by": checkpoint.id if checkpoint else "shardline",
+        "max_model_len": card.get("max_total_tokens") or card.get("max_input_tokens"),
     }
 
 
 async def models(call: Call) -> Response:
-    return json_response({"object": "list", "data": [_model_card(call.context)]})
+    """Generators come first, since some clients take the first for their chat."""
+    names = dict.fromkeys([*call.site.contexts, *call.site.models])
+    return json_response({"object": "list", "data": [_model_card(call.site, n) for n in names]})
 
 
 async def model(call: Call) -> Response:
-    name, served = call.http.path_params["model"], call.context.model
-    if name not in (served.name, served.id):
-        raise HttpError(404, "model_not_found", f"this server has {served.name}. {given(name)}")
-    return json_response(_model_card(call.context))
+    found = call.site.find(call.http.path_params["model"])
+    return json_response(_model_card(call.site, found.name))
 
 
 chat = generating(DIALECT, ChatBody, ChatReply)

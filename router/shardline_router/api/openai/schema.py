@@ -15,7 +15,9 @@ from shardline_router.api.body import (
     StopString,
 )
 from shardline_router.api.constraint import Constraint
+from shardline_router.api.context import check_limit
 from shardline_router.api.exchange import GenerationBody
+from shardline_router.config import ApiConfig
 
 Bias = Annotated[float, Field(ge=-100, le=100)]
 TokenIdText = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
@@ -76,9 +78,12 @@ class CompletionBody(CommonBody):
     def samples(self) -> int:
         return max(self.n, self.best_of or 1)
 
-    @property
-    def sequences(self) -> int:
-        return len(self.prompts) * self.samples
+    def sequences(self, api: ApiConfig) -> int:
+        prompts = len(self.prompts)
+        check_limit("prompt", prompts, api.max_client_batch_size, "--max-client-batch-size")
+        if self.samples > self.n:
+            check_limit("best_of", self.samples, api.max_best_of, "--max-best-of")
+        return prompts * self.samples
 
 
 class ContentPart(Fields):
@@ -145,8 +150,7 @@ class ChatBody(CommonBody):
     modalities: Items[Literal["text"]] = Field([], description="Only text can be produced.")
     functions: Items[Any] = Field([], description="Refused: send `tools`.")
 
-    @property
-    def sequences(self) -> int:
+    def sequences(self, api: ApiConfig) -> int:
         return self.n
 
     @property

@@ -12,7 +12,9 @@ from shardline_router.api.body import (
     StopString,
 )
 from shardline_router.api.constraint import Constraint
+from shardline_router.api.context import check_limit
 from shardline_router.api.exchange import GenerationBody
+from shardline_router.config import ApiConfig
 
 
 class Parameters(Scheduling):
@@ -51,8 +53,8 @@ class GenerateBody(GenerationBody):
         description="As in TGI, leaving this out samples, and {} is greedy.",
     )
 
-    @property
-    def sequences(self) -> int:
+    def sequences(self, api: ApiConfig) -> int:
+        check_limit("best_of", self.parameters.best_of, api.max_best_of, "--max-best-of")
         return self.parameters.best_of
 
     @property

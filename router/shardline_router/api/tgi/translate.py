@@ -29,7 +29,6 @@ def to_request(body: GenerateBody, context: Context, streamed: bool) -> Request:
 
 
 def _check(options: Parameters, context: Context, streamed: bool) -> None:
-    check_limit("best_of", options.best_of, context.api.max_best_of, "--max-best-of")
     longest = context.service.limits.max_input_tokens
     check_limit("truncate", options.truncate or 0, longest, "--max-input-tokens")
     several = options.best_of > 1

@@ -1,0 +1,241 @@
+"""KServe over gRPC. Imported only under --grpc-port."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.json_format import ParseDict
+from google.protobuf.message import DecodeError, Message
+
+from shardline_proto import kserve_pb2 as pb
+from shardline_router.api.endpoint import as_request_error
+from shardline_router.api.kserve import facts, tensors
+from shardline_router.api.site import Site
+from shardline_router.api.wire import HttpError
+from shardline_router.errors import InvalidRequest, Overloaded
+from shardline_router.inference.model import Model
+from shardline_router.inference.tensors import Tensors
+from shardline_router.shard_loop import CannotServe
+from shardline_router.signature import TEXT
+from shardline_router.telemetry.visit import Visit
+
+log = logging.getLogger(__name__)
+
+Rpc = grpc.aio.ServicerContext[Any, Any]
+
+SERVICE = "inference.GRPCInferenceService"
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+_PROBES = ("ServerLive", "ServerReady")  # they need no key
+_MOST_IN_STREAM = 1024  # requests in progress; past that the stream is not read
+
+
+class GrpcServer:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        options = (
+            ("grpc.max_receive_message_length", site.api.payload_limit),
+            ("grpc.max_send_message_length", -1),
+            ("grpc.max_allowed_incoming_connections", site.api.max_connections),
+            ("grpc.so_reuseport", 0),
+        )
+        handler = grpc.method_handlers_generic_handler(SERVICE, self._methods())
+        self._server = grpc.aio.server(
+            handlers=[handler], options=options, maximum_concurrent_rpcs=site.api.max_connections
+        )
+
+    async def start(self, address: str) -> None:
+        try:
+            port = self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise CannotServe(f"cannot listen on {address} (--grpc-port)") from None
+        await self._server.start()
+        log.info("gRPC is at %s:%d", address.rpartition(":")[0], port)
+
+    async def stop(self, seconds: float) -> None:
+        await self._server.stop(seconds)
+
+    def _methods(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
+        site = self._site
+
+        def model(named: pb.ModelName) -> Model:
+            return facts.find(site, named.name, named.version)
+
+        def is_ready(named: pb.ModelName) -> bool:
+            try:
+                return not model(named).unready_reason
+            except HttpError:
+                return False
+
+        def statistics(named: pb.ModelName) -> facts.Json:
+            models = [model(named)] if named.name else site.models.values()
+            return {"model_stats": [facts.statistics(each) for each in models]}
+
+        readings: dict[str, tuple[type[Message], type[Message], Callable[[Any], facts.Json]]] = {
+            "ServerLive": (pb.Empty, pb.Verdict, lambda _: {"yes": True}),
+            "ServerReady": (pb.Empty, pb.Verdict, lambda _: {"yes": not site.unready_reason}),
+            "ModelReady": (pb.ModelName, pb.Verdict, lambda named: {"yes": is_ready(named)}),
+            "ServerMetadata": (pb.Empty, pb.ServerMetadata, lambda _: facts.SERVER),
+            "ModelMetadata": (pb.ModelName, pb.ModelMetadata, lambda n: facts.metadata(model(n))),
+            "ModelConfig": (
+                *(pb.ModelName, pb.ConfigResponse),
+                lambda named: {"config": facts.config(model(named))},
+            ),
+            "ModelStatistics": (pb.ModelName, pb.Statistics, statistics),
+            "RepositoryIndex": (
+                *(pb.IndexRequest, pb.Index),
+                lambda asked: {"models": facts.index(site, asked.ready)},
+            ),
+        }
+        unary = {name: partial(self._read, name, *row) for name, row in readings.items()}
+        # Messages are parsed by the handlers, so that the key is checked first.
+        return {
+            **{name: grpc.unary_unary_rpc_method_handler(each) for name, each in unary.items()},
+            "ModelInfer": grpc.unary_unary_rpc_method_handler(self._infer),
+            "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream),
+        }
+
+    async def _read(
+        self,
+        method: str,
+        asked: type[Message],
+        answer: type[Message],
+        read: Callable[[Any], facts.Json],
+        data: bytes,
+        rpc: Rpc,
+    ) -> bytes:
+        try:
+            if method not in _PROBES:
+                self._admit(rpc)
+            value = read(_parse(asked, data))
+        except Exception as error:
+            await _abort(rpc, error)
+        return ParseDict(value, answer(), ignore_unknown_fields=True).SerializeToString()
+
+    async def _infer(self, data: bytes, rpc: Rpc) -> bytes:
+        try:
+            visit = Visit.of("gRPC ModelInfer", self._admit(rpc))
+            response = await self._run(_parse(pb.InferRequest, data), len(data), visit)
+        except Exception as error:
+            await _abort(rpc, error)
+        rpc.set_trailing_metadata(tuple(visit.headers().items()))
+        return response.SerializeToString()
+
+    async def _stream(self, messages: AsyncIterator[bytes], rpc: Rpc) -> None:
+        """Its requests run side by side, and one that fails leaves the stream open."""
+        writing, room = asyncio.Lock(), asyncio.Semaphore(_MOST_IN_STREAM)
+
+        async def write(response: pb.InferResponse, final: bool, error: str = "") -> None:
+            response.parameters["triton_final_response"].bool_param = final
+            message = pb.StreamResponse(error_message=error, infer_response=response)
+            async with writing, asyncio.timeout(self._site.api.send_timeout):
+                await rpc.write(message.SerializeToString())
+
+        async def serve(data: bytes) -> None:
+            request = pb.InferRequest()
+            try:
+                request = _parse(pb.InferRequest, data)
+                visit = Visit.of("gRPC ModelStreamInfer", headers)
+                response = await self._run(request, len(data), visit, partial(write, final=False))
+            except Exception as error:
+                if headers.get("triton_grpc_error") == "true" or isinstance(error, TimeoutError):
+                    raise
+                await write(pb.InferResponse(id=request.id), True, as_request_error(error).message)
+            else:
+                await write(response, True)
+            finally:
+                room.release()
+
+        try:
+            headers = self._admit(rpc)
+            async with asyncio.TaskGroup() as tasks:
+                async for data in messages:
+                    await room.acquire()
+                    tasks.create_task(serve(data))
+        except ExceptionGroup as errors:
+            stalled = Overloaded("the client has stopped reading (--send-timeout)")
+            await _abort(rpc, stalled if errors.subgroup(TimeoutError) else errors.exceptions[0])
+        except HttpError as error:
+            await _abort(rpc, error)
+
+    def _admit(self, rpc: Rpc) -> dict[str, str]:
+        pairs = rpc.invocation_metadata() or ()
+        headers = {key: value for key, value in pairs if isinstance(value, str)}
+        self._site.check_key(headers.get("authorization", ""))
+        return headers
+
+    async def _run(
+        self,
+        request: pb.InferRequest,
+        size: int,
+        visit: Visit,
+        on_part: Callable[[pb.InferResponse], Awaitable[None]] | None = None,
+    ) -> pb.InferResponse:
+        model = facts.find(self._site, request.model_name, request.model_version)
+        workers = self._site.workers
+        inputs = await workers.in_proportion(
+            size, lambda: tensors.read_inputs(model, _inputs(request))
+        )
+        if any("classification" in output.parameters for output in request.outputs):
+            raise InvalidRequest("`classification` is not supported")
+        names = tensors.check_outputs(model, [output.name for output in request.outputs])
+        parameters = {name: _value(each) for name, each in request.parameters.items()}
+        inference = tensors.read_parameters(parameters, visit)
+        respond = partial(_response, model, request.id, names)
+        if on_part:
+            inference.on_part = lambda part: on_part(respond(part))
+        outputs = await model.infer(inputs, inference)
+        return await workers.in_proportion(tensors.size_of(outputs), lambda: respond(outputs))
+
+
+def _parse(kind: type[Message], data: bytes) -> Any:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise InvalidRequest("the message is not what this method takes") from None
+
+
+async def _abort(rpc: Rpc, failure: Exception) -> None:
+    error = as_request_error(failure)
+    await rpc.abort(_CODES.get(tensors.status_of(error), grpc.StatusCode.INTERNAL), error.message)
+
+
+def _value(parameter: pb.Parameter) -> object:
+    field = parameter.WhichOneof("value")
+    return getattr(parameter, field) if field else None
+
+
+def _inputs(request: pb.InferRequest) -> Iterator[tensors.Input]:
+    packed = request.raw_input_contents
+    if packed and len(packed) != len(request.inputs):
+        raise InvalidRequest(f"{len(request.inputs)} inputs have {len(packed)} raw_input_contents")
+    for place, tensor in enumerate(request.inputs):
+        data: bytes | list[Any]
+        if packed:
+            data = packed[place]
+        elif tensor.datatype == TEXT:
+            data = tensors.texts(tensor.contents.bytes_contents, tensor.name[:40])
+        else:
+            data = [value for _, values in tensor.contents.ListFields() for value in values]
+        yield tensors.Input(tensor.name, tensor.datatype, list(tensor.shape), data)
+
+
+def _response(model: Model, id: str, names: list[str], outputs: Tensors) -> pb.InferResponse:
+    specs = model.signature.outputs
+    return pb.InferResponse(
+        model_name=model.name,
+        model_version=facts.MODEL_VERSION,
+        id=id,
+        outputs=[
+            pb.Tensor(name=name, datatype=specs[name].datatype, shape=outputs[name].shape)
+            for name in names
+        ],
+        raw_output_contents=[tensors.pack(outputs[name]) for name in names],
+    )

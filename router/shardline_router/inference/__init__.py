@@ -1,0 +1,1 @@
+"""Models as functions from named tensors to named tensors: what KServe and pipelines call."""

@@ -1,0 +1,203 @@
+"""An embedding or reranking model: its tokenizer, its batcher and its shards."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Mapping, Sequence
+from time import monotonic
+
+import numpy as np
+
+from shardline_proto import shard_pb2 as pb
+from shardline_router.config import EncoderConfig
+from shardline_router.errors import GenerationError, InvalidRequest, Unavailable
+from shardline_router.inference.batching import Batching, Ticket
+from shardline_router.inference.model import RowModel, Telemetry
+from shardline_router.inference.request import Inference
+from shardline_router.inference.tensors import Tensors, same_rows
+from shardline_router.scheduling.batcher import Batch
+from shardline_router.scheduling.recovery import Recovery
+from shardline_router.scheduling.timeline import Stage
+from shardline_router.shard_link import ShardLink, ShardsLost, Supervisor
+from shardline_router.shard_loop import ShardLoop
+from shardline_router.signature import RERANKING
+from shardline_router.telemetry.journal import Meter
+from shardline_router.text.rows import Row, RowTokenizer
+from shardline_router.wire import shard_facts
+from shardline_router.workers import Workers
+
+log = logging.getLogger(__name__)
+
+_STAGES = (
+    *(Stage.VALIDATION, Stage.QUEUE_BATCH_SIZE, Stage.QUEUE_DELAY, Stage.QUEUE_STEP),
+    *(Stage.QUEUE_RESTART, Stage.RESTART, Stage.COMPUTE, Stage.DELIVERY),
+)
+_BYTES_PER_CHARACTER = 8  # tokenising a character costs about as much as parsing these
+_CHARACTERS_PER_ROW = 32  # and a row as much as these, however short
+
+
+class Encoder(RowModel):
+    def __init__(
+        self, name: str, config: EncoderConfig, workers: Workers, telemetry: Telemetry
+    ) -> None:
+        super().__init__(name, config.limits, telemetry, _STAGES)
+        self.config = config
+        self.signature = config.signature
+        self.platform = "reranking" if config.signature == RERANKING else "embedding"
+        self.facts: Mapping[str, object] = {}
+        replicas = len(config.shard_addresses)
+        self.batching: Batching[list[Row]] = Batching(
+            name, config.limits, replicas, self._start, self.statistics, telemetry
+        )
+        self.ready = asyncio.Event()
+        self.recovery = Recovery(config.max_restarts)
+        counter = telemetry.series.counter
+        self.restarts = counter("shardline_restarts_total", "Restarts of a shard group")
+        self.tokens = counter("shardline_row_tokens_total", "Tokens of the rows computed")
+        self.padding = counter("shardline_padding_tokens_total", "Padding computed beside them")
+        self._workers = workers
+        self._replicas = [_Replica(self, index) for index in range(replicas)]
+        self._tokenizer: RowTokenizer | None = None
+
+    @property
+    def unready_reason(self) -> str | None:
+        if self._tokenizer is None:
+            return self.refusal or "loading"
+        return self.refusal or (None if any(self.batching.batcher.up) else "restarting")
+
+    def card(self) -> dict[str, object]:
+        return {**super().card(), "max_input_tokens": self.config.max_input_tokens, **self.facts}
+
+    async def run(
+        self, supervisors: Sequence[Supervisor], tokenizer: Awaitable[RowTokenizer]
+    ) -> None:
+        """Serve until cancelled, or raise CannotServe in an exception group."""
+        async with asyncio.TaskGroup() as tasks:
+            groups = zip(self._replicas, self.config.shard_addresses, supervisors, strict=True)
+            for replica, addresses, supervisor in groups:
+                tasks.create_task(replica.run(addresses, supervisor))
+            loaded = await tokenizer
+            for replica in self._replicas:
+                await replica.has_served.wait()
+            self._tokenizer = loaded
+            cut = f"--max-input-tokens {self.config.max_input_tokens}"
+            log.info("Limits of %s: %s %s", self.name, self.limits.describe(), cut)
+            self.ready.set()
+
+    def infer_ids(self, rows: Sequence[Sequence[int]], inference: Inference) -> Awaitable[Tensors]:
+        """As `infer`, for rows that the caller has tokenised."""
+        return self._recorded(inference, self._run_ids, rows)
+
+    def close(self, reason: str) -> None:
+        self.refusal = reason
+        self.batching.close(reason)
+
+    def _load(self) -> tuple[str | None, list[Meter]]:
+        return self.batching.load()
+
+    async def _run(self, inputs: Tensors, inference: Inference) -> Tensors:
+        tokenizer = self._loaded()
+        truncate, raw = (
+            _switch(inference, "truncate", True),
+            _switch(inference, "raw_scores", False),
+        )
+        columns = [tensor.tolist() for tensor in same_rows(inputs).values()]
+        size = sum(len(text) + _CHARACTERS_PER_ROW for column in columns for text in column)
+        rows = await self._workers.in_proportion(
+            size * _BYTES_PER_CHARACTER, lambda: tokenizer.rows(columns, truncate)
+        )
+        outputs = await self._compute(rows, inference)
+        if self.config.sigmoid and not raw:
+            return {"score": np.exp(-np.logaddexp(0, -outputs["score"]))}
+        return outputs
+
+    async def _run_ids(self, ids: Sequence[Sequence[int]], inference: Inference) -> Tensors:
+        tokenizer = self._loaded()
+        inference.counts["rows"] = len(ids)
+        size = sum(map(len, ids)) * _BYTES_PER_CHARACTER
+        rows = await self._workers.in_proportion(size, lambda: tokenizer.given_rows(ids))
+        return await self._compute(rows, inference)
+
+    async def _compute(self, rows: list[Row], inference: Inference) -> Tensors:
+        lengths = [len(row.token_ids) for row in rows]
+        inference.counts["prompt_tokens"] = sum(lengths)
+        outputs = await self.batching.run(rows, lengths, inference)
+        if not all(np.isfinite(tensor).all() for tensor in outputs.values()):
+            raise GenerationError("the model's output is not finite: try --dtype float32")
+        return outputs
+
+    def _loaded(self) -> RowTokenizer:
+        if self._tokenizer is None:
+            raise Unavailable("the server is unavailable: loading")
+        return self._tokenizer
+
+    def _start(self, worker: int, batch: Batch[Ticket[list[Row]]]) -> None:
+        rows = [row for part in batch.parts for row in part.job.payload.rows[part.rows]]
+        self._replicas[worker].send(rows)
+
+
+class _Replica(ShardLoop):
+    """One shard process at a time, which runs one batch at a time."""
+
+    def __init__(self, encoder: Encoder, index: int) -> None:
+        config = encoder.config
+        super().__init__(config.step_timeout, config.max_restarts)
+        self._encoder = encoder
+        self._batching = encoder.batching
+        self._index = index
+        self._link: ShardLink | None = None
+
+    def send(self, rows: list[Row]) -> None:
+        assert self._link is not None
+        message = pb.Rows(
+            lengths=[len(row.token_ids) for row in rows],
+            token_ids=b"".join(row.token_ids for row in rows),
+            type_ids=b"".join(row.type_ids for row in rows),
+        )
+        self._link.send(pb.Command(rows=message))
+
+    def _bounds(self) -> pb.Start:
+        return pb.Start(max_sequence_tokens=self._encoder.config.max_input_tokens)
+
+    async def _open(self, reports: list[pb.Ready]) -> None:
+        self._encoder.facts = shard_facts(reports)
+        if self.has_served.is_set():
+            log.info("Replica %d of %s has restarted", self._index, self._encoder.name)
+
+    async def _serve(self, link: ShardLink) -> None:
+        ((name, spec),) = self._encoder.signature.outputs.items()
+        self._link = link
+        self._batching.batcher.up[self._index] = True
+        self._batching.plan()
+        try:
+            while True:
+                result = await self._next(link.take_result)
+                self._encoder.tokens.value += self._batching.batcher.running[self._index].tokens
+                self._encoder.padding.value += result.padding_tokens
+                values = np.frombuffer(bytearray(result.values), "<f4").reshape(-1, *spec.dims)
+                self._batching.finish(self._index, {name: values})
+        finally:
+            self._batching.batcher.up[self._index] = False
+
+    def _recover(self, loss: ShardsLost) -> None:
+        batcher, name = self._batching.batcher, self._encoder.name
+        budget = batcher.token_budget
+        restart, culprit = self._encoder.recovery.judge_batch(
+            batcher, self._index, monotonic(), out_of_memory=loss.out_of_memory
+        )
+        if culprit:
+            error = GenerationError(f"this request crashes the shard even alone: {loss}")
+            self._batching.fail(culprit, error)
+        if not restart:
+            raise self._no_restart_left(loss)
+        self._encoder.restarts.value += 1
+        log.warning("%s: %s. Restarting, to run its batch again", name, loss)
+        if batcher.token_budget < budget:
+            log.warning("Batches of %s now hold at most %d tokens", name, batcher.token_budget)
+        self._batching.plan()  # other replicas may take its rows
+
+
+def _switch(inference: Inference, name: str, default: bool) -> bool:
+    value = inference.parameters.get(name, default)
+    if not isinstance(value, bool):
+        raise InvalidRequest(f"`{name}` must be true or false", name)
+    return value

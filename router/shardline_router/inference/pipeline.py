@@ -1,0 +1,171 @@
+"""A served model that is an async function of other served models."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Mapping
+from functools import cache, partial
+from importlib.util import module_from_spec, spec_from_file_location
+from itertools import count
+from pathlib import Path
+from time import monotonic
+from traceback import format_tb
+from types import ModuleType
+
+from shardline_router.config import Function, PipelineConfig
+from shardline_router.errors import GenerationError, Overloaded, RequestError, Unavailable
+from shardline_router.inference.batching import Batching, Ticket
+from shardline_router.inference.model import Model, RowModel, Telemetry
+from shardline_router.inference.request import Inference
+from shardline_router.inference.steps import Caller, PipelineFunction, declared
+from shardline_router.inference.tensors import Tensors, conform, join, row_count, same_rows, take
+from shardline_router.scheduling.batcher import Batch
+from shardline_router.scheduling.timeline import Stage
+from shardline_router.shard_loop import CannotServe
+from shardline_router.telemetry.journal import Meter
+
+log = logging.getLogger(__name__)
+
+
+class Pipeline(RowModel):
+    """`models` are all that the server has, this one included."""
+
+    def __init__(
+        self, name: str, config: PipelineConfig, models: Mapping[str, Model], telemetry: Telemetry
+    ) -> None:
+        super().__init__(name, config.limits, telemetry, stages=())
+        self.config = config
+        self.signature = config.signature
+        self._models = models
+        if isinstance(config.body, Function):
+            self.platform, self._own_stage = "python", Stage.COMPUTE
+            self._function = _load(name, config.body)
+        else:
+            self.platform, self._own_stage = "ensemble", Stage.OVERHEAD
+            self._function = declared(config.body, list(config.signature.outputs))
+        self._batching: Batching[Tensors] | None = None
+        self._tasks: dict[int, asyncio.Task[None]] = {}  # of the batches that run, by worker
+        if config.limits.max_batch_size:
+            self._batching = Batching(
+                name, config.limits, config.replicas, self._start, self.statistics, telemetry
+            )
+            self._batching.batcher.up = [True] * config.replicas
+        else:
+            self._recorder.listeners.append(self.statistics.count_as_batch)
+
+    @property
+    def unready_reason(self) -> str | None:
+        """A function may call any model, and declared steps name theirs."""
+        if isinstance(self.config.body, Function):
+            needed = [each for each in self._models.values() if not isinstance(each, Pipeline)]
+        else:
+            needed = [self._models[step.model] for step in self.config.body]
+        return self.refusal or next(filter(None, (each.unready_reason for each in needed)), None)
+
+    def close(self, reason: str) -> None:
+        self.refusal = reason
+        if self._batching:
+            self._batching.close(reason)
+
+    def _load(self) -> tuple[str | None, list[Meter]]:
+        return self._batching.load() if self._batching else (None, [])
+
+    async def _run(self, inputs: Tensors, inference: Inference) -> Tensors:
+        if self._batching is None:
+            inference.stage = self._own_stage
+            return await self._call(inputs, inference)
+        inputs = same_rows(inputs)
+        shapes = tuple(tensor.shape[1:] for tensor in inputs.values())
+        kind = shapes, repr(sorted(inference.parameters.items())), inference.depth
+        try:
+            return await self._batching.run(inputs, [0] * row_count(inputs), inference, kind)
+        except BaseException:
+            for worker, batch in self._batching.batcher.running.items():
+                if worker in self._tasks and all(part.ended for part in batch.parts):
+                    self._tasks[worker].cancel()
+            raise
+
+    async def _call(self, inputs: Tensors, inference: Inference) -> Tensors:
+        caller = Caller(self._models, inference)
+        try:
+            outputs = await self._function(inputs, caller)
+        except RequestError:
+            raise
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            raise self._fault(error) from None
+        finally:
+            caller.close()
+        if not isinstance(outputs, Mapping):
+            raise GenerationError(f"{self.name} must return a dict, not {type(outputs).__name__}")
+        try:
+            return conform(outputs, self.signature.outputs)
+        except RequestError as error:
+            raise GenerationError(f"{self.name} gave a wrong output: {error.message}") from None
+
+    def _fault(self, error: BaseException) -> RequestError:
+        while isinstance(error, BaseExceptionGroup):  # from the function's own TaskGroup
+            error = error.exceptions[0]
+        if isinstance(error, RequestError):
+            return error
+        kind, frames = type(error).__name__, "".join(format_tb(error.__traceback__))
+        log.error("%s raised %s:\n%s", self.name, kind, frames)
+        log.debug("Its message, which may quote a request: %s", error)
+        return GenerationError(f"{self.name} raised {kind}; the server's log says where")
+
+    def _start(self, worker: int, batch: Batch[Ticket[Tensors]]) -> None:
+        self._tasks[worker] = task = asyncio.create_task(self._run_batch(worker, batch))
+        task.add_done_callback(partial(self._release, worker, batch))
+
+    async def _run_batch(self, worker: int, batch: Batch[Ticket[Tensors]]) -> None:
+        assert self._batching is not None
+        first = batch.parts[0].job.payload.inference  # the most urgent
+        shared = Inference(None, first.parameters, first.priority, depth=first.depth)
+        shared.model = self.name
+        inputs = join([take(part.job.payload.rows, part.rows) for part in batch.parts])
+        try:
+            outputs = await self._call(inputs, shared)
+            for name, tensor in outputs.items():
+                if len(tensor) != batch.rows:
+                    wrong = f"{len(tensor)} rows of `{name}` for a batch of {batch.rows}"
+                    raise GenerationError(f"{self.name} gave {wrong}")
+        except RequestError as error:
+            # One request's rows may be at fault, so each gets a batch of its own to show it.
+            retries = batch.requests > 1 and not isinstance(error, Overloaded | Unavailable)
+            for part in batch.parts:
+                part.alone = True
+                if not retries:
+                    self._batching.fail(part.job, error)
+        else:
+            self._batching.finish(worker, outputs, shared.calls)
+
+    def _release(self, worker: int, batch: Batch[Ticket[Tensors]], _: object) -> None:
+        """Free the worker of a batch that has failed or was cancelled."""
+        assert self._batching is not None
+        if self._batching.batcher.running.get(worker) is batch:
+            self._batching.batcher.retry(worker, monotonic())
+            self._batching.plan()
+
+
+def _load(pipeline: str, function: Function) -> PipelineFunction:
+    try:
+        loaded: PipelineFunction = getattr(_module(function.path), function.name)
+    except (Exception, SystemExit) as error:
+        log.exception("%s did not load", function.path)
+        cause = f"{type(error).__name__}: {error}"
+        raise CannotServe(f"pipelines.{pipeline}: {function.path} raised {cause}") from None
+    return loaded
+
+
+@cache
+def _module(path: Path) -> ModuleType:
+    """Run once, however many pipelines it holds. It may import the modules beside it."""
+    name = next(f"pipeline_{n}" for n in count() if f"pipeline_{n}" not in sys.modules)
+    spec = spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.path.append(str(path.parent))
+    sys.modules[name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

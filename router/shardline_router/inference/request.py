@@ -1,0 +1,67 @@
+"""One call to a model, from a client or from a pipeline, and where its time has gone."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+
+from shardline_router.inference.tensors import Tensors
+from shardline_router.scheduling.batcher import Job
+from shardline_router.scheduling.critical_path import critical_path
+from shardline_router.scheduling.timeline import Stage
+from shardline_router.telemetry.visit import Batch, Progress, Visit
+
+Stages = dict[str, float]  # seconds
+
+
+@dataclass(eq=False, slots=True)
+class Inference:
+    """The caller sets the first group of fields, and the model the rest."""
+
+    visit: Visit | None = None  # None for a pipeline's step
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    priority: int = 0
+    queue_timeout: float | None = None  # seconds; it can only shorten the model's
+    depth: int = 0  # how many pipelines it is inside
+    on_part: Callable[[Tensors], Awaitable[None]] | None = None  # takes text as it is generated
+
+    model: str = ""
+    arrived: float = field(default_factory=monotonic)
+    ended: float | None = None
+    stage: Stage = Stage.VALIDATION  # of its time outside the batcher and its calls
+    counts: dict[str, int] = field(default_factory=dict)
+    job: Job[Any] | None = None
+    calls: list["Inference"] = field(default_factory=list)
+    batches: list[Batch] = field(default_factory=list)
+    stages: Mapping[str, float] | None = None  # set at its end
+
+    def __post_init__(self) -> None:
+        if self.visit:
+            self.arrived = self.visit.arrived
+
+    @property
+    def prompt_tokens(self) -> int:
+        """Of its rows, or of those of all its calls."""
+        return self.counts.get("prompt_tokens", 0) + sum(call.prompt_tokens for call in self.calls)
+
+    def progress(self, now: float) -> Progress:
+        """The time of the calls on its critical path is named `model.stage`."""
+        stages, stage = self._own(now)
+        spans = ((call.arrived, call.ended or now, call) for call in self.calls)
+        for call in critical_path(spans) if self.calls else ():
+            for name, seconds in (call.stages or call.progress(now).stages).items():
+                step = f"{call.model}.{name}"
+                stages[step] = stages.get(step, 0.0) + seconds
+                stages[Stage.COMPUTE if self.job else self.stage] -= seconds
+        return Progress(stages, stage, self.counts, batches=self.batches)
+
+    def _own(self, now: float) -> tuple[Stages, Stage]:
+        if not (self.job and self.job.parts):
+            return {self.stage: now - self.arrived}, self.stage
+        last = min(
+            reversed(self.job.parts),
+            key=lambda part: part.timeline.seconds(now).get(Stage.DELIVERY, 0.0),
+        )
+        stages: Stages = {Stage.VALIDATION: last.submitted - self.arrived}
+        stages.update(last.timeline.seconds(now).items())
+        return stages, last.timeline.stage

@@ -25,7 +25,7 @@ chaos: .venv/.dev
 	pytest -m long -s integration-tests/test_recovery.py integration-tests/test_chaos.py $(ARGS)
 
 parity: .venv/.dev
-	pytest -m "" integration-tests/test_parity.py $(ARGS)
+	pytest -m "" integration-tests/test_parity.py integration-tests/test_quantization.py $(ARGS)
 
 test-install: .venv/.dev
 	pytest -m long integration-tests/test_install.py $(ARGS)

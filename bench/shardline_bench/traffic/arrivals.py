@@ -1,0 +1,39 @@
+"""The two ways to apply load. Each sends as long as `turns` lasts, and then awaits its replies."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Iterator
+from time import perf_counter
+
+from shardline_bench.traffic.sample import Sample
+
+Send = Callable[[float], Awaitable[Sample]]  # takes the time at which it was meant to be called
+
+_PAUSE_AFTER_FAILURE = 0.1  # or refused clients would spin, and slow what they measure
+
+
+async def closed_loop(send: Send, clients: int, turns: Iterator[object]) -> None:
+    """Each client sends its next request as soon as it has its reply."""
+
+    async def client() -> None:
+        for _ in turns:
+            if (await send(perf_counter())).error:
+                await asyncio.sleep(_PAUSE_AFTER_FAILURE)
+
+    async with asyncio.TaskGroup() as tasks:
+        for _ in range(clients):
+            tasks.create_task(client())
+
+
+async def poisson(send: Send, rate: float, turns: Iterator[object], rng: random.Random) -> None:
+    """Requests keep to their plan whatever the replies do, so a stall counts against them all."""
+
+    async def one(planned: float) -> None:
+        await send(planned)
+
+    due = perf_counter()
+    async with asyncio.TaskGroup() as tasks:
+        for _ in turns:
+            await asyncio.sleep(due - perf_counter())
+            tasks.create_task(one(due))
+            due += rng.expovariate(rate)

@@ -1,0 +1,134 @@
+"""Sends one request and times its reply. An Api says what to send and how to read it."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import aiohttp
+
+from shardline_bench.traffic.prompts import Prompt
+from shardline_bench.traffic.sample import LoadError, Sample, parse_server_timing, printable
+
+_DETAIL = 300  # characters kept of a server's error
+
+Statistics = dict[str, tuple[int, int]]  # for each stage, a running count and its nanoseconds
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asking:
+    """What every request of a run has in common."""
+
+    model: str | None = None  # None takes the server's first
+    max_tokens: int = 128
+    ignore_eos: bool = True
+    stream: bool = True
+    rows: int = 1
+    shapes: Mapping[str, list[int]] = field(default_factory=dict)
+    extra: Mapping[str, object] = field(default_factory=dict)
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
+        self.url = url
+        self._session = session
+
+    async def read(self, path: str, method: str = "GET") -> Any:
+        try:
+            async with self._session.request(method, self.url + path) as response:
+                text = await response.text(errors="replace")
+            if response.status == 200:
+                return json.loads(text)
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise LoadError(f"{self.url}{path} gave no JSON: {printable(str(error))}") from None
+        raise LoadError(f"{self.url}{path} answered {response.status}: {printable(text[:_DETAIL])}")
+
+    async def send(self, api: "Api", body: bytes, planned: float) -> Sample:
+        sample = Sample(planned, perf_counter())
+        try:
+            async with self._session.post(self.url + api.path, data=body) as response:
+                await _receive(response, api, sample)
+        except TimeoutError:
+            sample.error, sample.detail = "timeout", "no whole reply within --timeout"
+        except (aiohttp.ClientError, OSError) as error:
+            sample.error, sample.detail = "connection", str(error)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            sample.error, sample.detail = "bad reply", repr(error)
+        sample.ended, sample.detail = perf_counter(), printable(sample.detail[:_DETAIL])
+        return sample
+
+
+class Api(ABC):
+    path: str
+    model: str
+
+    def __init__(self, client: Client, asking: Asking) -> None:
+        self.client = client
+        self.asking = asking
+
+    @abstractmethod
+    async def discover(self) -> None:
+        """Ask the server what is needed to form requests."""
+
+    @abstractmethod
+    def body(self, prompts: Iterator[Prompt]) -> dict[str, object]: ...
+
+    def take(self, message: Any, sample: Sample) -> bool:
+        """Note one event or a whole JSON reply. Return whether it brought new output."""
+        return False
+
+    async def statistics(self) -> Statistics:
+        """The server's own totals, for one that sends no Server-Timing."""
+        return {}
+
+    async def send(self, prompts: Iterator[Prompt], planned: float) -> Sample:
+        body = json.dumps({**self.body(prompts), **self.asking.extra}).encode()
+        return await self.client.send(self, body, planned)
+
+
+@asynccontextmanager
+async def connect(url: str, key: str | None = None, patience: float = 600) -> AsyncIterator[Client]:
+    """A proxy would be timed too, so none is used."""
+    headers = {"content-type": "application/json", "prefer": "server-timing"}
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        headers=headers | ({"authorization": f"Bearer {key}"} if key else {}),
+        timeout=aiohttp.ClientTimeout(total=patience),
+    ) as session:
+        yield Client(session, url)
+
+
+async def _receive(response: aiohttp.ClientResponse, api: Api, sample: Sample) -> None:
+    sample.stages = parse_server_timing(",".join(response.headers.getall("server-timing", ())))
+    if response.status != 200:
+        sample.error = f"HTTP {response.status}"
+        sample.detail = await response.text(errors="replace")
+    elif response.content_type == "text/event-stream":
+        rest = b""
+        async for data in response.content.iter_any():
+            now, (*lines, rest) = perf_counter(), (rest + data).split(b"\n")
+            for line in filter(None, lines):
+                _take_line(line, now, api, sample)
+        if not sample.chunks and not sample.error:
+            if not sample.output_tokens:
+                raise ValueError("the stream ended with no output")
+            sample.chunks.append(perf_counter())  # its tokens had no text
+    else:
+        content = await response.read()
+        if response.content_type == "application/json":
+            api.take(json.loads(content), sample)
+
+
+def _take_line(line: bytes, now: float, api: Api, sample: Sample) -> None:
+    name, _, value = line.partition(b":")
+    if name == b"data" and value.strip() != b"[DONE]":
+        message = json.loads(value)
+        if message.get("error"):
+            sample.error, sample.detail = "error in mid-stream", str(message["error"])
+        elif api.take(message, sample):
+            sample.chunks.append(now)
+    elif line.startswith(b": server-timing:"):
+        sample.stages = parse_server_timing(value.partition(b":")[2].decode())

@@ -1,0 +1,116 @@
+"""Where prompts come from: made up, or read from a file as people save them."""
+
+import codecs
+import json
+import random
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardline_bench.traffic.sample import LoadError
+
+# Each is one token, with its leading space, in every common vocabulary.
+_WORDS = """the of and to in is that for it as with was on be by at this from or have an they which
+one you had but not what all were we when your can said there use each she do how their if will up
+other about out many then them these so some her would make like him into time has look two more
+write go see number no way could people my than first water been call who oil its now find long down
+day did get come made may part over new sound take only little work know place year live me back
+give most very after thing our just name good man think say great where help much before line"""
+_MARKS = (  # UTF-32's first, as UTF-16's is its beginning
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+    ((codecs.BOM_UTF8,), "utf-8"),
+)
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TEXT_KEYS = ("prompt", "text", "input", "inputs", "text_input", "question")
+_LENGTH_KEYS = ("max_tokens", "max_completion_tokens", "max_new_tokens", "output_tokens")
+
+
+class Prompt(NamedTuple):
+    content: str | list[int] | list[dict[str, Any]]  # text, token ids or chat messages
+    max_tokens: int | None = None
+
+
+def synthetic(rng: random.Random, tokens: int, prefix_tokens: int) -> Iterator[Prompt]:
+    """Random words. Only the first `prefix_tokens` of them are the same in every prompt."""
+    words = _WORDS.split()
+    prefix = rng.choices(words, k=prefix_tokens)
+    while True:
+        yield Prompt(" ".join(prefix + rng.choices(words, k=tokens - prefix_tokens)))
+
+
+def read_prompts(path: Path, encoding: str | None = None) -> list[Prompt]:
+    """A prompt on each line, or JSON records: strings, or objects with a prompt or messages."""
+    try:
+        text = _decode(path.read_bytes(), encoding)
+        is_json = path.suffix.lower() in _JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text)
+        lines = filter(None, map(str.strip, text.split("\n")))
+        prompts = list(_records(text) if is_json else map(Prompt, lines))
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, LookupError) as error:
+        raise LoadError(f"{path}: {error}") from None
+    if not prompts:
+        raise LoadError(f"{path} holds no prompts")
+    return prompts
+
+
+def _decode(raw: bytes, encoding: str | None) -> str:
+    """With every kind of line end made one, and without the marks that editors add."""
+    encoding = encoding or _encoding_of(raw)
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = len(re.split(r"\r\n|\r|\n", raw[: error.start].decode(encoding, "replace")))
+        raise ValueError(
+            f"line {line} is not {encoding}: save the file as UTF-8, or name its encoding, "
+            "as in --encoding cp1252"
+        ) from None
+    if "\0" in text:
+        raise ValueError("this is not a text file: if it is, name its encoding with --encoding")
+    text = re.sub(r"\r*\n|\r", "\n", text).rstrip("\x1a")
+    return re.sub(r"(?m)^\ufeff+", "", text)  # files that were joined have a mark each
+
+
+def _encoding_of(raw: bytes) -> str:
+    for marks, encoding in _MARKS:
+        if raw.startswith(marks):
+            return encoding
+    even, odd = raw[::2].count(0), raw[1::2].count(0)  # UTF-16 with no mark has them on one side
+    return "utf-8" if even == odd else "utf-16-le" if odd > even else "utf-16-be"
+
+
+def _records(text: str) -> Iterator[Prompt]:
+    """JSON Lines, or the same records indented or in an array."""
+    decoder, gap = json.JSONDecoder(), re.compile(r"[^\s,]")
+    position = 0
+    while start := gap.search(text, position):
+        try:
+            value, position = decoder.raw_decode(text, start.start())
+            yield from map(_prompt, value if isinstance(value, list) else [value])
+        except json.JSONDecodeError as error:
+            raise ValueError(f"line {error.lineno} is not JSON: {error.msg}") from None
+        except ValueError as error:
+            line = text.count("\n", 0, start.start()) + 1
+            raise ValueError(f"the record at line {line} {error}") from None
+
+
+def _prompt(record: object) -> Prompt:
+    if isinstance(record, str):
+        record = {"prompt": record}
+    if not isinstance(record, dict):
+        raise ValueError("must be a string or an object")
+    if isinstance(record.get("body"), dict):  # a line of an OpenAI batch file
+        record = record["body"]
+    fields = {key.strip().lower(): value for key, value in record.items() if value is not None}
+    length = next((fields[key] for key in _LENGTH_KEYS if key in fields), None)
+    if length is not None and not re.fullmatch(r"[1-9]\d*(\.0*)?", str(length)):
+        raise ValueError(f"asks for {length!r} tokens, which must be a whole number above 0")
+    content = next((fields[key] for key in ("messages", *_TEXT_KEYS) if key in fields), None)
+    kinds = set(map(type, content)) if isinstance(content, list) else {type(content)}
+    allowed = {dict} if "messages" in fields else {int} if isinstance(content, list) else {str}
+    if not content or kinds != allowed:
+        keys = ", ".join(_TEXT_KEYS)
+        raise ValueError(f"needs a list of `messages`, or text or token ids under one of: {keys}")
+    return Prompt(content, length and int(float(length)))

@@ -20,6 +20,7 @@ from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.recorder import Recorder
+from shardline_router.telemetry.token_times import time_tokens
 from shardline_router.telemetry.visit import SUCCESS, Batch, Visit
 from shardline_router.wire import top_tokens
 
@@ -140,27 +141,17 @@ class Dispatcher:
             elif detail.prompt_logprobs and sequence in self._outputs:
                 self._outputs[sequence].add_scores(plan.starts[row], detail)
         token_ids, logprobs = list(result.token_ids), list(result.logprobs)
-        # Neighbours have mostly had their last tokens together, so their gaps are counted in runs.
-        now, since, run = monotonic(), -1.0, 0
+        time_tokens(sampled, self._outputs, self._metrics.requests)
         for sequence, row, offset, nth, reason in sampled:
             output = self._outputs.get(sequence)
             if output is None:
                 continue
-            if output.last_token_at != since:
-                self._count_gaps(now - since, run)
-                since, run = output.last_token_at, 0
-                if not since:
-                    self._count_first(output.generation, now)
-                    since, run = -1.0, -1
-            output.last_token_at = now
-            run += 1
             top = top_tokens(details[row].top[nth]) if row in details and details[row].top else ()
             try:
                 if output.add_token(token_ids[offset], logprobs[offset], top, reason):
                     self._end(sequence)
             except Exception as error:
                 self.fail_sequence(sequence, error)
-        self._count_gaps(now - since, run)
 
     def fail_sequence(self, sequence: Sequence, error: Exception) -> None:
         """Fail its whole request, and no other."""
@@ -170,16 +161,6 @@ class Dispatcher:
             error = GenerationError(f"the router failed with {type(error).__name__}")
         if output := self._outputs.get(sequence):
             self._fail(output.generation, error)
-
-    def _count_first(self, generation: LiveGeneration, now: float) -> None:
-        self._metrics.requests.tokens.value += 1
-        if generation.first_token is None:
-            generation.first_token = now - generation.arrived
-            self._metrics.requests.first_token.observe(generation.first_token)
-
-    def _count_gaps(self, seconds: float, count: int) -> None:
-        self._metrics.requests.tokens.value += count
-        self._metrics.requests.between_tokens.observe(seconds, count)
 
     def _submit(self, generation: LiveGeneration, request: Request) -> None:
         assert self._decoder is not None

@@ -1,0 +1,216 @@
+"""What an operator sees of a real launcher and router, before shards that take 10 ms a step."""
+
+import json
+import os
+import re
+import shutil
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import grpc
+import pytest
+from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+from playwright.sync_api import expect, sync_playwright
+from servers import Server, completion, wait_until
+
+from shardline_bench.cli import main as bench
+from shardline_bench.traffic.sample import parse_server_timing
+
+KEY = "open-sesame"
+SECRET = "a prompt of my own"
+MARKUP = "<img src=x onerror=alert(1)>"
+SIMULATED = (sys.executable, "-m", "shardline_bench.router.simulated_server")
+
+
+class Collector(trace_service_pb2_grpc.TraceServiceServicer):
+    def __init__(self):
+        self.spans, self.services = [], set()
+
+    def Export(self, request, context):
+        for each in request.resource_spans:
+            self.services.add(attributes(each.resource)["service.name"])
+            self.spans += [span for scope in each.scope_spans for span in scope.spans]
+        return trace_service_pb2.ExportTraceServiceResponse()
+
+
+def attributes(holder):
+    return {a.key: getattr(a.value, a.value.WhichOneof("value")) for a in holder.attributes}
+
+
+@pytest.fixture(scope="module")
+def collector():
+    server, collector = grpc.server(ThreadPoolExecutor(1)), Collector()
+    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, server)
+    collector.url = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    yield collector
+    server.stop(None)
+
+
+@pytest.fixture(scope="module")
+def server(tiny, collector):
+    flags = ("--model-id", tiny, "--served-model-name", MARKUP, "--api-key", KEY, "--json-output")
+    limits = ("--max-batch-size", 4, "--max-queued-requests", 20)
+    traces = ("--otlp-endpoint", collector.url, "--otlp-service-name", "under-test")
+    env = {"OTEL_BSP_SCHEDULE_DELAY": "100"}
+    with Server(*flags, *limits, *traces, command=SIMULATED, env=env) as server:
+        server.client.headers["authorization"] = f"Bearer {KEY}"
+        yield server
+
+
+def stages_of(header):
+    stages = parse_server_timing(header)
+    total = stages.pop("total")
+    assert sum(stages.values()) == pytest.approx(total, abs=0.01)
+    return stages
+
+
+def logged(server, request_id):
+    (line,) = (line for line in server.log.splitlines() if request_id in line)
+    return json.loads(line)["fields"]
+
+
+def test_under_overload_the_stages_add_up_to_what_each_client_measured(server, clients):
+    def call(index):
+        time.sleep(0.005 * index)  # or the clients' own threads would be what they wait for
+        body = completion(SECRET, 70, stream=index % 2 == 0)
+        began = time.perf_counter()
+        reply = server.client.post("/v1/completions", json=body)
+        return reply, 1000 * (time.perf_counter() - began)
+
+    replies = list(clients.map(call, range(28)))
+    assert sorted(reply.status_code for reply, _ in replies) == [200] * 24 + [429] * 4
+    for reply, latency in replies:
+        record = server.client.get(f"/debug/requests/{reply.headers['x-request-id']}").json()
+        assert logged(server, record["id"])["stages_ms"] == record["stages_ms"]
+        if reply.headers["content-type"] == "application/json":
+            assert stages_of(reply.headers["server-timing"]) == record["stages_ms"]
+        if reply.status_code == 200:
+            assert sum(record["stages_ms"].values()) == pytest.approx(latency, rel=0.05)
+        else:
+            assert (record["outcome"], list(record["stages_ms"])) == ("overloaded", ["validation"])
+    assert SECRET not in server.log + server.client.get("/debug/requests").text
+
+
+def test_a_slow_upload_is_validation_and_a_stream_can_end_with_its_stages(server):
+    def slowly():
+        time.sleep(0.3)
+        yield json.dumps(completion("Hi", 3, stream=True)).encode()
+
+    headers = {"prefer": "server-timing", "x-request-id": 'mine"\\'}
+    reply = server.client.post("/v1/completions", content=slowly(), headers=headers)
+    (comment,) = (line for line in reply.text.splitlines() if line.startswith(":"))
+    assert stages_of(comment.removeprefix(": server-timing: "))["validation"] > 200
+    assert reply.text.endswith("data: [DONE]\n\n")
+    assert logged(server, reply.headers["x-request-id"])["caller_id"] == 'mine"\\'
+
+
+def test_refused_waiting_and_dropped_requests_can_be_looked_up(server):
+    def look_up(reply):
+        return server.client.get(f"/debug/requests/{reply.headers['x-request-id']}").json()
+
+    assert look_up(server.post_completion("Hi", "many"))["outcome"] == "validation"
+    assert server.client.get("/debug/requests/none").status_code == 404
+    body = completion("Hi", 400, stream=True, n=5, temperature=1)
+    with server.client.stream("POST", "/v1/completions", json=body) as reply:
+        wait_until(lambda: "queue_batch_size" in look_up(reply)["stages_ms"])
+        assert look_up(reply)["stage"] == "queue_batch_size"
+    wait_until(lambda: look_up(reply)["outcome"] == "dropped")
+    assert logged(server, reply.headers["x-request-id"])["route"] == "POST /v1/completions"
+
+
+def test_spans_continue_the_callers_trace_and_link_to_shared_batches(server, collector, clients):
+    def call(trace_id, tokens, flags="01"):
+        parent = {"traceparent": f"00-{trace_id}-00f067aa0ba902b7-{flags}"}
+        return server.client.post("/v1/completions", json=completion("Hi", tokens), headers=parent)
+
+    def spans(trace_id):
+        return {span.name: span for span in collector.spans if span.trace_id.hex() == trace_id}
+
+    long, short, unsampled = "1" * 32, "2" * 32, "3" * 32
+    assert call("not-a-trace", 1).is_success
+    call(unsampled, 1, "00")
+    with server.paused():
+        replies = [clients.submit(call, long, 30), clients.submit(call, short, 10)]
+        wait_until(lambda: server.metrics()["shardline_concurrent_sequences"] == 2)
+    reply = replies[0].result()
+    route = "POST /v1/completions"
+    wait_until(lambda: route in spans(long) and route in spans(short))
+
+    children = spans(long)
+    request = children.pop(route)
+    assert request.parent_span_id.hex() == "00f067aa0ba902b7"
+    assert abs(request.end_time_unix_nano / 1e9 - time.time()) < 60
+    assert {span.parent_span_id for span in children.values()} == {request.span_id}
+    lengths = {
+        n: (s.end_time_unix_nano - s.start_time_unix_nano) / 1e6 for n, s in children.items()
+    }
+    for stage, duration in stages_of(reply.headers["server-timing"]).items():
+        assert lengths[stage] == pytest.approx(duration, abs=0.001)
+    assert logged(server, reply.headers["x-request-id"])["trace_id"] == long
+
+    batches = {span.span_id: attributes(span) for span in collector.spans if span.name == "batch"}
+    ours, theirs = ([link.span_id for link in spans(t)[route].links] for t in (long, short))
+    assert sum(batches[each]["shardline.steps"] for each in ours) == 30
+    assert batches[ours[0]]["shardline.method"] == "prefill"
+    assert {batches[each]["shardline.sequences"] for each in set(ours) & set(theirs)} == {2}
+    assert collector.services == {"under-test"}
+    assert not spans(unsampled)
+
+
+def test_bench_shows_where_the_time_of_too_many_clients_goes(server, tmp_path):
+    flags = f"--url {server.url} --api-key {KEY} --concurrency 4,12 --requests 24 --max-tokens 10"
+    assert bench([*flags.split(), "--prompt-tokens", "8", "--json", str(tmp_path / "out")]) == 0
+    roomy, crowded = json.loads((tmp_path / "out").read_text())["levels"]
+    assert (crowded["requests"], crowded["output_tokens"]) == (24, 10)
+    assert "queue_batch_size" not in roomy["server_ms"]
+    assert crowded["server_ms"]["queue_batch_size"]["mean"] > 90
+
+
+@pytest.fixture
+def page():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not chromium:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("this needs Chromium on the PATH")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium).new_page()
+
+
+def test_the_page_behind_a_key(server, page):
+    fetched, faults = [], []
+    page.on("response", lambda response: fetched.append(response))
+    page.on("pageerror", lambda error: faults.append(error))
+    page.goto(f"{server.url}/ui")
+    for key, complaint in (("wrong", "needs an API key"), (KEY, "does not know that key")):
+        expect(page.get_by_role("status")).to_contain_text(complaint)
+        expect(page.locator(".bar")).to_have_count(0)
+        page.get_by_label("API key").fill(key)
+        page.get_by_role("button", name="Use key").click()
+    expect(page.locator(".model h2")).to_have_text(MARKUP)
+
+    with ExitStack() as streams:
+        for _ in range(6):
+            streams.enter_context(server.open_stream(SECRET, 480))
+        waits = "2 sequences wait because the batch is full: raise --max-batch-size"
+        expect(page.locator(".sentence")).to_contain_text(waits)
+        expect(page.locator(".meter b").first).to_have_text("4 of 4")
+        expect(page.locator(".speed b")).to_have_text(re.compile(r"^[1-4]\d\d$"))  # 4 every 10 ms
+        bars = page.evaluate("""() => ["decode", "queue_batch_size"].map((stage) => {
+            const part = document.querySelector(`.bar [data-stage=${stage}]`);
+            return [getComputedStyle(part).backgroundColor, part.offsetHeight];
+        })""")
+        assert len({colour for colour, height in bars if height}) == 2
+        assert SECRET not in page.content() + "".join(each.url for each in fetched)
+
+    page.get_by_label("Message").fill(MARKUP)
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("#messages .assistant")).not_to_be_empty()
+    page.get_by_role("button", name="Stop").click()  # so the text came while the stream ran
+    expect(page.locator("#messages .user")).to_have_text(MARKUP)
+    expect(page.locator("#requests tr").first).to_contain_text("dropped")
+    expect(page.locator("img")).to_have_count(0)
+    assert not faults
+    assert all(each.url.startswith(f"{server.url}/") and KEY not in each.url for each in fetched)

@@ -58,5 +58,6 @@ class Request:
     continues_prompt: bool = True  # the output is decoded as the rest of the prompt's text
     score_prompt: bool = False
     grammar: Grammar | None = None
+    allows_prose: bool = False  # the grammar holds only tool calls, and leaves other text free
     priority: int = 0  # lower is sooner
     cache_salt: str = ""  # only requests with the same salt share cached prefixes

@@ -79,7 +79,7 @@ class FakeService:
     @contextmanager
     def reserve(self, sequences, visit=None):
         if self.places + sequences > self.limits.max_concurrent_requests:
-            raise Overloaded("no place")
+            raise Overloaded("Model is overloaded: no place")
         generation, outcome = FakeGeneration(self), "dropped"
         self.places += sequences
         try:

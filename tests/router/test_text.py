@@ -196,3 +196,10 @@ def test_templates_fail_cleanly_and_are_sandboxed(tmp_path, template, words):
     codec = Codec.load(write_model(tmp_path, byte_level(), template))
     with pytest.raises(TemplateError, match=words):
         codec.template.render(HI)
+
+
+@pytest.mark.parametrize("part", [{"image_url": {"url": "data:,"}}, {"type": "text", "txt": "Hi"}])
+def test_a_part_without_text_is_refused_rather_than_dropped(site, part):
+    response = site.post("/v1/chat/completions", messages=[{"role": "user", "content": [part]}])
+    assert response.status_code == 400
+    assert response.json()["error"]["param"] == "messages[0].content[0].text"

@@ -177,6 +177,12 @@ def test_a_failure_is_a_status_or_the_last_event(site):
     assert site.service.outcomes == ["generation"] * 2
 
 
+def test_overload_is_said_once(site):
+    site.service.places = site.service.limits.max_concurrent_requests
+    reply = site.post("/generate", inputs="a").json()
+    assert reply == {"error": "Model is overloaded: no place", "error_type": "overloaded"}
+
+
 def test_timing_headers(site):
     response = site.post("/generate", inputs="猫 é", parameters={"max_new_tokens": 2})
     assert {name: value for name, value in response.headers.items() if name[:2] == "x-"} == {
@@ -191,6 +197,7 @@ def test_timing_headers(site):
         "x-prompt-tokens": str(len(site.request.candidates[0].prompt_ids)),
         "x-generated-tokens": "2",
         "x-cached-tokens": "1",
+        "x-request-id": response.headers["x-request-id"],
     }
 
 

@@ -16,7 +16,7 @@ _ANY_OBJECT = {"type": "object"}
 
 
 class NamedSchema(Fields):
-    definition: dict[str, Any] = Field(_ANY_OBJECT, alias="schema")
+    definition: dict[str, Any] = Field(alias="schema")
 
 
 class Constraint(Fields):
@@ -27,6 +27,8 @@ class Constraint(Fields):
     def rule(self, param: str) -> str | None:
         """The body of a grammar rule for the whole output. None if the output is free."""
         if self.type == "text":
+            if self.value or self.json_schema:
+                raise InvalidRequest(f"`{param}` of type text takes no schema or regex", param)
             return None
         if self.type == "regex":
             if not isinstance(self.value, str) or not self.value:

@@ -54,7 +54,8 @@ class TextStream:
     def __init__(self, vocabulary: Vocabulary, request: Request, candidate: Candidate) -> None:
         self._vocabulary = vocabulary
         # A grammar has matched every byte of the output, a leading space included.
-        self._decoder = Decoder(vocabulary, at_start=request.grammar is None)
+        is_free = request.grammar is None or request.allows_prose
+        self._decoder = Decoder(vocabulary, at_start=is_free)
         if request.continues_prompt:
             self._decoder.follow(candidate.prompt_ids)
         self._skip_special = request.skip_special_tokens
@@ -65,7 +66,8 @@ class TextStream:
     def push(self, token_id: int, finish_reason: FinishReason | None) -> tuple[str, str, bool]:
         """Return the token's text, the reply's growth, and whether a stop string matched."""
         piece = self._vocabulary[token_id]
-        if finish_reason == "eos_token" or (piece.special and self._skip_special):
+        hidden = finish_reason == "eos_token" or (piece.special and self._skip_special)
+        if hidden:
             text = piece.data.decode(errors="replace")
             delta = self._decoder.flush() if finish_reason else ""
         else:
@@ -79,7 +81,13 @@ class TextStream:
         if self._unstoppable >= 0:
             return text, delta, False
 
+        if hidden and finish_reason != "eos_token":  # clients stop at the likes of <|im_start|>
+            before = self._stops.before_match_with(text)
+            if before is not None:
+                return text, "" if self._keep_stop else before, True
+
         clear, match = self._stops.feed(delta)
         if self._keep_stop:  # nothing needs holding back: only what follows a match is cut
-            return text, delta.removesuffix(match.rest) if match else delta, match is not None
+            kept = delta.removesuffix(match.rest) if match else delta
+            return text if hidden else kept, kept, match is not None
         return text, clear + self._stops.held if finish_reason else clear, match is not None

@@ -40,6 +40,12 @@ class Finder:
         self.held = window[start:]
         return window[:start], None
 
+    def before_match_with(self, ending: str) -> str | None:
+        """The held text before a string that all of `ending` would complete, if there is one."""
+        window = self.held + ending
+        lengths = [len(t) for t in self._targets if window.endswith(t) and t.endswith(ending)]
+        return window[: -max(lengths)] if lengths else None
+
     def _possible_start(self, window: str) -> int:
         for start, letter in enumerate(window):
             if letter in self._first_letters:

@@ -58,13 +58,20 @@ class CallFragment(NamedTuple):
 
 
 class CallReader:
-    """Splits one reply into content and calls. How the text is cut does not change the result."""
+    """Splits one reply into content and calls. How the text is cut does not change the result.
 
-    def __init__(self, format: CallFormat, names: Iterable[str], required: bool) -> None:
+    Unless `allows_prose`, a marker counts only at the start: a formatted answer may quote it.
+    """
+
+    def __init__(
+        self, format: CallFormat, names: Iterable[str], required: bool, allows_prose: bool = True
+    ) -> None:
         self._names = {format.head(name): name for name in names}
         self._heads = Finder(list(self._names))
-        self._marker = Finder([format.marker]) if format.marker else None
-        self._state = self._read_prose if format.marker else self._read_opening
+        self._openings = [format.marker] if format.marker else list(self._names)
+        self._opening = ""  # the reply so far, while it may become one of those
+        self._marker = Finder([format.marker]) if format.marker and allows_prose else None
+        self._state = self._read_prose if self._marker else self._read_opening
         if required:
             self._state = self._read_between
         self._content = ""
@@ -83,7 +90,7 @@ class CallReader:
         while text:
             text = self._state(text)
         if is_last and self._state in (self._read_prose, self._read_opening):
-            self._content += (self._marker or self._heads).held
+            self._content += self._marker.held if self._marker else self._opening
         result = self._content, self._fragments
         self._content, self._fragments = "", []
         return result
@@ -100,12 +107,16 @@ class CallReader:
         return match.rest
 
     def _read_opening(self, text: str) -> str:
-        """With no marker, a reply is calls only if it starts with one."""
-        opening = self._heads.held + text
-        if any(head.startswith(opening[: len(head)]) for head in self._names):
-            return self._read_between(text)
-        self._state = self._read_content
-        return opening
+        """The reply is calls only if it starts with one, perhaps after a space."""
+        self._opening += text
+        bare = self._opening.removeprefix(" ")
+        if any(map(bare.startswith, self._openings)):
+            self._state = self._read_between
+        elif any(opening.startswith(bare) for opening in self._openings):
+            return ""
+        else:
+            self._state = self._read_content
+        return self._opening
 
     def _read_content(self, text: str) -> str:
         self._content += text

@@ -58,9 +58,9 @@ class Tools:
         tools = [{"type": "function", "function": function} for function in offer.functions]
         return _with_short_ids(_tell(messages, introduction)), tools
 
-    def reader(self, offer: Offer) -> CallReader:
+    def reader(self, offer: Offer, allows_prose: bool) -> CallReader:
         names = [function["name"] for function in offer.functions]
-        return CallReader(self._format, names, offer.required)
+        return CallReader(self._format, names, offer.required, allows_prose)
 
     def grammar(self, offer: Offer, answer: str | None) -> str:
         """Lark for a reply. If it makes no call it matches the rule `answer`, or is free prose."""
@@ -85,12 +85,16 @@ class Tools:
         if answer:
             return [f"start: {marker} calls | answer", f"answer: {answer}"]
         tags = "".join(f" | <[{token_id}]>" for token_id in self._prose_ids)
-        text = ["TEXT: /(?s:.*)/", f"prose: (TEXT{tags})*"]
-        if not marker:
-            return ["start: calls | OPENING prose", r"OPENING: /\s*[^{\s](?s:.*)/", *text]
-        if self._format.marker in self._control_ids:
-            return [f"start: prose ({marker} calls)?", *text]
-        return ["start: TEXT | opening calls", f"opening[lazy]: TEXT {marker}", text[0]]
+        text = "TEXT: /(?s:.*)/"
+        if not marker:  # a SentencePiece model opens every reply with a space, a call too
+            opening = r"OPENING: /\s*[^{\s](?s:.*)/"
+            return [f'start: " "? calls | OPENING (TEXT{tags})*', opening, text]
+        if self._format.marker not in self._control_ids:
+            return ["start: TEXT | opening calls", f"opening[lazy]: TEXT {marker}", text]
+        # Ordinary tokens may not spell the marker: the reader would take what follows for a call.
+        words = f"WORDS: TEXT & ~(TEXT {json.dumps(self._format.marker)} TEXT)"
+        more = f"(({tags.removeprefix(' | ')}) WORDS?)*" if tags else ""
+        return [f"start: WORDS? {more} ({marker} calls)?", words, text]
 
     def _literal(self, text: str) -> str:
         """Lark for exactly `text`, in which a control token has to be named by its id."""
@@ -167,8 +171,7 @@ def _tell(messages: list[Json], words: str | None) -> list[Json]:
 
 def _in_words(messages: Sequence[Json]) -> list[Json]:
     """Rewrite past calls and their results as ordinary turns."""
-    calls = [call for message in messages for call in message.get("tool_calls", ())]
-    names = {call["id"]: call["function"]["name"] for call in calls}
+    names: dict[object, str] = {}  # of the calls so far, since some clients use one id for all
     turns: list[Json] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:  # they make one turn, since some templates need the roles to alternate
@@ -176,7 +179,9 @@ def _in_words(messages: Sequence[Json]) -> list[Json]:
             results = "\n".join(f"{name} returned: {content}" for name, content in pairs)
             turns.append({"role": "user", "content": results + _AFTER_RESULTS})
         else:
-            turns += map(_calls_in_words, run)
+            for message in run:
+                names |= {c["id"]: c["function"]["name"] for c in message.get("tool_calls", ())}
+                turns.append(_calls_in_words(message))
     return turns
 
 

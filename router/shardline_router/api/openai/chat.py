@@ -40,6 +40,7 @@ def _translate(body: ChatBody, context: Context, prompt: str, offer: Offer | Non
     return replace(
         request,
         continues_prompt=body.continue_final_message,
+        allows_prose=answer is None,
         skip_special_tokens=body.skip_special_tokens and not shows_marker,
     )
 
@@ -58,7 +59,8 @@ class ChatReply(ChoicesReply):
         self._vocabulary = context.codec.vocabulary
         self._reports_logprobs = body.logprobs
         self._begun = [False] * body.n
-        self._readers = [context.codec.tools.reader(offer) for _ in range(body.n) if offer]
+        tools, prose = context.codec.tools, self.request.allows_prose
+        self._readers = [tools.reader(offer, prose) for _ in range(body.n) if offer]
 
     def chunk_choice(self, token: Token) -> Json:
         delta: Json = {"content": token.delta}

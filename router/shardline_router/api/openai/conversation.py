@@ -65,6 +65,10 @@ def _message(message: Message, place: int) -> Json:
             f"`messages[{place}].content` is required", f"messages[{place}].content"
         )
     if isinstance(content, list):
+        for number, part in enumerate(content):
+            if part.model_fields_set.isdisjoint({"text", "refusal"}):
+                param = f"messages[{place}].content[{number}].text"
+                raise InvalidRequest(f"`{param}` is required", param)
         content = "".join(part.text + part.refusal for part in content)
     turn: Json = {
         "role": "system" if message.role == "developer" else message.role,

@@ -99,7 +99,8 @@ class GenerateReply(Reply):
         return [{"id": id, "text": text, "logprob": logprob} for id, text, logprob in columns]
 
     def _token(self, token: Token) -> Json:
-        special = self._codec.vocabulary[token.id].special
+        # Clients print what is not special, and an end token is no part of the text.
+        special = self._codec.vocabulary[token.id].special or token.finish_reason == "eos_token"
         return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": special}
 
     def _alternatives(self, token: Token) -> list[Json]:

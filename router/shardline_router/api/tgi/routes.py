@@ -31,7 +31,7 @@ def _describe(error: RequestError) -> tuple[int, object]:
         case InvalidRequest():
             status, prefix = 422, "Input validation error: "
         case Overloaded():
-            status, prefix = 429, "Model is overloaded: "
+            status, prefix = 429, ""
         case Unavailable():
             status, prefix = 503, ""
     return status, {"error": prefix + error.message, "error_type": kind}

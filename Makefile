@@ -22,7 +22,7 @@ test-gpu: .venv/.dev
 	pytest -m gpu $(ARGS)
 
 chaos: .venv/.dev
-	pytest -m long -s integration-tests/test_recovery.py integration-tests/test_chaos.py $(ARGS)
+	pytest -m "" -s integration-tests/test_recovery.py integration-tests/test_chaos.py $(ARGS)
 
 parity: .venv/.dev
 	pytest -m "" integration-tests/test_parity.py integration-tests/test_quantization.py $(ARGS)

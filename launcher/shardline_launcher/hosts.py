@@ -7,6 +7,7 @@ import asyncio
 import json
 import logging
 import math
+import os
 import signal
 import socket
 from collections.abc import Mapping
@@ -65,7 +66,18 @@ def join_shards(
     async def supervise() -> list[TorchrunSupervisor]:
         return supervisors
 
-    run_router(settings.router({name: flags.shard_addresses}), supervise, http, metrics)
+    run_router(
+        settings.router({name: flags.shard_addresses}),
+        supervise,
+        http,
+        metrics,
+        _stop_at_next_signal,
+    )
+
+
+def _stop_at_next_signal() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, os._exit, 0)
 
 
 def run_shard(flags: Flags, environment: Mapping[str, str]) -> None:

@@ -52,6 +52,7 @@ def run_router(
     supervise: Callable[[], Awaitable[Sequence["Supervisor"]]],
     http: list[socket.socket],
     metrics: list[socket.socket],
+    on_draining: Callable[[], None] = lambda: None,
 ) -> None:
     """Become the router, until it has drained."""
     import uvloop
@@ -60,7 +61,7 @@ def run_router(
     from shardline_router.shard_loop import CannotServe
 
     async def route() -> None:
-        await serve(config, await supervise(), http, metrics)
+        await serve(config, await supervise(), http, metrics, on_draining)
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # for --max-connections

@@ -121,6 +121,7 @@ class Engine(ShardLoop):
         self._sent_at.clear()
         budget = self._group.prefill_tokens
         verdict = self._recovery.judge(self._group, stalled, out_of_memory=loss.out_of_memory)
+        self._scheduler.explain_queue(stalled)
         if verdict.culprit:
             error = GenerationError(f"this request crashes the shards even alone: {loss}")
             self._dispatcher.fail_sequence(verdict.culprit, error)

@@ -28,6 +28,7 @@ async def serve(
     supervisors: Sequence[Supervisor],
     sockets: list[socket.socket],
     metrics_sockets: list[socket.socket],
+    on_draining: Callable[[], None] = lambda: None,
 ) -> None:
     """Return after SIGTERM or SIGINT, once drained. Raises CannotServe."""
     prepare_process()
@@ -50,6 +51,7 @@ async def serve(
         async with asyncio.TaskGroup() as tasks:
             running = tasks.create_task(catalog.run())
             await stopping.wait()
+            on_draining()
             log.info("Draining, for up to %g s", config.graceful_termination_timeout)
             deadline = monotonic() + config.graceful_termination_timeout
             with suppress(TimeoutError):

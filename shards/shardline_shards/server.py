@@ -1,5 +1,6 @@
 """A rank's end of its one stream to the router. It imports no torch, so that it listens at once."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from shardline_shards.errors import SetupError
 
 Send = Callable[[shard_pb2.Reply | None], None]  # None ends the stream
 
+_LINGER_SECONDS = 5.0
 _OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_send_message_length", -1),
@@ -100,3 +102,5 @@ class RouterLink:
                         self._inbox.put(command)
         finally:
             self._inbox.put(None)
+            if self._handshake:  # no launcher will kill it, and its step may be the one that hung
+                threading.Timer(_LINGER_SECONDS, os._exit, [1]).start()

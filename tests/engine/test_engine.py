@@ -98,6 +98,23 @@ async def test_with_no_restart_left_a_hang_is_named(is_lost, cause):
 
 
 @asynchronous
+async def test_a_restart_that_never_becomes_ready_is_another_crash(monkeypatch):
+    def fault(shard, command, reply):
+        if command.HasField("step"):
+            return pb.Reply(failure=pb.Failure(message="boom"))
+        return None if command.HasField("start") else reply
+
+    monkeypatch.setattr("shardline_router.shard_loop.RESTART_SECONDS", 0.5)
+    async with running(engine={"max_restarts": 1}) as rig:
+        rig.supervisor.fault = fault
+        client = asyncio.create_task(rig.generate())
+        with pytest.raises(ExceptionGroup) as caught:
+            await rig.running
+        assert "the new shards are not ready after" in str(caught.value.exceptions[0])
+        client.cancel()
+
+
+@asynchronous
 async def test_the_queue_timeout_fires_while_a_step_is_still_running():
     def never_ends(shard, command, reply):
         return None if command.HasField("step") else reply

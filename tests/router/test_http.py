@@ -3,6 +3,7 @@
 import json
 import logging
 import socket
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ import httpx
 import pytest
 from jsonschema import Draft202012Validator
 
-from shardline_router.api import connection, exchange
+from shardline_router.api import attendance, connection
 from shardline_router.api.openai.schema import ChatBody, CompletionBody
 from shardline_router.api.tgi.schema import Parameters
 from tests.router.fake_engine import LIMITS, eventually, raw_post, read_until
@@ -174,8 +175,16 @@ def test_a_disconnect_frees_the_places(site, pause_at, stream, pipelined):
     assert (site.service.places, site.service.outcomes) == (0, ["dropped"])
 
 
+@pytest.mark.parametrize(("count", "answers"), [(16, {b"200": 16}), (17, {b"429": 1})])
+def test_pipelining_is_limited(site, count, answers):
+    request = b"GET /live HTTP/1.1\r\n%b\r\n"
+    with site.connect(request % b"" * (count - 1) + request % b"connection: close\r\n") as link:
+        replies = read_until(link).split(b"HTTP/1.1 ")[1:]
+    assert Counter(reply[:3] for reply in replies) == answers
+
+
 def test_silence_is_filled_with_comments(site, monkeypatch):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(attendance, "KEEP_ALIVE_SECONDS", 0.02)
     site.service.pause_at = 1
     with site.connect(raw_post("/generate_stream", inputs="a")) as link:
         assert b"\r\n:\n\n" in read_until(link, b"\r\n:\n\n")

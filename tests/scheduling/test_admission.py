@@ -59,6 +59,17 @@ def test_one_newcomer_joins_after_max_waiting_tokens_steps():
     assert concats(rig) == []
     rig.step()
     assert concats(rig) == [(1, "wait_exceeded")]
+    rig.submit()
+    rig.step(4)
+    assert concats(rig) == []  # the count has begun again
+
+
+def test_the_minimum_counts_only_those_that_have_blocks():
+    rig = running(10, capacity={"block_count": 13})
+    rig.submit(count=2)
+    rig.submit([1] * 8)
+    rig.step()
+    assert concats(rig) == []
 
 
 def test_wait_exceeded_wins_when_both_hold():

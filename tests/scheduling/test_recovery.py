@@ -1,6 +1,7 @@
 """Crashes, and several groups behind one queue."""
 
 from shardline_router.scheduling.recovery import Recovery
+from shardline_router.scheduling.timeline import Stage
 from tests.scheduling.pretend import Rig, alone
 
 STEM = [0, 1, 2, 3] * 10
@@ -41,6 +42,63 @@ def test_unrelated_crashes_make_no_suspect():
     assert not bystander.suspect
 
 
+def crash(rig, recovery, group=None):
+    """In the middle of a step."""
+    group = group or rig.group
+    rig.scheduler.plan(group, rig.now)
+    verdict = recovery.judge(group, rig.now, out_of_memory=False)
+    rig.open(group)
+    return verdict
+
+
+def test_a_suspect_gets_its_trial_although_earlier_crashes_have_used_up_the_restarts():
+    rig, recovery = Rig(), Recovery(max_restarts=3)
+    assert crash(rig, recovery) == crash(rig, recovery) == (True, None)
+    poison = rig.submit()
+    assert run_with_poison(rig, recovery, poison, position=0)[-1] == (True, poison)
+    assert [crash(rig, recovery).restart for _ in range(2)] == [True, False]
+
+
+def test_suspects_run_one_at_a_time_and_nobody_is_admitted_meanwhile():
+    rig, recovery = Rig(), Recovery(max_restarts=9)
+    first, second = rig.submit(), rig.submit()
+    crash(rig, recovery), crash(rig, recovery)
+    newcomer = rig.submit()
+    assert [rig.step().sequences for _ in range(2)] == [[first], [second]]
+    assert set(rig.step().sequences) == {first, second, newcomer}
+
+
+def test_a_suspect_is_not_guilty_of_a_crash_while_the_last_ones_step_is_in_flight():
+    rig, recovery = Rig({"steps_in_flight": 2}), Recovery(max_restarts=9)
+    first, _ = rig.submit(), rig.submit()
+    crash(rig, recovery), crash(rig, recovery)
+    rig.scheduler.plan(rig.group, rig.now)
+    rig.scheduler.cancel(first, rig.now)
+    assert crash(rig, recovery).culprit is None
+
+
+def test_a_sequence_is_cleared_only_past_every_step_that_was_in_flight():
+    rig, recovery = Rig({"steps_in_flight": 2}), Recovery(max_restarts=9)
+    sequence = rig.submit()
+    rig.scheduler.plan(rig.group, rig.now)
+    crash(rig, recovery)
+    rig.step()
+    assert sequence.crashes == 1
+    rig.step()
+    assert sequence.crashes == 0
+
+
+def test_waiting_through_a_restart_is_booked_to_the_restart():
+    rig = Rig(max_batch_size=1)
+    rig.submit(new=2)
+    waiter = rig.submit()
+    rig.step()
+    rig.group.close(rig.now)
+    rig.scheduler.explain_queue(rig.now)
+    rig.step(100)
+    assert rig.scheduler.queue.spent(waiter, rig.now)[Stage.QUEUE_RESTART] == 100
+
+
 def test_restarts_are_limited_within_ten_minutes():
     def allowed(max_restarts, times):
         rig, recovery = Rig(), Recovery(max_restarts)
@@ -59,7 +117,7 @@ def test_running_out_of_memory_halves_the_step_and_costs_no_restart():
         sizes.append(size)
         assert recovery.judge(rig.group, rig.now, out_of_memory=True) == (True, None)
         rig.open(rig.group)
-    assert (sizes, size, long.suspect) == ([400, 200, 100], 50, False)
+    assert (sizes, size, long.suspect) == ([400, 400, 200, 100], 50, False)
 
 
 def test_replayed_sequences_are_exempt_from_the_queue_limit():
@@ -104,3 +162,34 @@ def test_the_sequences_of_a_lost_replica_finish_on_the_others():
     rig.group.close(rig.now)
     rig.finish()
     assert all(each.tokens[3:] == alone(each) for each in sequences)
+
+
+def test_each_replica_has_its_own_restarts_and_keeps_its_suspects():
+    rig, recovery = Rig(groups=4), Recovery(max_restarts=1)
+    assert all(crash(rig, recovery, group).restart for group in rig.scheduler.groups)
+    suspect = rig.submit()
+    crash(rig, recovery), crash(rig, recovery)
+    rig.group.close(rig.now)
+    rig.step(3)
+    assert suspect in rig.group and not suspect.generated
+
+
+def test_newcomers_do_not_take_the_blocks_that_a_stranded_sequence_waits_for():
+    rig = Rig({"block_count": 12}, groups=2, waiting_served_ratio=0)
+    stranded = rig.submit(STEM, new=5)
+    for step in range(30):
+        rig.submit([1] * 12, new=3)
+        rig.step()
+        if step == 0:
+            rig.group.close(rig.now)
+    assert stranded.ended
+
+
+def test_a_replica_that_admits_now_comes_before_an_emptier_one_that_does_not():
+    rig = Rig(groups=2, waiting_served_ratio=9, max_waiting_tokens=5)
+    rig.submit(count=3)
+    rig.step(5)
+    rig.scheduler.groups[1].policy.steps_since_admission = 0
+    rig.submit()
+    rig.step()
+    assert loads(rig) == [3, 1]

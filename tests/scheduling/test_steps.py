@@ -121,6 +121,18 @@ def test_drafts_back_off_after_misses():
     assert tried == [0, 2, 5, 10, 19]
 
 
+def test_a_sequence_whose_drafts_miss_gets_few():
+    rig = Rig({"speculate": 3})
+    sequence = rig.submit([0, 1] * 8)
+    rig.step()
+    guessed = 0
+    for _ in range(30):
+        plan = rig.scheduler.plan(rig.group, rig.now)
+        guessed += bool(plan.draft_ids)
+        rig.group.record([1], [1 - plan.draft_ids[0] if plan.draft_ids else 0], rig.now)
+    assert (guessed, sequence.generated) == (5, 31)
+
+
 @pytest.mark.parametrize(("count", "drafts"), [(4, True), (5, False)])
 def test_a_large_batch_gets_no_drafts(count, drafts):
     rig = Rig({"speculate": 3, "cost": StepCost(step_seconds=0.004, token_seconds=0.001)})

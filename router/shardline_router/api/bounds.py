@@ -1,6 +1,7 @@
 """The limits on a request that no flag changes. Each is far above ordinary use."""
 
 HEAD_BYTES = 64 * 1024  # the request line and the headers
+PIPELINED = 16  # unanswered requests on one connection
 JSON_DEPTH = 64
 MESSAGES = 2048
 CONTENT_PARTS = 1024  # in one message

@@ -109,6 +109,9 @@ class Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
+        if len(self._cycles) >= bounds.PIPELINED:
+            self.refuse(429, f"a connection may pipeline {bounds.PIPELINED} requests")
+            raise HttpParserError  # so that the rest of these bytes is not parsed
         size = len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
         if self._refuse_long_head(size) or self._is_skipped():
             return

@@ -48,7 +48,7 @@ class Part(Waiter, Generic[Payload]):
         self.rows = rows
         self.size: int = rows.stop - rows.start
         self.tokens = tokens
-        self.crashes: list[int] = []  # the epochs that died under it
+        self.crashes = 0
         self.alone = False  # it may be what makes batches fail
 
     @property
@@ -145,7 +145,7 @@ class Batcher(Generic[Payload]):
             pieces = list(self._cut(part.job, part.rows.start, part.rows.stop, part.submitted))
             for piece in pieces:
                 piece.rank, piece.timeline = part.rank, deepcopy(part.timeline)
-                piece.crashes, piece.alone = list(part.crashes), part.alone
+                piece.crashes, piece.alone = part.crashes, part.alone
             place = part.job.parts.index(part)
             part.job.parts[place : place + 1] = pieces
             self._retries += pieces

@@ -1,6 +1,5 @@
 """What follows when a shard group dies: whom to blame, and whether to try again."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 from shardline_router.scheduling.batcher import Batcher, Job, Payload
@@ -16,28 +15,41 @@ class Verdict(NamedTuple):
     culprit: Sequence | None = None  # it crashed the shards alone, and has been removed
 
 
+class Crash(NamedTuple):
+    when: float
+    replica: object
+    present: list[object]  # the requests that it was working on
+
+
 class Recovery:
-    """A sequence that was in two crashes without getting further is a suspect, and runs alone."""
+    """A sequence that was in two crashes without getting further is a suspect, and runs alone.
+
+    Each replica has its own restarts. A crash does not count while a suspect that was in it awaits
+    its trial, nor after that suspect has been found guilty.
+    """
 
     def __init__(self, max_restarts: int) -> None:
         self.epoch = 0  # counts the groups that have died
         self._max_restarts = max_restarts
-        self._counted: dict[int, float] = {}  # when each epoch died
+        self._crashes: list[Crash] = []
 
     def judge(self, group: Group, now: float, *, out_of_memory: bool) -> Verdict:
         """Close a group whose shards last worked at `now`."""
         chunks = max((plan.prefill_tokens for plan in group.in_flight), default=0)
+        present = {sequence for plan in group.in_flight for sequence in plan.sequences}
         culprit = None
-        if shrinks := out_of_memory and chunks > SMALLEST_PREFILL:
-            group.prefill_tokens = max(chunks // 2, SMALLEST_PREFILL)
+        if out_of_memory and chunks > SMALLEST_PREFILL:
+            # One small step that fails by bad luck must not cripple all that follow.
+            group.prefill_tokens = max(chunks // 2, group.prefill_tokens // 8, SMALLEST_PREFILL)
         else:
-            culprit = self._blame(group)
+            self._crashes.append(Crash(now, group, [sequence.request for sequence in present]))
+            culprit = self._blame(present)
         if culprit:
             group.remove(culprit)
             culprit.end(now)
         group.close(now)
-        excused = culprit.crashes if culprit else ()
-        return Verdict(self._end_epoch(now, counts=not shrinks, excused=excused), culprit)
+        suspects: list[object] = [member.request for member in group.members if member.suspect]
+        return Verdict(self._end_epoch(group, now, suspects, culprit and culprit.request), culprit)
 
     def judge_batch(
         self, batcher: Batcher[Payload], worker: int, now: float, *, out_of_memory: bool
@@ -48,37 +60,43 @@ class Recovery:
         parts = batcher.retry(worker, now)
         if out_of_memory and batch and batch.rows > 1:
             batcher.shrink(batch.tokens // 2)
-            return self._end_epoch(now, counts=False, excused=()), None
-        culprit = next((part for part in parts if part.alone), None)
+            return self._end_epoch(worker, now, [], None), None
+        self._crashes.append(Crash(now, worker, [part.job for part in parts]))
+        culprit = next((part.job for part in parts if part.alone), None)
         for part in parts:
-            part.crashes.append(self.epoch)
-            part.alone = len(part.crashes) >= 2
+            part.crashes += 1
+            part.alone = part.crashes >= 2
         if culprit:
-            batcher.cancel(culprit.job, now)
-        excused = culprit.crashes if culprit else ()
-        return self._end_epoch(now, counts=True, excused=excused), culprit.job if culprit else None
+            batcher.cancel(culprit, now)
+        suspects: list[object] = [part.job for part in parts if part.alone]
+        return self._end_epoch(worker, now, suspects, culprit), culprit
 
-    def _end_epoch(self, now: float, *, counts: bool, excused: Collection[int]) -> bool:
-        """Return whether a restart is left. `excused` are the crashes that a culprit explains."""
-        if counts:
-            self._counted[self.epoch] = now
+    def _end_epoch(
+        self, replica: object, now: float, suspects: list[object], guilty: object
+    ) -> bool:
+        """Return whether the replica has a restart left."""
         self.epoch += 1
-        self._counted = {
-            epoch: when
-            for epoch, when in self._counted.items()
-            if now - when < RESTART_WINDOW and epoch not in excused
-        }
-        return self._max_restarts >= max(len(self._counted), 1)
+        self._crashes = [
+            crash
+            for crash in self._crashes
+            if now - crash.when < RESTART_WINDOW and not any(r is guilty for r in crash.present)
+        ]
+        on_trial = set(map(id, suspects))
+        counted = sum(
+            crash.replica == replica and on_trial.isdisjoint(map(id, crash.present))
+            for crash in self._crashes
+        )
+        return self._max_restarts >= max(counted, 1)
 
-    def _blame(self, group: Group) -> Sequence | None:
-        present = {sequence for plan in group.in_flight for sequence in plan.sequences}
+    @staticmethod
+    def _blame(present: set[Sequence]) -> Sequence | None:
         culprit = None
         for sequence in present:
             if sequence.ended:
                 continue
             if sequence.suspect and len(present) == 1:
                 culprit = sequence
-            sequence.crashes.append(self.epoch)
+            sequence.crashes += 1
             reached = len(sequence.tokens) + max(sequence.promised + sequence.drafted, 1)
             sequence.cleared_at = max(sequence.cleared_at, reached)
         return culprit

@@ -59,11 +59,10 @@ class Scheduler:
 
     def submit(self, sequences: list[Sequence], now: float) -> None:
         """Queue a request's sequences, which were reserved, or refuse them all."""
-        if not self.queue:
-            obstacles = [group.obstacle(sequences[:1]) for group in self.groups]
-            self.queue.hold(_chief(obstacles) or Stage.QUEUE_STEP, now)
         for sequence in sequences:
             self.queue.push(sequence)
+        if len(self.queue) == len(sequences):
+            self.explain_queue(now)
         limit = self.limits.max_queued_requests
         if limit is None or len(self.queue) <= limit:
             return
@@ -79,6 +78,12 @@ class Scheduler:
                 f"together hold {most} like them (--max-queued-requests is {limit})"
             )
         raise Overloaded(f"Model is overloaded: --max-queued-requests is {limit}")
+
+    def explain_queue(self, now: float) -> None:
+        """Note what holds back its head, after a change that no admission has yet seen."""
+        if self.queue:
+            obstacles = [group.obstacle([self.queue.head]) for group in self.groups]
+            self.queue.hold(_chief(obstacles) or Stage.QUEUE_STEP, now)
 
     def cancel(self, sequence: Sequence, now: float) -> None:
         """End a submitted sequence wherever it is. Its rows in flight will be ignored."""
@@ -117,18 +122,23 @@ class Scheduler:
             if (kept := [sequence for sequence in sequences if not sequence.ended])
         ]
 
+    def _stranded(self) -> list[tuple[Group, Sequence]]:
+        """On groups that are down. Suspects stay there, so as not to take another down."""
+        lost = (group for group in self.groups if not group.up)
+        return [(group, each) for group in lost for each in group.members if not each.suspect]
+
     def _rescue(self, group: Group) -> None:
-        """Take over from groups that are down. Suspects stay, so as not to take this one down."""
-        for lost in self.groups:
-            for sequence in [] if lost.up else list(lost.members):
-                if group.obstacle([sequence]):
-                    return
-                if not sequence.suspect:
-                    lost.remove(sequence)
-                    group.place(sequence)
+        for lost, sequence in self._stranded():
+            if group.obstacle([sequence]):
+                return
+            lost.remove(sequence)
+            group.place(sequence)
 
     def _admit(self, now: float, *, waive: bool) -> None:
         if not self.queue:
+            return
+        if self._stranded():  # they come first, and may need the blocks that a newcomer would get
+            self.queue.hold(Stage.QUEUE_RESTART, now)
             return
         admissions: dict[Group, Admission] = {}
         # A group's policy is asked once, before any of these newcomers has joined it.

@@ -38,7 +38,7 @@ class Sequence(Waiter):
         self.promised = 0  # tokens that steps in flight are sure to sample
         self.drafted = 0  # guesses that a step in flight is checking
 
-        self.crashes: list[int] = []  # epochs that died under it since it last got further
+        self.crashes = 0  # that it has been in since it last got further
         self.cleared_at = 0  # the length at which it has got further
 
     @property
@@ -55,7 +55,7 @@ class Sequence(Waiter):
 
     @property
     def suspect(self) -> bool:
-        return len(self.crashes) >= 2
+        return self.crashes >= 2
 
     def end(self, now: float) -> None:
         self.ended = True
@@ -66,7 +66,7 @@ class Sequence(Waiter):
         self.tokens.append(token_id)
         self.mask = None
         if self.crashes and len(self.tokens) >= self.cleared_at:
-            self.crashes = []
+            self.crashes = 0
         if token_id in self.request.sampling.end_ids:
             return "eos_token"
         return "length" if len(self.tokens) == self.max_length else None

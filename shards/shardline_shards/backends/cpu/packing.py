@@ -1,6 +1,7 @@
 """Weights and caches in the layouts that the kernels read (csrc/kernels/formats.h)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 
@@ -14,9 +15,7 @@ from shardline_shards.backends.cpu.compact import Compactor
 from shardline_shards.backends.cpu.memory import Arena, untouched
 
 PANEL = 16  # outputs in a panel, and tokens in a cache block
-# Packing needs little memory beside its result. Smaller slabs would mean more of torch's parallel
-# regions, each of which can cost a time slice on a busy machine.
-_WEIGHTS_AT_ONCE = 1 << 20
+_WEIGHTS_AT_ONCE = 1 << 18  # packing needs little memory beside its result, and stays in cache
 
 _FLOAT_FORMATS = {
     torch.float32: _kernels.Format.float32,
@@ -49,6 +48,20 @@ def new_cache(blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) ->
     return PagedCache(handle, kv_heads, head_size, data)
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """Packing is many small operations. On a busy machine, each that torch shares among threads
+    waits for a time slice, and loading takes ten times as long.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def pack(
     weight: Weight,
     bias: Tensor | None,

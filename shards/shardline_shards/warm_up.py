@@ -1,7 +1,8 @@
 """Sizes and allocates the cache, and measures what a step costs. Every rank does the same steps."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -24,9 +25,30 @@ _COSTLIEST = shard_pb2.Sampling(
     top_p=0.9,
     min_p=0.01,
     typical_p=0.9,
-    logprobs=shard_pb2.LOGPROBS_PROCESSED,
+    logprobs=shard_pb2.LOGPROBS_RAW,
     top_n=5,
 )
+# A stage copies its rows unless every row asks for it, so a mixed batch takes the most memory.
+_EXCEPTIONS = (
+    _GREEDY,
+    shard_pb2.Sampling(
+        repetition_penalty=1,
+        temperature=1,
+        top_p=1,
+        typical_p=1,
+        logprobs=shard_pb2.LOGPROBS_PROCESSED,
+    ),
+)
+
+
+@contextmanager
+def _if_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise SetupError(advice) from error
 
 
 class WarmUp:
@@ -47,19 +69,20 @@ class WarmUp:
     def run(self) -> tuple[int, Forward, shard_pb2.StepCost]:
         """Returns the router's block count, the forward pass to serve with, and its cost."""
         model, longest = self._model, self._bounds.max_sequence_tokens
-        try:
+        with _if_out_of_memory(self._advice()):
             model.allocate(1, longest)
             blocks = self._block_count(self._hardware.spare_bytes(self._largest_step))
+        # From here a smaller step would not help: the cache would grow to take what it freed.
+        with _if_out_of_memory(
+            f"A cache of {blocks * self._backend.block_size} tokens leaves too little memory for "
+            "the steps. Set --max-batch-total-tokens below that."
+        ):
             model.allocate(blocks + 1, longest)
             forward: Forward = model.forward
             if model.replayable:
                 forward = self._backend.accelerate(forward, blocks, longest)
             self._hardware.settle(self._largest_step)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise SetupError(self._advice()) from error
-        return blocks, forward, self._measure(forward)
+            return blocks, forward, self._measure(forward)
 
     def _advice(self) -> str:
         tokens = self._bounds.max_step_tokens
@@ -71,6 +94,8 @@ class WarmUp:
 
     def _block_count(self, spare_bytes: int) -> int:
         bounds, size = self._bounds, self._backend.block_size
+        if not bounds.max_cache_tokens:
+            spare_bytes -= self._hardware.restart_margin_bytes
         own = min(spare_bytes // max(self._model.cache_bytes_per_token, 1), _MAX_CACHE_TOKENS)
         everyone = self._collectives.gather(self._hardware.upload(np.array([max(own, 0)])))
         fitting = int(everyone.min()) // size - 1  # less the spare block
@@ -100,6 +125,8 @@ class WarmUp:
         rows[0] = rows[0][0], bounds.max_sequence_tokens
         step = self._step(rows, _COSTLIEST)
         step.joins[0].score_prompt = True
+        for join, sampling in zip(step.joins[1:], _EXCEPTIONS, strict=False):
+            join.sampling.CopyFrom(sampling)
         self._runner(self._model.forward).launch(step).done.synchronize()
 
     def _measure(self, forward: Forward) -> shard_pb2.StepCost:

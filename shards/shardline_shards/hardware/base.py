@@ -37,6 +37,9 @@ class Hardware(ABC):
     probe_context: int
     # Of the memory that is free once the model is loaded, what the cache takes by default.
     cache_share: float
+    # What a default cache leaves besides. A restarted shard must make a cache of the same size,
+    # and may find a little less memory than the first one did.
+    restart_margin_bytes: int = 0
 
     @abstractmethod
     def upload(self, array: Array) -> Tensor:

@@ -12,6 +12,8 @@ from shardline_shards.hardware.base import Array, Hardware, Mark
 # For what the largest step does not show: CUDA graphs and their buffers, kernels that are loaded
 # later, and fragmentation.
 _HEADROOM_BYTES = 1 << 30
+# An allowance for what the process holds outside torch. The driver reports only the card's total.
+_CONTEXT_BYTES = 512 << 20
 
 
 class Cuda(Hardware):
@@ -20,6 +22,7 @@ class Cuda(Hardware):
     probe_tokens = 512
     probe_context = 8192
     cache_share = 1.0
+    restart_margin_bytes = 256 << 20
 
     def __init__(self, rank: int, world_size: int, memory_fraction: float) -> None:
         if not torch.cuda.is_available():
@@ -56,8 +59,11 @@ class Cuda(Hardware):
         largest_step()
         # torch still reserves the step's peak, so the driver does not count that as free.
         free, total = torch.cuda.mem_get_info(self.device)
+        held = torch.cuda.memory_reserved(self.device) + _CONTEXT_BYTES
         torch.cuda.empty_cache()
-        return (free - int(total * (1 - self._memory_fraction))) // self._tenants - _HEADROOM_BYTES
+        # The fraction bounds this group's own use, so that models can divide a card.
+        allowed = int(total * self._memory_fraction) // self._tenants - held
+        return min(free // self._tenants, allowed) - _HEADROOM_BYTES
 
     def settle(self, largest_step: Callable[[], object]) -> None:
         largest_step()  # if it does not fit, fail now

@@ -1,13 +1,26 @@
+import weakref
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+from shardline_proto.shard_pb2 import LOGPROBS_PROCESSED, LOGPROBS_RAW
 from shardline_shards import warm_up
 from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.collectives.base import Alone
 from shardline_shards.errors import SetupError, is_out_of_memory
 from shardline_shards.hardware.cpu import Cpu
+from shardline_shards.hardware.cuda import Cuda
 from shardline_shards.hardware.host import available_memory, usable_cores
-from tests.shards.runner.harness import TableModel, bounds, random_table
+from tests.shards.runner.harness import (
+    LateDevice,
+    Steps,
+    TableModel,
+    bounds,
+    random_table,
+    runner_for,
+)
 
 
 class Measured(Cpu):
@@ -67,6 +80,43 @@ def test_a_cache_that_cannot_fit_is_refused_with_both_numbers():
         warm(-5)
 
 
+def test_a_restart_finds_room_for_the_same_cache_in_a_little_less_memory(monkeypatch):
+    for name in ("cache_share", "restart_margin_bytes"):
+        monkeypatch.setattr(Measured, name, getattr(Cuda, name))
+    room, fields = 10**6, {"max_sequences": 10**4}  # a gigabyte
+    blocks, _ = warm(room, **fields)
+    assert warm(room - 10**5, max_cache_tokens=16 * blocks, **fields)[0] == blocks
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that operations' results held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.bytes = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        self.live |= {x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x)}
+        self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self.live))
+        return result
+
+
+@pytest.mark.parametrize("logprobs", [LOGPROBS_RAW, LOGPROBS_PROCESSED])
+def test_a_mixed_batch_takes_no_more_memory_than_warm_up_measures(logprobs):
+    model, steps = TableModel(random_table(1, 4099)), Steps()
+    steps.prompt(0, [1]).prompt(1, [1], temperature=1)
+    filters = {"temperature": 1, "top_k": 9, "top_p": 0.9, "min_p": 0.1, "typical_p": 0.9}
+    for slot in range(2, 64):
+        steps.prompt(slot, [1], repetition_penalty=2, logprobs=logprobs, top_n=5, **filters)
+    backend = ReferenceBackend(torch.device("cpu"), torch.float32)
+    with Peak() as measured:
+        warm_up.WarmUp(model, backend, LateDevice(), Alone(), bounds())._largest_step()
+    with Peak() as served:
+        steps.run(runner_for(model, LateDevice()))
+    assert 64 * 4099 * 4 < served.bytes <= measured.bytes
+
+
 def test_the_largest_step_reaches_every_bound():
     model = TableModel(random_table(1, 301))
     warm(10**6, model, max_sequences=5, max_sequence_tokens=100, max_step_tokens=230)
@@ -83,6 +133,14 @@ def test_running_out_of_memory_names_the_flag():
 
     with pytest.raises(SetupError, match="--max-batch-prefill-tokens"):
         warm(10**6, Hungry(random_table(1, 301)))
+
+    class Crowded(TableModel):
+        def allocate(self, blocks, max_positions):
+            if blocks > 1:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    with pytest.raises(SetupError, match=r"1600 tokens .* --max-batch-total-tokens below"):
+        warm(16 * 401, Crowded(random_table(1, 301)))
     assert is_out_of_memory(MemoryError())
     assert not is_out_of_memory(RuntimeError("shape mismatch"))
 

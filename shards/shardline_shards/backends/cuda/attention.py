@@ -19,6 +19,8 @@ from shardline_shards.batch import Batch
 
 SEGMENT = 512  # keys
 ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of an A100 or an H100
+# Partial results need room for the longest context, which in a graph is the longest allowed.
+MAX_PARTIAL_BYTES = 256 << 20
 _MIN_DOT = 16  # the smallest side that tl.dot takes
 
 
@@ -80,6 +82,8 @@ def _decodes(operands: tuple[Tensor | int, ...], out: Tensor, batch: Batch, shap
     if shape.window is not None:
         segments = min(segments, triton.cdiv(shape.window, SEGMENT) + 1)
     workers = min(triton.cdiv(ENOUGH_PROGRAMS, sequences * shape.kv_heads), segments)
+    if sequences * heads * segments * shape.padded_size * 4 > MAX_PARTIAL_BYTES:
+        workers = 1
     sums = totals = None
     if workers > 1:
         sums = out.new_empty(sequences, heads, segments, shape.padded_size, dtype=torch.float32)

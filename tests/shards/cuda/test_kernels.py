@@ -7,9 +7,10 @@ import torch
 
 from shardline_shards.backends.cuda import attention as launches
 from shardline_shards.backends.cuda.backend import CudaBackend
-from shardline_shards.backends.reference import ReferenceBackend
+from shardline_shards.backends.reference import ReferenceBackend, ReferenceCache
 from shardline_shards.backends.self_check import check
 from shardline_shards.models.quantized import quantize
+from shardline_shards.slots import _lazy_table
 from tests.shards.cpu.cases import batch_of, qkv_width, random_attention, random_norm
 
 CPU = torch.device("cpu")
@@ -83,6 +84,19 @@ def test_quantised_products(device, dtype, mode, rows):
         assert_close(found, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_int8_product_keeps_the_range_of_a_wider_type(device, dtype):
+    sizes = torch.tensor([[1e6], [3e4], [1.0], [1e-9], [0.0]])  # inputs or outputs pass float16's
+    x = (torch.randn(5, 192).clamp(-2, 2) * sizes).to(dtype)
+    weight = quantize(torch.randn(64, 192) / 7, range(192), "bitsandbytes", CPU, dtype)
+    found, expected = (
+        backend.linear(x.to(backend.device), backend.matrix(weight)).cpu()
+        for backend in (CudaBackend(device, dtype), ReferenceBackend(CPU, dtype))
+    )
+    assert found.dtype == dtype
+    assert ((found - expected).abs() <= 0.1 * sizes).all()
+
+
 ATTENTIONS = {
     "SmolLM2": {"heads": 6, "kv_heads": 2, "size": 64},
     "GPT-2": {"heads": 3, "kv_heads": 3, "size": 64, "rotated": 0},
@@ -146,6 +160,27 @@ def test_attention_over_a_ragged_batch(device, dtype, name):
     assert_close(found, ReferenceBackend(CPU, dtype).attend(qkv, cache, batch, attention))
     assert_close(filled.keys.nan_to_num(99), cache.keys.nan_to_num(99))
     assert torch.equal(filled.values.cpu().nan_to_num(99), cache.values.nan_to_num(99))
+
+
+def test_cache_offsets_may_pass_32_bits(device):
+    attention, dtype = random_attention(2, 1, 128), torch.float16
+    far = 2**31 // (16 * 128)  # the first block whose offset an int32 cannot hold
+    shape = 2, (far + 2) * 16, 1, 128
+    if device.type == "cuda":
+        held = torch.empty(shape, dtype=dtype, device=device)
+    else:  # 8 GiB, of which a few pages are touched
+        held = torch.from_numpy(_lazy_table(1, math.prod(shape) // 2)).view(dtype).view(shape)
+    reference, large = ReferenceBackend(CPU, dtype), ReferenceCache(*held)
+    small = reference.cache(2, 1, 128)
+    for start, end in [(0, 20), (20, 21)]:
+        qkv = torch.randn(end - start, qkv_width(attention)).to(dtype)
+        batch = moved(batch_of([([far + 1, far], start, end)]), device)
+        found = CudaBackend(device, dtype).attend(
+            qkv.to(device), large, batch, moved(attention, device)
+        )
+        expected = reference.attend(qkv, small, batch_of([([1, 0], start, end)]), attention)
+        assert_close(found, expected)
+    assert torch.equal(large.values[-16:].cpu(), small.values[-16:])
 
 
 @precisions(torch.float16)

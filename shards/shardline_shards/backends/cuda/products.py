@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from shardline_shards.backends.base import QUANTIZATION_BLOCK, FourBit, Weight
+from shardline_shards.backends.base import QUANTIZATION_BLOCK, EightBit, FourBit, Weight
+
+_TINY = torch.finfo(torch.float32).tiny
 
 
 def product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
@@ -24,10 +26,21 @@ def product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
         )
         y: Tensor = matmul_4bit(x, weight.codes, state, bias=bias)
         return y
-    # The activations are quantised too, row by row. No outlier columns are split off: finding
-    # them would wait for the device, and would make a row depend on its neighbours.
-    codes, scales, _ = functional.int8_vectorwise_quant(x.half())
-    scaled: Tensor = torch.ops.bitsandbytes.int8_scaled_mm(
-        codes, weight.codes, scales, weight.scales, bias=bias, dtype=x.dtype
+    if x.dtype == torch.float16:
+        return _int8_product(x, weight, bias)
+    # The kernels take and give float16 alone, so each row is scaled into its range and back.
+    peaks = x.abs().amax(1, keepdim=True).float().clamp_(min=_TINY)
+    y = _int8_product((x / peaks).half(), weight, None) * peaks
+    return (y if bias is None else y.add_(bias)).to(x.dtype)
+
+
+def _int8_product(x: Tensor, weight: EightBit, bias: Tensor | None) -> Tensor:
+    """The activations are quantised too, row by row. No outlier columns are split off: finding
+    them would wait for the device, and would make a row depend on its neighbours."""
+    from bitsandbytes import functional
+
+    codes, scales, _ = functional.int8_vectorwise_quant(x)
+    y: Tensor = torch.ops.bitsandbytes.int8_scaled_mm(
+        codes, weight.codes, scales, weight.scales, bias=bias, dtype=torch.float16
     )
-    return scaled
+    return y

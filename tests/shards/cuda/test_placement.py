@@ -71,6 +71,7 @@ def launches(monkeypatch):
             real = read(*args)
         return torch.empty(real.shape, dtype=real.dtype)
 
+    monkeypatch.setattr(Tensors, "open", unset_fake_temporarily()(Tensors.open))
     monkeypatch.setattr(Tensors, "view", fake_weight)
     monkeypatch.setattr(JITFunction, "run", launch)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: x)

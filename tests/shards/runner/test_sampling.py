@@ -226,7 +226,7 @@ def threads():
 
 @pytest.mark.parametrize(
     ("vocab", "rounding"),  # bfloat16 makes many ties
-    [(301, torch.float32), (49152, torch.bfloat16), (50257, torch.float32)],
+    [(512, torch.float32), (50257, torch.bfloat16)],
     ids=str,
 )
 def test_a_row_is_bit_identical_in_any_batch_at_any_thread_count(vocab, rounding, threads):

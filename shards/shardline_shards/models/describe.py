@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from shardline_shards.config import DType, ModelConfig, Quantize
 from shardline_shards.errors import SetupError
 from shardline_shards.models.layout import Layout, Projection
-from shardline_shards.models.resolve import resolve
+from shardline_shards.models.resolve import Resolved, resolve
 from shardline_shards.models.spec import DecoderSpec
 from shardline_shards.models.split import EDGE
 
@@ -26,10 +26,7 @@ class ModelFacts:
 
 def describe_model(config: ModelConfig, world_size: int) -> ModelFacts:
     model = resolve(config)
-    if model.to_quantize and find_spec("bitsandbytes") is None:
-        raise SetupError(
-            f"--quantize {model.quantize} needs bitsandbytes: pip install 'shardline[quantize]'."
-        )
+    _check_packages(model)
     weights = cache = None
     if spec := model.spec:
         item = _FLOAT32 if model.dtype == "float32" else 2
@@ -62,6 +59,18 @@ def check_blocks(projection: Projection) -> None:
         raise SetupError(
             f"4-bit weights come in blocks of {EDGE}, and this many shards would cut {name} inside "
             "one. Lower --num-shard, or use --quantize bitsandbytes (int8)."
+        )
+
+
+def _check_packages(model: Resolved) -> None:
+    # A checkpoint that is saved quantised needs it too, for its CUDA kernels.
+    if model.quantize and find_spec("bitsandbytes") is None:
+        raise SetupError(
+            f"Weights in {model.quantize} need bitsandbytes: pip install 'shardline[quantize]'."
+        )
+    if model.saved_quantized and model.spec is None and find_spec("accelerate") is None:
+        raise SetupError(
+            "transformers needs accelerate to read a quantised checkpoint: pip install accelerate."
         )
 
 

@@ -71,7 +71,7 @@ def _gemma2(options: Options) -> DecoderSpec:
 
 def _gemma3(options: Options) -> DecoderSpec:
     spec = _gemma(options, options.get("sliding_window_pattern", int, 6), _HEAD_NORMS)
-    given = options.get("rope_parameters", dict, {}).get(_SLIDING) or {}
+    given = Options(options.get("rope_parameters", dict, {})).get(_SLIDING, dict, {})
     local = {"rope_theta": options.get("rope_local_base_freq", float, 10_000.0), **given}
     rope = read_rope(local, spec.head_size, spec.max_positions)
     return _each_layer(spec, lambda i: {"rope": rope} if spec.layers[i].window else {})
@@ -86,6 +86,8 @@ def _phi3(options: Options) -> DecoderSpec:
 def _gpt2(options: Options) -> DecoderSpec:
     options.dismiss("n_ctx", "predict_special_tokens", "reorder_and_upcast_attn")
     width, heads = options.get("n_embd", int), options.get("n_head", int)
+    if width % heads:
+        options.refuse("n_head", f"that does not divide the width of {width}")
     scale = (width // heads) ** -0.5 if options.get("scale_attn_weights", bool, True) else 1.0
     by_depth = _flag(options, "scale_attn_by_inverse_layer_idx")
     layer = LayerSpec(
@@ -133,7 +135,8 @@ def _base(
     kv_heads = options.get("num_key_value_heads", int, heads)
     if heads % kv_heads:
         options.refuse("num_key_value_heads", f"that does not divide the {heads} attention heads")
-    head_size = options.get("head_dim", int, width // heads)
+    if not (head_size := options.get("head_dim", int, width // heads)):
+        options.refuse("hidden_size", f"that is too narrow for {heads} attention heads")
     rope = _rope(options, head_size, partial_rotary, rope_aliases or {})
     layer = LayerSpec(
         scale=head_size**-0.5,
@@ -161,7 +164,7 @@ def _rope(options: Options, head_size: int, partial: bool, aliases: Mapping[str,
     new = options.get("rope_parameters", dict, {})
     parameters = {
         "rope_theta": options.get("rope_theta", float, 10_000.0),
-        **((new.get(_FULL) or {}) if _FULL in new or _SLIDING in new else new),
+        **(Options(new).get(_FULL, dict, {}) if _FULL in new or _SLIDING in new else new),
     }
     if scaling := options.optional("rope_scaling", dict):
         parameters = with_scaling(parameters, scaling)
@@ -198,9 +201,13 @@ def _gemma(options: Options, period: int, head_norms: tuple[str, str] | None) ->
 
 def _qwen_windows(options: Options, spec: DecoderSpec) -> DecoderSpec:
     options.dismiss("sliding_window", "max_window_layers", "layer_types")
+    if chunks := options.optional("dual_chunk_attention_config", dict):
+        # Within its first chunk, dual chunk attention is the plain kind. Serve that far.
+        size = Options(chunks, "dual_chunk_attention_config in config.json").get("chunk_size", int)
+        spec = replace(spec, max_positions=min(spec.max_positions, size))
     if not _flag(options, "use_sliding_window"):
         return spec
-    first = options.raw("max_window_layers") or 0
+    first = options.nonzero("max_window_layers", int) or 0
     return _slide(options, spec, lambda i: i >= first)
 
 

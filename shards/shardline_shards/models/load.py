@@ -5,7 +5,9 @@ from shardline_shards.collectives.base import Collectives
 from shardline_shards.config import ModelConfig
 from shardline_shards.models.base import Model
 from shardline_shards.models.decoder import Decoder
+from shardline_shards.models.experts import separate_experts
 from shardline_shards.models.loader import Loader
+from shardline_shards.models.quantized import check_saved_form
 from shardline_shards.models.resolve import resolve
 from shardline_shards.models.tensors import Tensors, refuse_leftovers
 
@@ -13,11 +15,13 @@ from shardline_shards.models.tensors import Tensors, refuse_leftovers
 def load_model(config: ModelConfig, backend: AnyBackend, collectives: Collectives) -> Model:
     resolved = resolve(config)
     tensors = Tensors.open(config.folder)  # every file is checked before any is read
+    check_saved_form(tensors, resolved.quantize if resolved.saved_quantized else None)
     if resolved.spec is None:
         # transformers takes seconds and hundreds of megabytes to import.
         from shardline_shards.models.adapter.model import load_with_transformers
 
         return load_with_transformers(config, resolved, tensors, backend, collectives)
+    separate_experts(tensors, resolved.spec)
     model = Decoder(resolved.spec, Loader(tensors, backend, resolved.to_quantize), collectives)
     refuse_leftovers(tensors.unused())
     return model

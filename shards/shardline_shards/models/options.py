@@ -24,7 +24,7 @@ _INERT = re.compile(
     | tokenizer_class | (max|min)_length | max_new_tokens | max_sequence_length | do_sample
     | temperature | top_[kp] | typical_p | .*_penalty | num_beams | num_beam_groups
     | early_stopping | .*no_repeat_ngram_size | num_return_sequences | remove_invalid_values
-    | bad_words_ids | .*suppress_tokens""",
+    | bad_words_ids | .*suppress_tokens | loss_type | ignore_keys_at_rope_validation""",
     re.VERBOSE,
 )
 # Switches that published checkpoints carry, each at the value that turns it off.
@@ -81,6 +81,10 @@ class Options:
         if kind in (int, float) and not 0 < value < math.inf:  # type: ignore[operator]
             self.refuse(key, "it must be above 0")
         return value
+
+    def nonzero(self, key: str, kind: type[T]) -> T | None:
+        """Like `optional`, for a number that may be 0 to mean none."""
+        return None if self.raw(key) == 0 else self.optional(key, kind)
 
     def choice(self, key: str, choices: Mapping[str, T], default: str) -> T:
         name = self.get(key, str, default)

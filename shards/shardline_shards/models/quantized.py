@@ -11,12 +11,19 @@ from torch import Tensor
 
 from shardline_shards.backends.base import QUANTIZATION_BLOCK, EightBit, FourBit
 from shardline_shards.config import Quantize
-from shardline_shards.errors import SetupError
+from shardline_shards.errors import SetupError, is_out_of_memory
 from shardline_shards.models.describe import check_blocks
+from shardline_shards.models.files import first_line
 from shardline_shards.models.layout import Piece, Projection
 from shardline_shards.models.tensors import Tensors, mismatch
 
 _KINDS: tuple[Literal["nf4", "fp4"], ...] = ("nf4", "fp4")
+# How the name of a tensor ends that only this form has.
+_MARKS: dict[Quantize, str] = {
+    "bitsandbytes": ".SCB",
+    "bitsandbytes-nf4": ".bitsandbytes__nf4",
+    "bitsandbytes-fp4": ".bitsandbytes__fp4",
+}
 
 
 def quantize(
@@ -36,6 +43,17 @@ def quantize(
     return FourBit(kind, codes.view(len(rows), -1), state.absmax.view(len(rows), -1), state.code)
 
 
+def check_saved_form(tensors: Tensors, claimed: Quantize | None) -> None:
+    """The memory plan and /info go by config.json, which a merge or a copy can leave stale."""
+    found = [mode for mode, mark in _MARKS.items() if any(name.endswith(mark) for name in tensors)]
+    if found != ([claimed] if claimed else []):
+        raise SetupError(
+            f"The weights are {' and '.join(found) or 'not quantised'}, but `quantization_config` "
+            f"in config.json {f'says {claimed}' if claimed else 'is missing'}. "
+            f"{'Restore' if found else 'Remove'} that option."
+        )
+
+
 def read_saved(tensors: Tensors, piece: Piece, projection: Projection) -> FourBit | EightBit | None:
     """A view of the piece, if the checkpoint holds it quantised."""
     rows, columns = as_slice(piece.rows), projection.columns
@@ -45,12 +63,19 @@ def read_saved(tensors: Tensors, piece: Piece, projection: Projection) -> FourBi
         if layout in tensors and tensors.view(layout).item() != 0:
             raise SetupError(f"{weight} is saved in a GPU's own int8 layout. Save the model again.")
         codes = tensors.view(weight, piece.outputs, projection.inputs)
+        if codes.dtype != torch.int8:
+            raise _damaged(weight, f"it holds {codes.dtype} values")
         scales = tensors.view(f"{piece.name}.SCB", piece.outputs)
         return EightBit(codes[rows, as_slice(columns)], scales[rows].float())
     for kind in _KINDS:
         if f"{weight}.quant_state.bitsandbytes__{kind}" in tensors:
             check_blocks(projection)
-            whole = _read_four_bit(tensors, weight, kind, (piece.outputs, projection.inputs))
+            try:
+                whole = _read_four_bit(tensors, weight, kind, (piece.outputs, projection.inputs))
+            except (LookupError, RuntimeError, TypeError, ValueError) as error:
+                if is_out_of_memory(error):
+                    raise
+                raise _damaged(weight, first_line(error)) from None
             codes = whole.codes[rows, as_slice(columns, 2)]
             scales = whole.scales[rows, as_slice(columns, QUANTIZATION_BLOCK)]
             return FourBit(kind, codes, scales, whole.codebook)
@@ -59,6 +84,13 @@ def read_saved(tensors: Tensors, piece: Piece, projection: Projection) -> FourBi
 
 def as_slice(span: range, per: int = 1) -> slice:
     return slice(span.start // per, span.stop // per)
+
+
+def _damaged(name: str, how: str) -> SetupError:
+    return SetupError(
+        f"{name} is not as bitsandbytes saves it ({how}). "
+        "Use the unquantised checkpoint, with --quantize."
+    )
 
 
 def _read_four_bit(
@@ -79,9 +111,10 @@ def _read_four_bit(
         inner = tensors.view(f"{name}.nested_quant_map").index_select(0, scales.int())
         scales = inner * outer[: len(inner)] + state["nested_offset"]
     scales = scales.float().repeat_interleave(state["blocksize"] // QUANTIZATION_BLOCK)
+    blocks = shape[1] // QUANTIZATION_BLOCK  # in a row
     return FourBit(
         kind,
-        tensors.view(name).flatten().view(torch.uint8).view(shape[0], -1),
-        scales[: shape[0] * shape[1] // QUANTIZATION_BLOCK].view(shape[0], -1),
+        tensors.view(name).flatten().view(torch.uint8).view(shape[0], shape[1] // 2),
+        scales[: shape[0] * blocks].view(shape[0], blocks),
         tensors.view(f"{name}.quant_map", 16).to(torch.float32, copy=True),
     )

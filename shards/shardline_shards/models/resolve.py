@@ -16,6 +16,9 @@ _FOUR_BIT_KINDS: Mapping[str, Quantize] = {"nf4": "bitsandbytes-nf4", "fp4": "bi
 _RECURRENT_KEYS = ("mamba", "ssm_", "state_size", "conv_kernel", "lru_width", "linear_conv")
 _RECURRENT_LAYERS = ("mamba", "linear_attention", "conv", "recurrent", "hybrid")
 
+# Their activations can pass float16's limit, whatever type their weights are stored in.
+_NEED_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Resolved:
@@ -75,6 +78,10 @@ def _native_spec(config: ModelConfig, options: Options) -> DecoderSpec | None:
             f"There is no native model for `{family}`, only for {', '.join(FAMILIES)}. "
             "Use --model-impl auto or transformers."
         )
+    for name in map(str, options.get("architectures", list, [])):
+        # A tied embedding would pass for the head that a reward model or a tagger does not have.
+        if "For" in name and not any(task in name for task in ("CausalLM", "Generation")):
+            raise cannot_serve(family, f"{name} does not generate text")
     values = {**DEFAULTS[family], **values}
     spec = _read_spec(family, values)
     if (override := rope_override(config)) is None:
@@ -98,21 +105,24 @@ def _saved_quantization(options: Options) -> Quantize | None:
     if not (values := options.get("quantization_config", dict, {})):
         return None
     saved = Options(values, "quantization_config in config.json")
+
+    def is_set(key: str) -> bool:  # transformers also writes these with an underscore
+        return saved.get(key, bool, saved.get(f"_{key}", bool, False))
+
+    only = "only bitsandbytes checkpoints load. Use the unquantised checkpoint, with --quantize"
     if saved.get("quant_method", str, "bitsandbytes") != "bitsandbytes":
-        saved.refuse(
-            "quant_method",
-            "only bitsandbytes checkpoints load. Use the unquantised checkpoint, with --quantize",
-        )
-    if saved.get("load_in_4bit", bool, False):
+        saved.refuse("quant_method", only)
+    if is_set("load_in_4bit"):
         return saved.choice("bnb_4bit_quant_type", _FOUR_BIT_KINDS, "fp4")
-    if not saved.get("load_in_8bit", bool, False):
-        saved.refuse("load_in_8bit", "either it or `load_in_4bit` must be true")
+    if not is_set("load_in_8bit"):  # MLX's checkpoints name no method
+        options.refuse("quantization_config", only)
     return "bitsandbytes"
 
 
 def _default_dtype(options: Options) -> DType:
     stored = options.raw("dtype") or options.raw("torch_dtype")
-    return "bfloat16" if stored == "bfloat16" else "float16"
+    wide = stored == "bfloat16" or options.get("model_type", str) in _NEED_BFLOAT16
+    return "bfloat16" if wide else "float16"
 
 
 def _max_positions(config: ModelConfig, options: Options) -> int | None:
@@ -130,6 +140,8 @@ def _refuse_what_cannot_work(options: Options) -> None:
     reason = None
     if values.get("is_encoder_decoder"):
         reason = "it is an encoder-decoder"
+    elif values.get("is_causal") is False:
+        reason = "its attention is not causal"
     elif values.keys() & {"vision_config", "audio_config"}:
         reason = "it takes images or sound"
     elif any(key.startswith(_RECURRENT_KEYS) and values[key] for key in values) or any(

@@ -39,6 +39,8 @@ def read_rope(parameters: Mapping[str, Any], width: int, positions: int) -> Rope
         options.refuse("partial_rotary_factor", f"{width} values cannot turn in pairs")
     options.dismiss("type", "finetuned", "original_max_position_embeddings")
     theta = options.get("rope_theta", float)
+    if theta <= 1:
+        options.refuse("rope_theta", "it must be above 1")
     speeds = tuple(theta ** (-i / width) for i in range(0, width, 2))
     kind_key = "rope_type" if "rope_type" in parameters else "type"
     rope = options.choice(kind_key, _KINDS, "default")(options, speeds, positions)
@@ -93,8 +95,9 @@ def _yarn(options: Options, speeds: tuple[float, ...], positions: int) -> Rope:
     if options.get("truncate", bool, True):
         first, last = math.floor(first), math.ceil(last)
     slowed = [_ramp(i, max(first, 0), min(last, 2 * len(speeds) - 1)) for i in range(len(speeds))]
-    above, below = options.raw("mscale"), options.raw("mscale_all_dim")
+    above, below = options.nonzero("mscale", float), options.nonzero("mscale_all_dim", float)
     usual = gain(above) / gain(below) if above and below else gain(1)
+    usual *= options.get("attn_factor", float, 1.0)  # YaRN's own name for a further gain
     reach = max(positions, int(trained * factor))
     return Rope(
         _blend(speeds, slowed, factor), reach, options.get("attention_factor", float, usual)
@@ -110,7 +113,7 @@ def _longrope(options: Options, speeds: tuple[float, ...], positions: int) -> Ro
 
     trained = options.get("original_max_position_embeddings", int, positions)
     factor = options.get("factor", float, positions / trained)
-    usual = math.sqrt(1 + math.log(max(factor, 1), trained))
+    usual = math.sqrt(1 + math.log(max(factor, 1), max(trained, 2)))
     amplitude = options.get("attention_factor", float, usual)
     return Rope(
         divided_by("short_factor"), positions, amplitude, trained, divided_by("long_factor")

@@ -1,5 +1,7 @@
 """A checkpoint's tensors by name. They are mapped, so only the slices that are used get read."""
 
+import json
+import mmap
 import os
 import pickle
 import re
@@ -21,6 +23,8 @@ _WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
 _IN_A_LAYER = re.compile(r"(\w+\.)?(layers|h)\.\d+\.")
 # Old checkpoints saved tables and masks that follow from the config.
 _COMPUTED = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
+
+Index = tuple[int | slice, ...]
 
 
 class Tensors:
@@ -58,6 +62,13 @@ class Tensors:
             raise mismatch(f"{name} has shape {list(tensor.shape)} instead of {list(shape)}")
         return tensor
 
+    def divide(self, name: str, shape: tuple[int, ...], parts: Mapping[str, Index]) -> None:
+        """Put parts of a tensor in its place, each under a name of its own."""
+        self.view(name, *shape)
+        whole = self._sources[_short_name(name)]
+        for part, index in parts.items():
+            self._sources[_short_name(part)] = partial(_part, whole, index)
+
     def float_type(self) -> torch.dtype:
         """The type in which most of the floats are stored."""
         sizes: Counter[torch.dtype] = Counter()
@@ -65,6 +76,9 @@ class Tensors:
             if (tensor := source()).is_floating_point():
                 sizes[tensor.dtype] += tensor.numel()
         return max(sizes, key=sizes.__getitem__, default=torch.float32)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sources)
 
     def unused(self) -> Iterator[str]:
         return (name for name in self._sources if name not in self._used)
@@ -98,15 +112,39 @@ def _unreadable(path: Path, error: Exception) -> SetupError:
 
 
 def _safetensors(path: Path) -> dict[str, Callable[[], Tensor]]:
-    # Each view maps the file anew, so its pages leave this process when the view is dropped.
-    def view(name: str) -> Tensor:
-        with safe_open(path, framework="pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-            return tensor
+    """The header is read once: a quantised mixture has tens of thousands of tensors in a file."""
+    with safe_open(path, framework="pt") as checked, path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        examples = {entry["dtype"]: name for name, entry in header.items()}
+        dtypes = {kind: checked.get_tensor(name).dtype for kind, name in examples.items()}
+        base = file.tell()
+    return {
+        name: partial(
+            _mapped,
+            path,
+            range(*(base + offset for offset in entry["data_offsets"])),
+            dtypes[entry["dtype"]],
+            entry["shape"],
+        )
+        for name, entry in header.items()
+    }
 
-    with safe_open(path, framework="pt") as file:
-        names = file.keys()
-    return {name: partial(view, name) for name in names}
+
+def _mapped(path: Path, span: range, dtype: torch.dtype, shape: list[int]) -> Tensor:
+    """Each view has a mapping of its own, so its pages leave this process when it is dropped."""
+    if not span:
+        return torch.empty(shape, dtype=dtype)
+    before = span.start % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        pages = mmap.mmap(
+            file.fileno(), before + len(span), access=mmap.ACCESS_COPY, offset=span.start - before
+        )
+    return torch.frombuffer(pages, dtype=dtype, offset=before).view(shape)
+
+
+def _part(whole: Callable[[], Tensor], index: Index) -> Tensor:
+    return whole()[index]
 
 
 def _pickled(path: Path) -> dict[str, Callable[[], Tensor]]:

@@ -137,6 +137,20 @@ def test_a_model_that_mixes_tokens_outside_attention_is_caught(homemade):
         Group(folder, trust_remote_code=True)
 
 
+@pytest.mark.parametrize("line", ["assert False", "undefined", "open('')", "1 / 0", "("])
+def test_any_failure_of_a_checkpoints_code_is_told_in_one_line(homemade, line):
+    folder, _ = homemade(line)
+    with pytest.raises(SetupError, match=r"^[^\n]*it fails in transformers \(\w+Error[^\n]*$"):
+        Group(folder, trust_remote_code=True)
+
+
+def test_a_config_that_transformers_rejects_is_told_in_one_line(editable):
+    folder, _ = editable("olmo2")
+    edit_config(folder, hidden_size="256")
+    with pytest.raises(SetupError, match=r"^[^\n]*hidden_size[^\n]*$"):
+        Group(folder)
+
+
 def test_an_unknown_model_type_is_refused(editable):
     folder, _ = editable()
     edit_config(folder, model_type="banana")

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from shardline_shards.config import ModelConfig
 from shardline_shards.errors import SetupError
+from shardline_shards.models import tensors as reader
 from shardline_shards.models.describe import describe_model
 from tests.checkpoints import edit_config, make_checkpoint, oracle
 from tests.shards.models.harness import Group, assert_close, expected_logits
@@ -74,6 +75,39 @@ def test_sixteen_bit_checkpoints(tmp_path, stored, impl):
     assert_close(Group(folder, 2, impl=impl).logits(), expected)
     found = Group(folder, 2, dtype=dtype, impl=impl).logits()
     assert_close(found, expected, within=16 * torch.finfo(stored).eps)
+
+
+def test_a_header_is_read_once_and_tensors_may_lie_at_any_offset(tmp_path, monkeypatch):
+    saved = {
+        "odd": torch.arange(5001).to(torch.uint8),
+        "scalar": torch.tensor(7),
+        "empty": torch.ones(0, 3),
+        "matrix": torch.arange(6000.0).view(3, -1),
+        "half": torch.arange(7.0).bfloat16(),
+    }
+    path = tmp_path / "model.safetensors"
+    save_file(saved, path)
+    # The first releases of safetensors did not pad the header.
+    data = path.read_bytes()
+    size = int.from_bytes(data[:8], "little")
+    path.write_bytes((size + 1).to_bytes(8, "little") + data[8:][:size] + b" " + data[8 + size :])
+    tensors = reader.Tensors.open(tmp_path)
+    monkeypatch.delattr(reader, "safe_open")
+    monkeypatch.delattr(reader, "json")
+    assert_close({name: tensors.view(name).clone() for name in tensors}, saved, within=0)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_experts_saved_in_two_fused_tensors(tiny, tmp_path, family):
+    folder, expected = tiny(family)
+    oracle(folder).save_pretrained(tmp_path, save_original_format=False)
+    assert "model.layers.1.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
+    assert_close(Group(tmp_path, 3, impl="native").logits(), expected)
+    fused, apart = (Group(f, 2, "cpu", quantize="bitsandbytes-nf4") for f in (tmp_path, folder))
+    assert_close(fused.logits(), apart.logits(), within=0)
+    edit_config(tmp_path, num_local_experts=3)
+    with pytest.raises(SetupError, match="gate_up_proj has shape"):
+        Group(tmp_path)
 
 
 def test_gpt2_as_first_published_has_no_prefix_and_saves_its_masks(editable):
@@ -157,6 +191,9 @@ def test_a_config_from_another_model_is_refused(editable, changes, complaint, im
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "has no `factor`"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2, "alpha": 3}}, "`alpha`"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, '"awq".*only bitsandbytes'),
+        ("llama", {"quantization_config": {"group_size": 64, "bits": 4}}, "only bitsandbytes"),
+        ("qwen2", {"architectures": ["Qwen2ForRewardModel"]}, "does not generate text"),
+        ("olmo2", {"is_causal": False}, "not causal"),
         ("llama", {"model_type": None}, "has no `model_type`"),
         ("mistral", {"attention_bias": True}, "`attention_bias`"),
         ("mixtral", {"num_experts_per_tok": 5}, "only 4 experts"),

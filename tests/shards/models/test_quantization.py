@@ -1,9 +1,11 @@
 import copy
 import functools
+import sys
 
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from safetensors.torch import load_file, save_file
 
 from shardline_shards.config import ModelConfig
 from shardline_shards.errors import SetupError
@@ -110,6 +112,65 @@ def test_the_flag_must_agree_with_a_saved_form(editable):
     assert describe_model(ModelConfig(folder=folder), 1).quantize == "bitsandbytes-nf4"
     with pytest.raises(SetupError, match=r"saved as bitsandbytes-nf4.*Leave out --quantize"):
         describe_model(ModelConfig(folder=folder, quantize="bitsandbytes"), 1)
+
+
+def test_the_config_must_agree_with_the_weights(editable, tmp_path):
+    folder, _ = editable()
+    quantized_oracle(folder, **NF4).save_pretrained(tmp_path)
+    edit_config(folder, quantization_config={"_load_in_4bit": True, "bnb_4bit_quant_type": "nf4"})
+    with pytest.raises(SetupError, match=r"not quantised, but .* says bitsandbytes-nf4. Remove"):
+        Group(folder)
+    for stale, says in [({"load_in_8bit": True}, "says bitsandbytes"), (None, "is missing")]:
+        edit_config(tmp_path, quantization_config=stale)
+        with pytest.raises(SetupError, match=f"are bitsandbytes-nf4, but .* {says}. Restore"):
+            Group(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("mode", "ending", "damage"),
+    [
+        ("bitsandbytes-nf4", "weight", lambda old: old[: len(old) // 2]),
+        ("bitsandbytes-nf4", "weight.absmax", lambda old: old[: len(old) // 2]),
+        ("bitsandbytes-nf4", "weight.quant_state.bitsandbytes__nf4", lambda old: old[:-1]),
+        ("bitsandbytes", "weight", lambda old: old.half()),
+    ],
+)
+def test_a_damaged_quantised_matrix_is_named(tiny, tmp_path, mode, ending, damage):
+    quantized_oracle(tiny("llama")[0], **BITSANDBYTES[mode]).save_pretrained(tmp_path)
+    path, name = tmp_path / "model.safetensors", f"model.layers.1.mlp.down_proj.{ending}"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(tensors | {name: damage(tensors[name])}, path)
+    with pytest.raises(SetupError, match=r"layers.1.mlp.down_proj.weight is not as bitsandbytes"):
+        Group(tmp_path)
+
+
+def test_a_missing_package_is_named_before_any_download(editable, monkeypatch):
+    folder, _ = editable()
+    edit_config(folder, quantization_config=NF4)
+    monkeypatch.setitem(sys.modules, "accelerate", None)
+    assert describe_model(ModelConfig(folder=folder), 1).quantize == "bitsandbytes-nf4"
+    with pytest.raises(SetupError, match="pip install accelerate"):
+        describe_model(ModelConfig(folder=folder, impl="transformers"), 1)
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    with pytest.raises(SetupError, match=r"pip install 'shardline\[quantize\]'"):
+        describe_model(ModelConfig(folder=folder), 1)
+
+
+def test_a_mixture_saved_with_each_expert_and_its_router_in_four_bits(editable):
+    """transformers 4, whose experts and router were linear layers, saved mixtures so."""
+    folder, _ = editable("mixtral")
+    path, packed = folder / "model.safetensors", {}
+    floats = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    for name in [name for name in floats if ".layers." in name and floats[name].ndim == 2]:
+        packed[name], state = quantize_4bit(floats[name], quant_type="nf4")
+        packed |= {f"{name}.{key}": part.clone() for key, part in state.as_dict(True).items()}
+        floats[name] = dequantize_4bit(packed[name], state)
+    save_file(floats, path)
+    expected = expected_logits(oracle(folder))
+    save_file(floats | packed, path)
+    edit_config(folder, quantization_config=NF4)
+    for backend in BACKENDS:
+        assert_close(Group(folder, 2, backend).logits(), expected)
 
 
 def test_a_row_of_zeros_stays_zero_in_every_mode(tmp_path, tiny):

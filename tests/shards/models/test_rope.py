@@ -50,6 +50,15 @@ def test_fixed_scaling_in_either_spelling(editable, scaling):
     assert_close(Group(folder).logits(), expected)
 
 
+def test_yarns_attn_factor_multiplies_the_usual_gain(editable):
+    """DeepSeek-R1-0528-Qwen3-8B's value is 1 / (1 + 0.1 ln 4), which cancels the gain."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, **TRAINED}
+    folder = scaled(editable, "qwen3", yarn | {"attn_factor": 0.8782488562869419})
+    found = Group(folder).logits()
+    edit_config(folder, rope_scaling=yarn | {"attention_factor": 1.0})
+    assert_close(found, expected_logits(oracle(folder)))
+
+
 @pytest.mark.parametrize("impl", ["native", "transformers"])
 @pytest.mark.parametrize(
     ("family", "scaling", "changes"),

@@ -10,7 +10,7 @@ from shardline_shards.backends.base import AnyBackend, Attention
 from shardline_shards.batch import Batch
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.config import ModelConfig
-from shardline_shards.errors import is_out_of_memory
+from shardline_shards.errors import SetupError, is_out_of_memory
 from shardline_shards.models.adapter.attention import NOT_USED, Link, Step, Unsupported
 from shardline_shards.models.adapter.build import build
 from shardline_shards.models.adapter.convert import Converter
@@ -38,8 +38,8 @@ def load_with_transformers(
         return Adapter(model, backend, converter.bytes_held)
     except Unsupported as reason:
         raise cannot_serve(resolved.family, str(reason)) from None
-    except (AttributeError, ImportError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        if is_out_of_memory(error):
+    except Exception as error:  # a checkpoint's own code can raise anything
+        if isinstance(error, SetupError | TimeoutError) or is_out_of_memory(error):
             raise
         cause = f"{type(error).__name__}: {first_line(error)}"
         remedy = ". It may work with --num-shard 1" if collectives.size > 1 else ""

@@ -38,6 +38,13 @@ def logprobs(folder, ids, ranks, **flags):
     return Group(folder, ranks, "cpu", **flags).logits([ids], steps)[0].log_softmax(-1)
 
 
+def test_nf4_on_two_shards(folder, ids):
+    model = quantized_oracle(folder, **BITSANDBYTES["bitsandbytes-nf4"])
+    expected = oracle_logits(model, ids).log_softmax(-1)
+    assert_close(logprobs(folder, ids, 2, quantize="bitsandbytes-nf4"), expected, within=0.02)
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("mode", BITSANDBYTES)
 def test_each_mode_on_one_two_and_three_shards(folder, ids, mode):
     model = quantized_oracle(folder, **BITSANDBYTES[mode])
@@ -48,6 +55,7 @@ def test_each_mode_on_one_two_and_three_shards(folder, ids, mode):
         assert_close(logprobs(folder, ids, ranks, quantize=mode), expected, within=0.02)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", ["bitsandbytes-nf4", "bitsandbytes"])
 def test_a_saved_checkpoint_on_one_two_and_three_shards(folder, ids, tmp_path, mode):
     model = quantized_oracle(folder, **BITSANDBYTES[mode], bnb_4bit_use_double_quant=True)

@@ -40,6 +40,12 @@ def shardline_parser() -> argparse.ArgumentParser:
     doctor = subcommands.add_parser("doctor", help="Check the devices, kernels and collectives")
     doctor.add_argument("--num-shard", type=int, help="Ranks to test; by default one for each GPU")
     doctor.set_defaults(run=commands.doctor)
+    # With no prefix for options here, every argument is passed on to its own parser.
+    bench = subcommands.add_parser(
+        "bench", help="Measure a running server under load", add_help=False, prefix_chars="\0"
+    )
+    bench.add_argument("arguments", nargs="*")
+    bench.set_defaults(run=commands.bench)
     return parser
 
 

@@ -65,6 +65,12 @@ def doctor(arguments: argparse.Namespace) -> int:
     return run(arguments.num_shard)
 
 
+def bench(arguments: argparse.Namespace) -> int:
+    from shardline_bench.cli import main
+
+    return main(arguments.arguments)
+
+
 def _begin(process: str, arguments: argparse.Namespace, saved: Mapping[str, object] = {}) -> Flags:
     flags = read_flags(arguments, os.environ, saved)
     logs.configure(process, _log_settings(flags))

@@ -39,6 +39,8 @@ class ConfigFile:
             self._root = tomllib.loads(self._text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise SetupError(f"{path} is not valid TOML: {error}") from None
+        if not self._root:  # a file that lost its keys must not leave the server open
+            raise SetupError(f"--config {path} is empty")
         self.settings = self.flags((), _serve_flags(sections()), ("models", "pipelines"))
         self.models, self.pipelines = self._names("models"), self._names("pipelines")
         for name in set(self.models) & set(self.pipelines):

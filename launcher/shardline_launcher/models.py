@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 # Flags that only a generator can honour. The first kind would change an encoder's results.
 _REFUSED_FOR_ENCODERS = ("--quantize", "--rope-scaling", "--rope-factor")
 _IDLE_FOR_ENCODERS = (
-    *("--model-impl", "--tokenizer-config-path", "--backend", "--collectives", "--cuda-graphs"),
+    *("--model-impl", "--tokenizer-config-path", "--collectives", "--cuda-graphs"),
     *("--steps-in-flight", "--prefix-caching", "--speculate", "--max-total-tokens"),
     *("--max-batch-total-tokens", "--waiting-served-ratio", "--max-waiting-tokens"),
 )

@@ -67,7 +67,7 @@ class Pipelines:
             body = self._function(keys["function"])
             signature = Signature(*(self._specs((*place, side)) for side in ("inputs", "outputs")))
         replicas = values.pop("num_replicas", 1)
-        limits = queue_limits(replace(defaults, **{"max_batch_size": None, **values}))
+        limits = queue_limits(replace(replace(defaults, max_batch_size=None), **values))
         return PipelineConfig(body=body, signature=signature, limits=limits, replicas=replicas)
 
     def _step(self, place: Place) -> Step:

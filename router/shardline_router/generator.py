@@ -19,7 +19,6 @@ from shardline_router.scheduling.timeline import GENERATION_STAGES
 from shardline_router.service import Generation
 from shardline_router.shard_link import Supervisor
 from shardline_router.shard_loop import CannotServe
-from shardline_router.telemetry.instruments import Registry
 from shardline_router.telemetry.journal import Journal, Status
 from shardline_router.telemetry.metrics import Metrics, Series
 from shardline_router.telemetry.recorder import Recorder
@@ -35,18 +34,15 @@ class Generator:
         limits: Limits,
         config: EngineConfig,
         addresses: tuple[tuple[str, ...], ...],
-        name: str = "",
-        journal: Journal | None = None,
-        series: Series | None = None,
+        name: str,
+        journal: Journal,
+        series: Series,
     ) -> None:
-        journal = journal or Journal()
         self.facts: Mapping[str, object] = {}
         self.ready = asyncio.Event()
         self.scheduler = Scheduler(limits, groups=len(addresses))
         self._config = config
         self._addresses = addresses
-        self._registry = Registry()
-        series = series or Series(self._registry)
         self._metrics = Metrics(series, self.scheduler, config.speculate, name)
         self.recorder = Recorder(journal, series, name, GENERATION_STAGES)
         journal.models.append(self._status)
@@ -72,9 +68,6 @@ class Generator:
         self, sequences: int, visit: Visit | None = None
     ) -> AbstractContextManager[Generation]:
         return self.dispatcher.reserve(sequences, visit or Visit())
-
-    def render_metrics(self) -> bytes:
-        return self._registry.render()
 
     async def run(self, supervisors: Sequence[Supervisor], decoder: Awaitable[Decoder]) -> None:
         """Serve until cancelled, or raise CannotServe in an exception group."""

@@ -67,6 +67,3 @@ class Service(Protocol):
         passed through, else success, or `dropped` if it was unfinished. From then on,
         as after a refusal, `visit` has its report.
         """
-
-    def render_metrics(self) -> bytes:
-        """The Prometheus text, true at this moment."""

@@ -10,6 +10,9 @@ from shardline_bench.router.simulated_shard import SimulatedShard, simulated_tok
 from shardline_router.config import EngineConfig
 from shardline_router.generator import Generator
 from shardline_router.request import Candidate, Request
+from shardline_router.telemetry.instruments import Registry
+from shardline_router.telemetry.journal import Journal
+from shardline_router.telemetry.metrics import Series
 from tests.scheduling.pretend import limits
 
 VOCAB_SIZE = 1000
@@ -72,6 +75,7 @@ def expected(seed=0, prompt=4, new=20):
 @dataclass
 class Rig:
     generator: Generator
+    registry: Registry
     supervisor: Supervisor
     running: asyncio.Task = field(init=False)
 
@@ -82,7 +86,7 @@ class Rig:
             return [token.id async for tokens in generation for token in tokens]
 
     def metrics(self):
-        lines = self.generator.render_metrics().decode().splitlines()
+        lines = self.registry.render().decode().splitlines()
         pairs = (line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
         return {series: float(value) for series, value in pairs}
 
@@ -105,6 +109,11 @@ def engine_config(**changes):
     return EngineConfig(**defaults | changes)
 
 
+def built(limits, config, addresses):
+    registry = Registry()
+    return Generator(limits, config, (addresses,), "", Journal(), Series(registry)), registry
+
+
 @asynccontextmanager
 async def running(fault=lambda shard, command, reply: reply, engine=None, **changes):
     async def decoder():
@@ -112,8 +121,8 @@ async def running(fault=lambda shard, command, reply: reply, engine=None, **chan
 
     with tempfile.TemporaryDirectory() as folder:
         addresses = tuple(f"unix:{folder}/{rank}" for rank in range(2))
-        generator = Generator(limits(**changes), engine_config(**engine or {}), (addresses,))
-        rig = Rig(generator, Supervisor(addresses, fault))
+        generator, registry = built(limits(**changes), engine_config(**engine or {}), addresses)
+        rig = Rig(generator, registry, Supervisor(addresses, fault))
         rig.running = asyncio.create_task(generator.run([rig.supervisor], decoder()))
         try:
             await until(lambda: not generator.unready_reason or rig.running.done())

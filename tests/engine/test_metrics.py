@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from shardline_router.generator import Generator
-from tests.engine.rig import Rig, engine_config
+from tests.engine.rig import Rig, built, engine_config
 from tests.scheduling.pretend import limits
 
 METHODS = ('method="prefill"', 'method="decode"')
@@ -51,13 +50,13 @@ TGI_SERIES = {
 
 
 @pytest.fixture(scope="module")
-def generator():
+def registry():
     sizes = limits(max_input_tokens=5000, max_total_tokens=6000)
-    return Generator(sizes, engine_config(speculate=2), (("unused",),))
+    return built(sizes, engine_config(speculate=2), ("unused",))[1]
 
 
-def test_every_tgi_series_is_there_with_its_type(generator):
-    text, values = generator.render_metrics().decode(), Rig(generator, None).metrics()
+def test_every_tgi_series_is_there_with_its_type(registry):
+    text, values = registry.render().decode(), Rig(None, registry, None).metrics()
     for kind, families in TGI_SERIES.items():
         for name, label_sets in families.items():
             assert f"# TYPE {name} {kind}\n" in text
@@ -67,9 +66,9 @@ def test_every_tgi_series_is_there_with_its_type(generator):
     assert "_created" not in text
 
 
-def test_the_buckets_are_tgis(generator):
+def test_the_buckets_are_tgis(registry):
     def bounds(name):
-        text = generator.render_metrics().decode()
+        text = registry.render().decode()
         *finite, last = re.findall(rf'^{name}_bucket{{le="(.*?)"}}', text, re.MULTILINE)
         assert last == "+Inf"
         return finite
@@ -83,7 +82,7 @@ def test_the_buckets_are_tgis(generator):
     assert bounds("tgi_request_skipped_tokens") == ["0", "1", "2"]
 
 
-def test_the_manual_lists_every_series_with_its_type(generator):
+def test_the_manual_lists_every_series_with_its_type(registry):
     manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
     listed = set(re.findall(r"^\| `([\w:]+)` \| (\w+) \|", manual, re.MULTILINE))
-    assert listed == set(re.findall(r"# TYPE (\S+) (\w+)", generator.render_metrics().decode()))
+    assert listed == set(re.findall(r"# TYPE (\S+) (\w+)", registry.render().decode()))

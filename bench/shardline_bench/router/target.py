@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -101,10 +101,15 @@ class Target:
         return call.reply
 
 
+def simulated_server(*flags: object) -> AbstractAsyncContextManager[Target]:
+    return server(("shardline_bench.router.simulated_server",), *flags)
+
+
 @asynccontextmanager
-async def simulated_server(*flags: object) -> AsyncIterator[Target]:
+async def server(command: tuple[str, ...], *flags: object) -> AsyncIterator[Target]:
+    """`command` is a module and its first arguments."""
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "shardline_bench.router.simulated_server"),
+        *(sys.executable, "-m", *command),
         *("--hostname", "127.0.0.1", "--port", "0", "-g", "0", *map(str, flags)),
         stderr=asyncio.subprocess.PIPE,
     )

@@ -7,7 +7,7 @@ from contextlib import suppress
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from shardline_router.api.endpoint import as_request_error
+from shardline_router.api.endpoint import Call, as_request_error
 from shardline_router.api.wire import Dialect
 from shardline_router.telemetry.visit import Visit
 
@@ -61,11 +61,12 @@ class Attended:
     def __init__(
         self,
         dialect: Dialect,
-        visit: Visit,
+        call: Call,
         answer: Callable[[EventStream], Awaitable[Response | bytes]],
     ) -> None:
         self._dialect = dialect
-        self._visit = visit
+        self._visit = call.visit
+        self._ends_with_timing = "server-timing" in call.http.headers.get("prefer", "").lower()
         self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -82,10 +83,13 @@ class Attended:
                     watcher.cancel()
                     stream.stop_keep_alive()
             # The places are free before the client sees the end, so its next request finds them.
+            headers = self._visit.headers()
             if isinstance(ending, Response):
-                ending.headers.update(self._visit.headers())
+                ending.headers.update(headers)
                 await ending(scope, receive, send)
             else:
+                if self._ends_with_timing:  # a stream's headers left before its stages were known
+                    ending = f": server-timing: {headers['server-timing']}\n\n".encode() + ending
                 await stream.write(ending, more=False)
 
 

@@ -1,18 +1,17 @@
 """Carries one generation from a validated body to its last byte, for any dialect."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
+from shardline_router.api.attendance import Attended, EventStream
 from shardline_router.api.body import Fields, validate
 from shardline_router.api.context import Context
-from shardline_router.api.endpoint import Call, as_request_error
+from shardline_router.api.endpoint import Call
 from shardline_router.api.wire import Dialect, dump, json_response
 from shardline_router.config import ApiConfig
 from shardline_router.errors import InvalidRequest
@@ -20,14 +19,7 @@ from shardline_router.events import Token
 from shardline_router.request import Request
 from shardline_router.service import Generation, Timing
 
-KEEP_ALIVE_SECONDS = 5.0  # a stream that is silent for a whole period gets a comment
 _INLINE_TOKENS = 256
-
-_STREAM_HEADERS = {
-    "content-type": "text/event-stream",
-    "cache-control": "no-cache",
-    "x-accel-buffering": "no",
-}
 
 
 class GenerationBody(Fields):
@@ -101,18 +93,19 @@ def generating(
             with context.service.reserve(1, call.visit):  # counts it as one that failed validation
                 raise
         heavy = call.is_heavy or body.has_grammar
-        return Exchange(
+        exchange = Exchange(
             call,
             dialect,
             sequences,
             lambda: context.off_loop(lambda: translate(body, context), heavy),
         )
+        return Attended(dialect, call, exchange.answer)
 
     return handle
 
 
 class Exchange:
-    """The ASGI response that holds a request's places for as long as its client is there."""
+    """Holds a request's places from its validation to its last token."""
 
     def __init__(
         self,
@@ -123,54 +116,27 @@ class Exchange:
     ) -> None:
         self._context = call.context
         self._visit = call.visit
-        self._ends_with_timing = "server-timing" in call.http.headers.get("prefer", "").lower()
         self._dialect = dialect
         self._sequences = sequences
         self._translate = translate
-        self._stream: _EventStream | None = None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(TimeoutError):  # the client left
-            async with asyncio.timeout(None) as presence:
-                watcher = asyncio.create_task(_expire_on_disconnect(receive, presence))
-                try:
-                    ending = await self._generate_or_refuse(send)
-                finally:
-                    watcher.cancel()
-                    if self._stream:
-                        self._stream.stop_keep_alive()
-            # The places are free before the client sees the end, so its next request finds them.
-            headers = self._visit.headers()
-            if isinstance(ending, Response):
-                ending.headers.update(headers)
-                await ending(scope, receive, send)
-            elif self._stream:
-                if self._ends_with_timing:  # a stream's headers left before its stages were known
-                    ending = f": server-timing: {headers['server-timing']}\n\n".encode() + ending
-                await self._stream.write(ending, more=False)
-
-    async def _generate_or_refuse(self, send: Send) -> Response | bytes:
+    async def answer(self, stream: EventStream) -> Response | bytes:
         """Return the whole response, or the last bytes of a stream."""
-        try:
-            with self._context.service.reserve(self._sequences, self._visit) as generation:
-                reply = await self._translate()
-                generation.submit(reply.request)
-                if reply.streamed:
-                    await self._relay(generation, reply, send)
-                    return reply.last_events() + self._dialect.end_of_stream
-                outputs: list[list[Token]] = [[] for _ in reply.request.candidates]
-                async for tokens in generation:
-                    for token in tokens:
-                        outputs[token.index].append(token)
-                return await self._respond(reply, outputs, generation.timing)
-        except Exception as failure:
-            error = as_request_error(failure)
-            return (self._dialect.error_event if self._stream else self._dialect.refusal)(error)
+        with self._context.service.reserve(self._sequences, self._visit) as generation:
+            reply = await self._translate()
+            generation.submit(reply.request)
+            if reply.streamed:
+                await self._relay(generation, reply, stream)
+                return reply.last_events() + self._dialect.end_of_stream
+            outputs: list[list[Token]] = [[] for _ in reply.request.candidates]
+            async for tokens in generation:
+                for token in tokens:
+                    outputs[token.index].append(token)
+            return await self._respond(reply, outputs, generation.timing)
 
-    async def _relay(self, generation: Generation, reply: Reply, send: Send) -> None:
+    async def _relay(self, generation: Generation, reply: Reply, stream: EventStream) -> None:
         await generation.admitted()  # so that a queue timeout is a status, not an event
-        self._stream = stream = _EventStream(send)
-        await stream.open(_STREAM_HEADERS | self._compute_headers(reply) | self._visit.headers())
+        await stream.open(self._compute_headers(reply))
         async for tokens in generation:
             if reply.is_long(len(tokens)):
                 data = await self._context.off_loop(partial(reply.events, tokens), heavy=False)
@@ -209,36 +175,3 @@ class Exchange:
             "x-compute-type": "-".join(kind.encode("ascii", "ignore").decode().split()),
             "x-compute-characters": str(reply.prompt_characters),
         }
-
-
-async def _expire_on_disconnect(receive: Receive, presence: asyncio.Timeout) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    presence.reschedule(0)
-
-
-class _EventStream:
-    """A response of server-sent events. One slow task a stream keeps it alive through silence."""
-
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self._is_silent = True
-        self._keep_alive = asyncio.create_task(self._fill_silences())
-
-    async def open(self, headers: dict[str, str]) -> None:
-        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
-
-    def write(self, data: bytes, more: bool = True) -> Awaitable[None]:
-        self._is_silent = False
-        return self._send({"type": "http.response.body", "body": data, "more_body": more})
-
-    def stop_keep_alive(self) -> None:
-        self._keep_alive.cancel()
-
-    async def _fill_silences(self) -> None:
-        while True:
-            self._is_silent = True
-            await asyncio.sleep(KEEP_ALIVE_SECONDS)
-            if self._is_silent:
-                await self.write(b":\n\n")

@@ -57,7 +57,7 @@ async def rerank(call: Call) -> ASGIApp:
             await workers.in_proportion(call.size, lambda: _write(body, texts, scores, head))
         )
 
-    return Attended(DIALECT, call.visit, answer)
+    return Attended(DIALECT, call, answer)
 
 
 def _write(

@@ -15,7 +15,7 @@ from shardline_router.signature import Signature
 from shardline_router.telemetry.journal import Journal, Meter, Status
 from shardline_router.telemetry.metrics import Series
 from shardline_router.telemetry.recorder import Recorder
-from shardline_router.telemetry.visit import SUCCESS, Progress
+from shardline_router.telemetry.visit import SUCCESS, Progress, Report
 
 
 class Model(ABC):
@@ -135,17 +135,20 @@ class RowModel(Model):
             inference.ended = monotonic()
             final = inference.progress(inference.ended)
             inference.stages = final.stages
+            # The log and the metrics wait a turn of the loop, so that the reply does not.
+            soon = asyncio.get_running_loop().call_soon
             if visit:
-                self._recorder.end(visit, outcome, error)
+                visit.report = Report(self.name, outcome, final)
+                soon(self._recorder.end, visit, outcome, error)
             else:
-                self._recorder.count(outcome, final, error)
+                soon(self._recorder.count, outcome, final, error)
 
     def _status(self) -> Status:
         cause, meters = self._load()
         limit = self._limits.max_concurrent_requests
         meters.append(Meter("In all", self._open, limit, "--max-concurrent-requests"))
         if reason := self.unready_reason:
-            cause = f"The model is {reason}"
+            cause = f"The model is not ready: {reason}"
         elif refusal := self._recorder.refusal:
             cause = f"Requests are being refused because {refusal.rpartition(': ')[2]}"
         rest = "Nothing waits in its queue" if self._open else "It is idle: nothing limits it"

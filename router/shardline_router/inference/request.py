@@ -47,21 +47,24 @@ class Inference:
     def progress(self, now: float) -> Progress:
         """The time of the calls on its critical path is named `model.stage`."""
         stages, stage = self._own(now)
-        spans = ((call.arrived, call.ended or now, call) for call in self.calls)
-        for call in critical_path(spans) if self.calls else ():
-            for name, seconds in (call.stages or call.progress(now).stages).items():
-                step = f"{call.model}.{name}"
+        calls = self.calls
+        if len(calls) > 1:
+            calls = critical_path((call.arrived, call.ended or now, call) for call in calls)
+        for call in calls:
+            spent = call.stages or call.progress(now).stages
+            stages[Stage.COMPUTE if self.job else self.stage] -= sum(spent.values())
+            for name, seconds in spent.items():
+                step = call.model + "." + name
                 stages[step] = stages.get(step, 0.0) + seconds
-                stages[Stage.COMPUTE if self.job else self.stage] -= seconds
         return Progress(stages, stage, self.counts, batches=self.batches)
 
     def _own(self, now: float) -> tuple[Stages, Stage]:
         if not (self.job and self.job.parts):
             return {self.stage: now - self.arrived}, self.stage
-        last = min(
-            reversed(self.job.parts),
-            key=lambda part: part.timeline.seconds(now).get(Stage.DELIVERY, 0.0),
+        last, spent = min(
+            ((part, part.timeline.seconds(now)) for part in reversed(self.job.parts)),
+            key=lambda timed: timed[1].get(Stage.DELIVERY, 0.0),
         )
         stages: Stages = {Stage.VALIDATION: last.submitted - self.arrived}
-        stages.update(last.timeline.seconds(now).items())
+        stages.update(spent.items())
         return stages, last.timeline.stage

@@ -28,8 +28,11 @@ _ELEMENTS: dict[str, tuple[tuple[type, ...], str]] = {
 def to_array(value: object, datatype: str, name: str) -> Tensor:
     """Convert what loses nothing but precision, and refuse the rest."""
     dtype = _DTYPES[datatype]
-    if isinstance(value, np.ndarray) and datatype != TEXT and np.can_cast(value.dtype, dtype):
-        return value.astype(dtype, copy=False)
+    if isinstance(value, np.ndarray) and datatype != TEXT:
+        if value.dtype == dtype:
+            return value
+        if np.can_cast(value.dtype, dtype) or value.dtype.kind == dtype.kind == "f":
+            return value.astype(dtype)
     types, meaning = _ELEMENTS[dtype.kind]
     try:
         array = np.asarray(value, object)

@@ -39,10 +39,10 @@ class _Normalize(nn.Module):
 
 
 class EncoderModel(nn.Module):
-    def __init__(self, config: ModelConfig, layout: EncoderLayout, device: torch.device) -> None:
+    def __init__(
+        self, config: ModelConfig, layout: EncoderLayout, device: torch.device, dtype: str
+    ) -> None:
         super().__init__()
-        # torch's 16-bit products are slower than its float32 ones on most CPUs.
-        dtype = config.dtype or ("float32" if device.type == "cpu" else "auto")
         self.body = _load_body(config, layout, dtype)
         self.head = nn.Sequential(
             *(

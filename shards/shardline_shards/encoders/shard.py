@@ -1,30 +1,50 @@
 """The one rank of an encoder: it loads the model, warms up, and runs the router's batches."""
 
 import gc
+import logging
+from contextlib import suppress
+from functools import partial
 from time import perf_counter
 
 import numpy as np
 import torch
 
 from shardline_proto import shard_pb2
-from shardline_shards.backends.select import choose_hardware, threads_of
+from shardline_shards.backends.reference import ReferenceBackend
+from shardline_shards.backends.select import choose_backend, choose_hardware, threads_of
+from shardline_shards.collectives.group import Group
 from shardline_shards.config import ShardConfig
 from shardline_shards.encoders.layout import EncoderLayout
 from shardline_shards.encoders.model import EncoderModel
 from shardline_shards.encoders.passes import plan_passes
+from shardline_shards.encoders.products import use_kernels
 from shardline_shards.errors import SetupError
 from shardline_shards.server import RouterLink
 
+log = logging.getLogger(__name__)
+
 # Beyond this many times the tokens that keep a device busy, a pass only outgrows its caches.
 _LARGEST_PASS = 32
+_SAME_MODEL = 0.05  # wider than the rounding of 16-bit weights
 
 
 class EncoderShard:
     def __init__(self, config: ShardConfig, layout: EncoderLayout) -> None:
         torch.set_num_threads(threads_of(config))
-        self._hardware = choose_hardware(config)
-        self._model = EncoderModel(config.model, layout, self._hardware.device)
+        self._hardware = hardware = choose_hardware(config)
         self._width = layout.width
+        self._backend = ReferenceBackend.name
+        self._fallbacks: list[str] = []
+        self._packed_bytes = 0
+        # On a CPU the activations are float32 whatever --dtype makes of the matrices.
+        dtype = "float32" if config.device == "cpu" else config.model.dtype or "auto"
+        load = partial(EncoderModel, config.model, layout, hardware.device, dtype)
+        self._model = load()
+        self._dtype = self._model.body.dtype
+        if config.device == "cpu" and not self._try_kernels(config):
+            self._model = load()
+        for fallback in self._fallbacks:
+            log.warning("SLOW PATH: %s", fallback)
 
     def serve(self, link: RouterLink) -> None:
         commands = link.commands()
@@ -40,20 +60,19 @@ class EncoderShard:
 
     def start(self, bounds: shard_pb2.Start) -> shard_pb2.Ready:
         """The longest row runs now, so that no request is the first to find that it cannot."""
-        lengths = [bounds.max_sequence_tokens, 2, 1]
-        zeros = bytes(4 * sum(lengths))
-        rows = shard_pb2.Rows(lengths=lengths, token_ids=zeros, type_ids=zeros)
+        rows = _probe(bounds.max_sequence_tokens, 2, 1)
         self._hardware.settle(lambda: self.run(rows))
-        width = len(self.run(rows).values) // 4 // len(lengths)
+        width = len(self.run(rows).values) // 4 // len(rows.lengths)
         if width != self._width:
             raise SetupError(f"The model gives {width} values a row; its files say {self._width}.")
         return shard_pb2.Ready(
             device=self._hardware.device.type,
             device_name=self._hardware.name,
-            dtype=str(self._model.body.dtype).removeprefix("torch."),
-            backend="reference",
+            dtype=str(self._dtype).removeprefix("torch."),
+            backend=self._backend,
+            fallbacks=self._fallbacks,
             model_impl="transformers",
-            weight_bytes=sum(weight.nbytes for weight in self._model.parameters()),
+            weight_bytes=self._packed_bytes + sum(each.nbytes for each in self._model.parameters()),
         )
 
     @torch.inference_mode()
@@ -78,3 +97,30 @@ class EncoderShard:
             padding_tokens=computed - len(ids),
             forward_seconds=perf_counter() - began,
         )
+
+    def _try_kernels(self, config: ShardConfig) -> bool:
+        """False if that has spoiled the model, as when its code reads a layer's weights itself."""
+        device, dtype = self._hardware.device, getattr(torch, config.model.dtype or "float32")
+        group = Group.join(config, device, self._fallbacks)
+        backend = choose_backend(config, device, dtype, None, group, self._fallbacks)
+        if backend.name == ReferenceBackend.name:
+            torch.set_num_threads(threads_of(config))
+            return True
+        torch.set_num_threads(1)  # its idle threads spin, and would take the kernels' cores
+        before = np.frombuffer(self.run(_probe(4, 3)).values, "<f4")
+        packed_bytes = use_kernels(self._model.body, backend)
+        with suppress(Exception):
+            after = np.frombuffer(self.run(_probe(4, 3)).values, "<f4")
+            if np.abs(after - before).max() <= _SAME_MODEL * max(np.abs(before).max(), 1):
+                self._backend, self._dtype, self._packed_bytes = backend.name, dtype, packed_bytes
+                return True
+        torch.set_num_threads(threads_of(config))
+        self._fallbacks.append(
+            "The model runs in plain torch, as its code does not suit the kernels."
+        )
+        return False
+
+
+def _probe(*lengths: int) -> shard_pb2.Rows:
+    ids = np.arange(sum(lengths), dtype="<u4") % 8
+    return shard_pb2.Rows(lengths=lengths, token_ids=ids.tobytes(), type_ids=bytes(ids.nbytes))

@@ -54,7 +54,7 @@ async def infer(call: Call) -> ASGIApp:
         write = partial(write_infer, model, asked, outputs)
         return await site.workers.in_proportion(size_of(outputs), write)
 
-    return Attended(DIALECT, call.visit, answer)
+    return Attended(DIALECT, call, answer)
 
 
 async def generate(call: Call, *, streams: bool) -> ASGIApp:
@@ -86,7 +86,7 @@ async def generate(call: Call, *, streams: bool) -> ASGIApp:
         in_proportion = call.site.workers.in_proportion
         return json_response(await in_proportion(size_of(outputs), lambda: dump(reply(outputs))))
 
-    return Attended(DIALECT, call.visit, answer)
+    return Attended(DIALECT, call, answer)
 
 
 async def index(call: Call) -> Response:

@@ -66,7 +66,7 @@ async def embeddings(call: Call) -> ASGIApp:
             await workers.in_proportion(vectors.nbytes, lambda: _write(head, vectors, body))
         )
 
-    return Attended(DIALECT, call.visit, answer)
+    return Attended(DIALECT, call, answer)
 
 
 def _write(head: Mapping[str, object], vectors: Tensor, body: EmbeddingBody) -> bytes:

@@ -29,7 +29,7 @@ class StreamOptions(Fields):
 
 
 class CommonBody(GenerationBody, Scheduling):
-    model: str | None = Field(None, description="Any name reaches the served model.")
+    model: str | None = Field(None, description="With one generator, any name reaches it.")
     max_tokens: Integer | None = Field(None, ge=1)
     n: Integer = Field(1, ge=1, le=bounds.CHOICES)
     temperature: float = Field(1.0, ge=0, le=2, description="0 is greedy.")

@@ -15,9 +15,11 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from statistics import median
+from urllib.request import ProxyHandler, build_opener
 
 from shardline_bench.limits import Machine, ModelSize, Work
-from shardline_bench.load import LoadError, Measurement, fetch, measure
+from shardline_bench.load import Measurement, measure
+from shardline_bench.traffic.sample import LoadError
 from shardline_bench.workloads import WORKLOADS, Workload
 from shardline_launcher.checkpoint import locate
 from shardline_shards.config import ModelConfig
@@ -115,15 +117,20 @@ def _started(command: list[str]) -> Iterator[str]:
 
 
 def _healthy(url: str) -> bool:
-    with suppress(LoadError):
-        list(fetch(f"{url}/health"))
+    with suppress(OSError):
+        _get(f"{url}/health")
         return True
     return False
 
 
+def _get(url: str) -> bytes:
+    with build_opener(ProxyHandler({})).open(url, timeout=60) as reply:
+        return bytes(reply.read())
+
+
 def _served_size(url: str) -> ModelSize | None:
     """None unless the model runs on the CPUs, whose limits are the ones measured."""
-    info = json.loads(b"".join(fetch(f"{url}/info")))
+    info = json.loads(_get(f"{url}/info"))
     if info["model_device_type"] != "cpu":
         return None
     folder = locate(info["model_id"], info["model_sha"], None).folder

@@ -1,24 +1,16 @@
-"""Puts a workload on any server that streams OpenAI's completions."""
+"""Times a standard workload with the code of `shardline bench`, and checks that it was all done."""
 
-import json
+import asyncio
 import random
-import statistics
-import time
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import pairwise
 
+from shardline_bench.traffic.client import Asking, connect
+from shardline_bench.traffic.figures import summarise
+from shardline_bench.traffic.openai import Completions
+from shardline_bench.traffic.prompts import Prompt
+from shardline_bench.traffic.sample import LoadError, Sample
+from shardline_bench.traffic.windows import Level, Load, Method
 from shardline_bench.workloads import Workload
-
-_TIMEOUT = 600
-
-
-class LoadError(Exception):
-    """A server did not do the work that it was asked for, so its time means nothing."""
 
 
 @dataclass(frozen=True)
@@ -31,65 +23,35 @@ class Measurement:
 
 def measure(url: str, workload: Workload) -> Measurement:
     """Prompts are new on every call, so nothing is served from an earlier call's cache."""
-    rng = random.Random()
-    model = json.loads(b"".join(fetch(f"{url}/v1/models")))["data"][0]["id"]
-    warm_up = replace(workload, requests=1, prompt_tokens=8, prefix_tokens=0)
-    _stream(url, model, 4, warm_up.prompts(rng)[0])
+    return asyncio.run(_measure(url, workload))
 
-    prompts = workload.prompts(rng)
-    began = time.perf_counter()
-    with ThreadPoolExecutor(workload.clients) as clients:
-        replies = list(clients.map(partial(_stream, url, model, workload.reply_tokens), prompts))
-    seconds = time.perf_counter() - began
+
+async def _measure(url: str, workload: Workload) -> Measurement:
+    rng = random.Random()
+    warm_up = replace(workload, requests=1, prompt_tokens=8, prefix_tokens=0, reply_tokens=4)
+    async with connect(url) as client:
+        api = Completions(client, Asking())
+        await api.discover()
+        for each in (warm_up, workload):
+            prompts = [Prompt(ids, each.reply_tokens) for ids in each.prompts(rng)]
+            level = Level(api, Load("concurrency", each.clients), Method(requests=each.requests))
+            run = await level.run(iter(prompts), rng)
+            for sample in run.windows[0].samples:
+                _check(url, each, sample)
+    figures = summarise(run)
     return Measurement(
-        seconds,
-        workload.counted_tokens / seconds,
-        statistics.median(arrivals[0] for arrivals in replies),
-        max((b - a for arrivals in replies for a, b in pairwise(arrivals)), default=0.0),
+        figures.seconds,
+        workload.counted_tokens / figures.seconds,
+        figures.latency_ms["first_token"]["p50"] / 1000,
+        figures.latency_ms.get("between_chunks", {}).get("max", 0.0) / 1000,
     )
 
 
-def fetch(url: str, body: object = None) -> Iterator[bytes]:
-    """The lines of a reply, as they arrive. A proxy would be timed too, so none is used."""
-    data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        with opener.open(request, timeout=_TIMEOUT) as reply:
-            yield from reply
-    except urllib.error.HTTPError as error:
-        detail = error.read(300).decode(errors="replace")
-        raise LoadError(f"{url} answered {error.code}: {detail}") from error
-    except OSError as error:
-        raise LoadError(f"{url} did not answer: {error}") from error
-
-
-def _stream(url: str, model: str, reply_tokens: int, prompt: list[int]) -> list[float]:
-    """The seconds from sending a request to each chunk of its reply."""
-    body = {
-        "model": model,
-        "prompt": prompt,
-        "max_tokens": reply_tokens,
-        "ignore_eos": True,
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    arrivals, counts, sent = [], None, time.perf_counter()
-    for line in fetch(f"{url}/v1/completions", body):
-        field, _, value = line.partition(b":")
-        if field != b"data" or value.strip() == b"[DONE]":
-            continue
-        chunk = json.loads(value)
-        if "error" in chunk:
-            raise LoadError(f"{url} failed in mid-stream: {chunk['error']}")
-        if chunk.get("choices"):
-            arrivals.append(time.perf_counter() - sent)
-        if usage := chunk.get("usage"):
-            counts = (usage["prompt_tokens"], usage["completion_tokens"])
-    if counts != (len(prompt), reply_tokens) or not arrivals:
+def _check(url: str, workload: Workload, sample: Sample) -> None:
+    if sample.error:
+        raise LoadError(f"{url} failed with {sample.error}: {sample.detail}")
+    asked = (workload.prompt_tokens, workload.reply_tokens)
+    if (counts := (sample.prompt_tokens, sample.output_tokens)) != asked:
         raise LoadError(
-            f"{url} was asked for {len(prompt)} tokens in and {reply_tokens} out, "
-            f"but reports {counts or 'no usage'}"
+            f"{url} was asked for {asked[0]} tokens in and {asked[1]} out, but reports {counts}"
         )
-    return arrivals

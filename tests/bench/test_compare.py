@@ -9,7 +9,8 @@ import pytest
 
 from shardline_bench.compare import report
 from shardline_bench.limits import ModelSize, Work
-from shardline_bench.load import LoadError, Measurement, measure
+from shardline_bench.load import Measurement, measure
+from shardline_bench.traffic.sample import LoadError
 from shardline_bench.workloads import WORKLOADS, Workload
 
 SMALL = Workload(name="small", clients=2, requests=4, prompt_tokens=9, reply_tokens=6)
@@ -52,7 +53,7 @@ def test_every_run_sends_new_prompts_and_counts_the_replies(peer):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [({"most_tokens": 5}, r"6 out, but reports \(9, 5\)"), ({"status": 429}, "answered 429")],
+    [({"most_tokens": 5}, r"6 out, but reports \(9, 5\)"), ({"status": 429}, "HTTP 429")],
 )
 def test_a_server_that_does_less_gets_no_figure(peer, fault, message):
     vars(peer).update(fault)

@@ -41,7 +41,7 @@ def test_the_kinds_of_record(tmp_path):
         (b'"a"\n{"title": "b"}', "line 2 needs"),
         (b'{"prompt": "a", "max_tokens": 1.5}', "line 1 asks for 1.5 tokens"),
         (b"\xef\xbb\xbf\r\n", "holds no prompts"),
-        (b"PK\0\0", "not a text file"),
+        (b'"one"\n"and two"\0\n"3"', "line 2 holds a NUL"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line(tmp_path, content, complaint):

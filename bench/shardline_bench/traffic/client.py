@@ -49,7 +49,7 @@ class Client:
     async def send(self, api: "Api", body: bytes, planned: float) -> Sample:
         sample = Sample(planned, perf_counter())
         try:
-            async with self._session.post(self.url + api.path, data=body) as response:
+            async with await self._post(api.path, body) as response:
                 await _receive(response, api, sample)
         except TimeoutError:
             sample.error, sample.detail = "timeout", "no whole reply within --timeout"
@@ -60,10 +60,18 @@ class Client:
         sample.ended, sample.detail = perf_counter(), printable(sample.detail[:_DETAIL])
         return sample
 
+    async def _post(self, path: str, body: bytes) -> aiohttp.ClientResponse:
+        """A server may have closed a connection that it let us keep. The lost time counts."""
+        try:
+            return await self._session.post(self.url + path, data=body)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+            return await self._session.post(self.url + path, data=body)
+
 
 class Api(ABC):
     path: str
     model: str
+    can_stream = True
 
     def __init__(self, client: Client, asking: Asking) -> None:
         self.client = client
@@ -106,7 +114,7 @@ async def _receive(response: aiohttp.ClientResponse, api: Api, sample: Sample) -
     if response.status != 200:
         sample.error = f"HTTP {response.status}"
         sample.detail = await response.text(errors="replace")
-    elif response.content_type == "text/event-stream":
+    elif api.can_stream and api.asking.stream:
         rest = b""
         async for data in response.content.iter_any():
             now, (*lines, rest) = perf_counter(), (rest + data).split(b"\n")
@@ -118,7 +126,7 @@ async def _receive(response: aiohttp.ClientResponse, api: Api, sample: Sample) -
             sample.chunks.append(perf_counter())  # its tokens had no text
     else:
         content = await response.read()
-        if response.content_type == "application/json":
+        if response.content_type != "application/octet-stream":  # KServe's binary tensors
             api.take(json.loads(content), sample)
 
 

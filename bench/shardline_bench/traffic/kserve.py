@@ -51,6 +51,8 @@ class KServe(Api):
 class Infer(KServe):
     """Text inputs take the prompts. Floats are random, and other numbers are 1."""
 
+    can_stream = False
+
     async def discover(self) -> None:
         await super().discover()
         self.path = f"{_route(self.model)}/infer"

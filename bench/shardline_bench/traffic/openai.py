@@ -57,6 +57,7 @@ class Chat(OpenAi):
 
 class Embeddings(OpenAi):
     path = "/v1/embeddings"
+    can_stream = False
 
     def body(self, prompts: Iterator[Prompt]) -> dict[str, object]:
         rows = list(map(_not_messages, islice(prompts, self.asking.rows)))

@@ -41,9 +41,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
         parser.error("--prefix-tokens must be at most --prompt-tokens")
     if options.plot and options.plot.suffix.lower() not in _PLOTS:
         parser.error(f"--plot must end in one of {', '.join(_PLOTS)}")
-    if options.rows > 1 and options.api not in ("embeddings", "kserve"):
+    if options.rows > 1 and APIS[options.api].can_stream:
         parser.error("--rows needs --api embeddings or kserve")
-    streams = options.stream and options.api not in ("embeddings", "kserve")
+    streams = options.stream and APIS[options.api].can_stream
     if not streams and any(goal.latency != "latency" for goal in options.goal):
         parser.error("only a stream has times for its tokens: this run can have a `latency` goal")
     return options

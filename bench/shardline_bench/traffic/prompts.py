@@ -68,7 +68,8 @@ def _decode(raw: bytes, encoding: str | None) -> str:
             "as in --encoding cp1252"
         ) from None
     if "\0" in text:
-        raise ValueError("this is not a text file: if it is, name its encoding with --encoding")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"line {line} holds a NUL: remove it, or name the file's --encoding")
     text = re.sub(r"\r*\n|\r", "\n", text).rstrip("\x1a")
     return re.sub(r"(?m)^\ufeff+", "", text)  # files that were joined have a mark each
 
@@ -77,8 +78,9 @@ def _encoding_of(raw: bytes) -> str:
     for marks, encoding in _MARKS:
         if raw.startswith(marks):
             return encoding
-    even, odd = raw[::2].count(0), raw[1::2].count(0)  # UTF-16 with no mark has them on one side
-    return "utf-8" if even == odd else "utf-16-le" if odd > even else "utf-16-be"
+    # Unmarked UTF-16 has many zeros, all on one side. A stray one is not enough.
+    excess = raw[1::2].count(0) - raw[::2].count(0)
+    return "utf-8" if 8 * abs(excess) <= len(raw) else "utf-16-le" if excess > 0 else "utf-16-be"
 
 
 def _records(text: str) -> Iterator[Prompt]:

@@ -93,7 +93,7 @@ def _client_rows(results: Results) -> Iterator[list[str]]:
 
 
 def _remarks(level: Figures) -> Iterator[str]:
-    yield from (f"{count} × {kind}" for kind, count in level.errors.items())
+    yield from (f"{count} x {kind}" for kind, count in level.errors.items())
     if not level.kept_up:
         yield "fell behind"
     elif level.stable is False:

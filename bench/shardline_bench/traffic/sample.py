@@ -48,7 +48,7 @@ class Sample:
 def parse_server_timing(header: str) -> dict[str, float]:
     stages: dict[str, float] = {}
     for entry in re.sub(r'desc="(?:\\.|[^"\\])*"', "", header).split(","):
-        if match := re.match(r'\s*([\w.!#$%&\'*+^`|~-]+).*?;\s*dur\s*=\s*"?([^;"\s]+)', entry):
+        if match := re.match(r'(?a)\s*([\w.!#$%&\'*+^`|~-]+).*?;\s*dur\s*=\s*"?([^;"\s]+)', entry):
             with suppress(ValueError):
                 if isfinite(duration := float(match[2])):
                     stages[match[1]] = stages.get(match[1], 0.0) + duration

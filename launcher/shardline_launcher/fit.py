@@ -9,7 +9,7 @@ from shardline_shards.models.describe import describe_model
 
 SHARD_COUNTS = (2, 4, 8, 16)
 QUANTIZATIONS: tuple[Quantize, ...] = ("bitsandbytes", "bitsandbytes-nf4")
-CUDA_RESERVE = 1 << 30  # bytes: the CUDA context, NCCL's buffers and a small step
+CUDA_RESERVE = 2 << 30  # bytes: the CUDA context, the headroom that warm-up keeps, and a small step
 
 
 def check_fit(

@@ -77,8 +77,8 @@ def test_a_model_that_cannot_fit_is_refused_with_what_would(tmp_path):
         placement = Placement("cuda", world_size, 1, tuple(FOUR.values()))
         check_fit(ModelConfig(folder=tmp_path, **options), placement, 8192, 1.0, host_memory=0)
 
-    # 70.6 billion weights of 2 bytes, 2.5 GiB of cache, and 1 GiB in reserve.
-    advice = r"need 134.9 GiB .* 80.0 GiB.* --num-shard 2 or with --quantize bitsandbytes\."
+    # 70.6 billion weights of 2 bytes, 2.5 GiB of cache, and 2 GiB in reserve.
+    advice = r"need 135.9 GiB .* 80.0 GiB.* --num-shard 2 or with --quantize bitsandbytes\."
     with pytest.raises(SetupError, match=advice):
         check(1)
     check(2)

@@ -166,6 +166,8 @@ def test_no_stop_string_matches_before_min_tokens(tiny):
 def test_end_ids_come_from_the_generation_config_first(tmp_path):
     model = write_model(tmp_path, byte_level())
     assert Codec.load(model).end_ids == {EOS}
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "eos_token_id": [5, 6]}')
+    assert Codec.load(model).end_ids == {EOS, 5, 6}
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [0, 3]}')
     assert Codec.load(model).end_ids == {0, 3}
 

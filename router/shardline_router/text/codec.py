@@ -49,12 +49,9 @@ class Codec:
     @classmethod
     def load(cls, model: ServedModel) -> "Codec":
         tokenizer = load_tokenizer(model)
-        ends = _read_json(model.folder / "generation_config.json").get("eos_token_id")
-        if ends is None or ends == []:
-            ends = [] if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-        return cls(
-            tokenizer, frozenset(ends if isinstance(ends, list) else [ends]), model.vocab_size
-        )
+        ends = _end_ids(model.folder / "generation_config.json")
+        ends = ends or _end_ids(model.folder / "config.json") | {tokenizer.eos_token_id}
+        return cls(tokenizer, frozenset(end for end in ends if end is not None), model.vocab_size)
 
     def encode(self, text: str, add_special_tokens: bool, offsets: bool = False) -> Encoding:
         # The batch forms release the GIL.
@@ -80,7 +77,10 @@ def load_tokenizer(model: ServedModel) -> "TokenizersBackend":
     from transformers import AutoTokenizer, TokenizersBackend  # slow, so not at import
 
     tokenizer = AutoTokenizer.from_pretrained(
-        model.folder, trust_remote_code=model.trust_remote_code, **_overrides(model)
+        model.folder,
+        trust_remote_code=model.trust_remote_code,
+        mistral_format=False,  # or having mistral-common installed would choose its tokenizer
+        **_overrides(model),
     )
     if not isinstance(tokenizer, TokenizersBackend):
         raise ValueError(
@@ -92,6 +92,11 @@ def load_tokenizer(model: ServedModel) -> "TokenizersBackend":
 
 def _read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+
+def _end_ids(path: Path) -> set[int | None]:
+    ends = _read_json(path).get("eos_token_id")
+    return set(ends if isinstance(ends, list) else [ends]) - {None}
 
 
 def _overrides(model: ServedModel) -> dict[str, Any]:

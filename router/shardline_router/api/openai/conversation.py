@@ -14,6 +14,9 @@ from shardline_router.text.tools import Offer
 def chat_prompt(body: ChatBody, context: Context) -> str:
     if body.functions:
         raise InvalidRequest("`functions` is not supported: send `tools`", "functions")
+    for name in ("function_call", "audio", "web_search_options"):
+        if getattr(body, name) is not None:
+            raise InvalidRequest(f"`{name}` is not supported", name)
     messages = [_message(message, place) for place, message in enumerate(body.messages)]
     messages, tools = context.codec.tools.present(messages, offered_tools(body), body.tool_prompt)
     return context.codec.template.render(

@@ -104,6 +104,7 @@ class PastCall(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
+    function_call: None = Field(None, description="Refused: send `tool_calls`.")
     content: str | Annotated[Items[ContentPart], Field(max_length=bounds.CONTENT_PARTS)] | None = (
         None
     )
@@ -149,6 +150,9 @@ class ChatBody(CommonBody):
     continue_final_message: bool = Field(False, description="Go on with the last message.")
     modalities: Items[Literal["text"]] = Field([], description="Only text can be produced.")
     functions: Items[Any] = Field([], description="Refused: send `tools`.")
+    function_call: Any = Field(None, description="Refused: send `tool_choice`.")
+    audio: Any = Field(None, description="Refused.")
+    web_search_options: Any = Field(None, description="Refused.")
 
     def sequences(self, api: ApiConfig) -> int:
         return self.n

@@ -109,6 +109,15 @@ def test_with_no_queue_a_request_runs_at_once_or_is_refused():
         rig.submit()
 
 
+def test_with_the_batch_and_the_queue_full_a_request_is_refused_before_validation():
+    rig = running(2, max_batch_size=2, max_queued_requests=1)
+    rig.submit()
+    with pytest.raises(Overloaded, match="--max-queued-requests is 1"):
+        rig.scheduler.reserve(1)
+    with pytest.raises(InvalidRequest):
+        rig.submit(count=4)
+
+
 def test_a_request_is_refused_whole():
     rig = running(1, max_batch_size=2, max_queued_requests=1)
     with pytest.raises(Overloaded):

@@ -70,8 +70,13 @@ async def streams() -> None:
 
 
 async def overload() -> None:
-    """Poisson arrivals at ten times what a batch of 32 can serve, beside two probes."""
-    batch, tokens = 32, 64
+    """Shorter replies raise the sustainable rate, and so the refusals a second."""
+    for tokens in (256, 64):
+        await overload_with(tokens)
+
+
+async def overload_with(tokens: int, batch: int = 32) -> None:
+    """Poisson arrivals at ten times what the batch can serve, beside two probes."""
     rate = 10 * batch / (tokens * STEP_SECONDS)
     waits: dict[object, list[float]] = {200: [], 429: [], "/health": [], "/metrics": []}
 
@@ -103,6 +108,7 @@ async def overload() -> None:
             loaded = await target.window(2 * WINDOW_SECONDS)
     report(
         "overload",
+        reply_tokens=tokens,
         offered_requests_per_s=rate,
         share_of_peak=loaded.tokens / loaded.seconds / (peak.tokens / peak.seconds),
         refusal_p99_ms=p99_ms(waits[429]),

@@ -52,6 +52,11 @@ class Scheduler:
             )
         if self.concurrent + count > limit:
             raise Overloaded(f"Model is overloaded: --max-concurrent-requests is {limit}")
+        queue_limit = self.limits.max_queued_requests
+        # Spares an overloaded router the validating of what `submit` would refuse as overload.
+        hopeless = len(self.queue) == queue_limit and count <= len(self.queue) + 1
+        if hopeless and not any(group.free_places for group in self.groups):
+            raise self._queue_full()
         self.validating += count
 
     def unreserve(self, count: int) -> None:
@@ -77,7 +82,7 @@ class Scheduler:
                 f"the request needs {len(sequences)} sequences, and the batch and the queue "
                 f"together hold {most} like them (--max-queued-requests is {limit})"
             )
-        raise Overloaded(f"Model is overloaded: --max-queued-requests is {limit}")
+        raise self._queue_full()
 
     def explain_queue(self, now: float) -> None:
         """Note what holds back its head, after a change that no admission has yet seen."""
@@ -121,6 +126,10 @@ class Scheduler:
             for sequences, concat in admissions
             if (kept := [sequence for sequence in sequences if not sequence.ended])
         ]
+
+    def _queue_full(self) -> Overloaded:
+        limit = self.limits.max_queued_requests
+        return Overloaded(f"Model is overloaded: --max-queued-requests is {limit}")
 
     def _stranded(self) -> list[tuple[Group, Sequence]]:
         """On groups that are down. Suspects stay there, so as not to take another down."""

@@ -18,6 +18,8 @@ class Sequence(Waiter):
         super().__init__(request.priority, now)
         self.request = request
         self.seed = candidate.seed
+        self._end_ids = request.sampling.end_ids  # copied, as every token reads them
+        self._guided = request.grammar is not None
         self.tokens = list(candidate.prompt_ids)  # the prompt, then every token recorded
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + candidate.max_new_tokens
@@ -51,7 +53,7 @@ class Sequence(Waiter):
 
     @property
     def awaits_mask(self) -> bool:
-        return self.request.grammar is not None and (self.mask is None or self.promised > 0)
+        return self._guided and (self.mask is None or self.promised > 0)
 
     @property
     def suspect(self) -> bool:
@@ -67,6 +69,6 @@ class Sequence(Waiter):
         self.mask = None
         if self.crashes and len(self.tokens) >= self.cleared_at:
             self.crashes = 0
-        if token_id in self.request.sampling.end_ids:
+        if token_id in self._end_ids:
             return "eos_token"
         return "length" if len(self.tokens) == self.max_length else None

@@ -122,7 +122,7 @@ class Triton:
 
     def read(self, method, *arguments):
         options = {"as_json": True} if self.is_grpc else {}
-        return getattr(self.client, method)(*arguments, headers=KEY, **options)
+        return getattr(self.client, method)(*arguments, headers=dict(KEY), **options)
 
     def tensor(self, name, values, datatype="BYTES", **options):
         array = np.array(values, tritonclient.utils.triton_to_np_dtype(datatype))
@@ -131,16 +131,16 @@ class Triton:
 
     def infer(self, model, headers=KEY, **columns):
         inputs = [self.tensor(name, values) for name, values in columns.items()]
-        return self.client.infer(model, inputs, headers=headers)
+        return self.client.infer(model, inputs, headers=dict(headers))  # it adds to them
 
     def start(self, model, texts):
         """Return a function that waits for the result."""
         inputs = [self.tensor("text", texts)]
         if not self.is_grpc:
-            return self.client.async_infer(model, inputs, headers=KEY).get_result
+            return self.client.async_infer(model, inputs, headers=dict(KEY)).get_result
         done = queue.Queue()
         self.client.async_infer(
-            model, inputs, lambda result, error: done.put(result or error), headers=KEY
+            model, inputs, lambda result, error: done.put(result or error), headers=dict(KEY)
         )
         return done.get
 
@@ -234,7 +234,7 @@ def test_json_tensors_and_compression(server, expected):
         [triton.tensor("text", TEXTS[:3], binary_data=False)],
         outputs=[triton.api.InferRequestedOutput("embedding", binary_data=False)],
         request_id="mine",
-        headers=KEY,
+        headers=dict(KEY),
         request_compression_algorithm="deflate",
     )
     assert result.get_response()["id"] == "mine" and "data" in result.get_output("embedding")
@@ -273,7 +273,7 @@ def test_a_generator_gives_the_same_text_by_every_way(server, grpc):
     close(story.as_numpy("embedding"), grpc.infer("embed", text=[text]).as_numpy("embedding"))
 
     replies = queue.Queue()
-    grpc.client.start_stream(lambda result, error: replies.put(result or error), headers=KEY)
+    grpc.client.start_stream(lambda result, error: replies.put(result or error), headers=dict(KEY))
     grpc.client.async_stream_infer("nobody", [grpc.tensor("text", ["a"])])
     assert "this server has" in str(replies.get())
     options = grpc.tensor("sampling_parameters", ['{"max_tokens": 6}'])

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from time import perf_counter
@@ -16,7 +17,7 @@ from shardline_shards.collectives.group import Group
 from shardline_shards.config import ShardConfig
 from shardline_shards.encoders.layout import EncoderLayout
 from shardline_shards.encoders.model import EncoderModel
-from shardline_shards.encoders.passes import plan_passes
+from shardline_shards.encoders.passes import Indices, plan_passes
 from shardline_shards.encoders.products import use_kernels
 from shardline_shards.errors import SetupError
 from shardline_shards.server import RouterLink
@@ -36,6 +37,7 @@ class EncoderShard:
         self._backend = ReferenceBackend.name
         self._fallbacks: list[str] = []
         self._packed_bytes = 0
+        self._overlap: ThreadPoolExecutor | None = None
         # On a CPU the activations are float32 whatever --dtype makes of the matrices.
         dtype = "float32" if config.device == "cpu" else config.model.dtype or "auto"
         load = partial(EncoderModel, config.model, layout, hardware.device, dtype)
@@ -75,23 +77,26 @@ class EncoderShard:
             weight_bytes=self._packed_bytes + sum(each.nbytes for each in self._model.parameters()),
         )
 
-    @torch.inference_mode()
     def run(self, rows: shard_pb2.Rows) -> shard_pb2.StepResult:
         began = perf_counter()
         lengths = np.array(rows.lengths, np.int64)
         starts = lengths.cumsum() - lengths
         ids, types = (np.frombuffer(data, "<u4") for data in (rows.token_ids, rows.type_ids))
-        busy = self._hardware.probe_tokens
-        passes = plan_passes(lengths, busy, busy * _LARGEST_PASS)
-        outputs, computed = [], 0
-        for members in passes:
+
+        @torch.inference_mode()
+        def run_pass(members: Indices) -> torch.Tensor:
             columns = np.arange(lengths[members[-1]])
             mask = columns < lengths[members, None]
             places = (starts[members, None] + columns) * mask
             padded = np.where(mask, ids[places], self._model.pad_id), types[places] * mask, mask
-            outputs.append(self._model(*self._hardware.upload(np.stack(padded).astype(np.int64))))
-            computed += mask.size
+            return self._model.forward(*self._hardware.upload(np.stack(padded).astype(np.int64)))
+
+        busy = self._hardware.probe_tokens
+        passes = plan_passes(lengths, busy, busy * _LARGEST_PASS)
+        each = self._overlap.map if self._overlap and len(passes) > 1 else map
+        outputs = list(each(run_pass, passes))
         values = torch.cat(outputs).cpu().numpy()[np.concatenate(passes).argsort()]
+        computed = sum(len(members) * int(lengths[members[-1]]) for members in passes)
         return shard_pb2.StepResult(
             values=values.astype("<f4").tobytes(),
             padding_tokens=computed - len(ids),
@@ -113,6 +118,8 @@ class EncoderShard:
             after = np.frombuffer(self.run(_probe(4, 3)).values, "<f4")
             if np.abs(after - before).max() <= _SAME_MODEL * max(np.abs(before).max(), 1):
                 self._backend, self._dtype, self._packed_bytes = backend.name, dtype, packed_bytes
+                # The rest of a layer runs on one core. Meanwhile another pass has the kernels.
+                self._overlap = ThreadPoolExecutor(2, "pass", torch.set_num_threads, (1,))
                 return True
         torch.set_num_threads(threads_of(config))
         self._fallbacks.append(

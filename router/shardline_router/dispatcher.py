@@ -18,9 +18,10 @@ from shardline_router.scheduling.group import Group
 from shardline_router.scheduling.plan import Plan, Sampled
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.timeline import Stage
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.recorder import Recorder
-from shardline_router.telemetry.token_times import time_tokens
+from shardline_router.telemetry.token_times import count_first, count_gaps
 from shardline_router.telemetry.visit import SUCCESS, Batch, Visit
 from shardline_router.wire import top_tokens
 
@@ -108,6 +109,12 @@ class Dispatcher:
             self.wake()  # they may have gone to another group
         return any(admission.concat for admission in admissions)
 
+    def note_loss(self) -> None:
+        """A group has gone down. Others may take its sequences, or else the queue waits."""
+        if not any(group.up for group in self._scheduler.groups):
+            self._scheduler.queue.hold(Stage.QUEUE_RESTART, monotonic())
+        self.wake()
+
     def note_step(self, group: Group, plan: Plan, began: float, ended: float) -> None:
         """For traces: lengthen the group's batch, or begin another and tell its members."""
         if not self._recorder.tracing:
@@ -141,17 +148,22 @@ class Dispatcher:
             elif detail.prompt_logprobs and sequence in self._outputs:
                 self._outputs[sequence].add_scores(plan.starts[row], detail)
         token_ids, logprobs = list(result.token_ids), list(result.logprobs)
-        time_tokens(sampled, self._outputs, self._metrics.requests)
+        now, earlier = monotonic(), []
         for sequence, row, offset, nth, reason in sampled:
             output = self._outputs.get(sequence)
             if output is None:
                 continue
+            if not output.last_token_at:
+                count_first(output.generation, now, self._metrics.requests)
+            earlier.append(output.last_token_at)
+            output.last_token_at = now
             top = top_tokens(details[row].top[nth]) if row in details and details[row].top else ()
             try:
                 if output.add_token(token_ids[offset], logprobs[offset], top, reason):
                     self._end(sequence)
             except Exception as error:
                 self.fail_sequence(sequence, error)
+        count_gaps(earlier, now, self._metrics.requests)
 
     def fail_sequence(self, sequence: Sequence, error: Exception) -> None:
         """Fail its whole request, and no other."""

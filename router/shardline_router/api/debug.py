@@ -11,7 +11,7 @@ from shardline_router.api.wire import HttpError, json_response
 from shardline_router.telemetry.journal import KEPT, Journal
 from shardline_router.telemetry.visit import Report, Visit, summary
 
-_LISTED = 40  # each of those in progress, the successes and the failures
+_LISTED = 20  # of each kind
 _FRESH = {"cache-control": "no-store"}
 _PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",

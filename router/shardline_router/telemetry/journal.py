@@ -62,17 +62,16 @@ class Journal:
     def end(self, visit: Visit, outcome: str, reason: str | None) -> Progress:
         _, model, read = self._running.pop(visit.id)
         progress = read()
-        report = Report(model, outcome, progress, reason)
+        visit.report = report = Report(model, outcome, progress, reason)
         trace_id = self.traces and self.traces.export(visit, report)
-        visit.report = report._replace(progress=progress._replace(batches=()))
+        if progress.batches:  # too many to keep
+            visit.report = report._replace(progress=progress._replace(batches=()))
         kept = self._succeeded if outcome == SUCCESS else self._failed
         kept[visit.id] = visit
         if len(kept) > KEPT:
             kept.popitem(last=False)
         if log.isEnabledFor(logging.INFO):
-            others = {"trace_id": trace_id, "caller_id": visit.caller.get("x-request-id")}
-            fields = summary(visit, report) | {name: id for name, id in others.items() if id}
-            log.info("Request", extra={"fields": fields})
+            _write_line(visit, report, trace_id)
         return progress
 
     def find(self, id: str) -> tuple[Visit, Report] | None:
@@ -83,6 +82,13 @@ class Journal:
         return (ended, ended.report) if ended and ended.report else None
 
     def recent(self, count: int) -> Iterator[tuple[Visit, Report]]:
-        """Up to `count` each of those in progress, the successes and the failures."""
-        for ids in (self._running, reversed(self._succeeded), reversed(self._failed)):
-            yield from filter(None, map(self.find, islice(ids, count)))
+        """`count` each of the oldest and newest in progress, the last successes and failures."""
+        newest = (reversed(each) for each in (self._running, self._succeeded, self._failed))
+        ids = dict.fromkeys(id for end in (self._running, *newest) for id in islice(end, count))
+        return filter(None, map(self.find, ids))
+
+
+def _write_line(visit: Visit, report: Report, trace_id: str | None) -> None:
+    others = {"trace_id": trace_id, "caller_id": visit.caller.get("x-request-id")}
+    fields = summary(visit, report) | {name: id for name, id in others.items() if id}
+    log.info("Request", extra={"fields": fields})

@@ -37,7 +37,7 @@ def sentence(scheduler: Scheduler, unready: str | None, refusal: str | None) -> 
             "Nothing waits, so the model's own speed is the limit: "
             "--num-shard, --quantize or --speculate can raise it."
         )
-    return "The server is idle: nothing limits it."
+    return "It is idle: nothing limits it."
 
 
 def _cause(scheduler: Scheduler) -> str | None:

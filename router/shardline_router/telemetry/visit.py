@@ -9,7 +9,8 @@ from typing import NamedTuple
 RUNNING = "running"
 SUCCESS = "success"  # any other outcome is an `err` of tgi_request_failure
 
-_HEADER_CHARACTERS = 512  # kept of each header that a caller passes on
+_KEPT = ("traceparent", "tracestate", "x-request-id")  # of a caller's headers
+_HEADER_CHARACTERS = 512
 
 
 @dataclass(eq=False, slots=True)
@@ -54,8 +55,9 @@ class Visit:
 
     @classmethod
     def of(cls, route: str, headers: Mapping[str, str]) -> "Visit":
-        passed_on = ("traceparent", "tracestate", "x-request-id")
-        caller = {name: headers[name][:_HEADER_CHARACTERS] for name in passed_on if name in headers}
+        caller = {
+            name: text[:_HEADER_CHARACTERS] for name, text in headers.items() if name in _KEPT
+        }
         return cls(route, caller)
 
     def headers(self) -> dict[str, str]:
@@ -66,13 +68,13 @@ class Visit:
 
 
 def server_timing(progress: Progress) -> str:
-    durations = {**milliseconds(progress.stages), "total": round(1000 * progress.total, 3)}
+    durations = milliseconds({**progress.stages, "total": progress.total})
     return ", ".join(f"{stage};dur={duration}" for stage, duration in durations.items())
 
 
 def milliseconds(stages: Mapping[str, float]) -> dict[str, float]:
     """Without those that took no time."""
-    return {stage: ms for stage, seconds in stages.items() if (ms := round(1000 * seconds, 3))}
+    return {stage: us / 1000 for stage, seconds in stages.items() if (us := round(1e6 * seconds))}
 
 
 def summary(visit: Visit, report: Report) -> dict[str, object]:

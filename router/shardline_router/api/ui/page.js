@@ -85,10 +85,8 @@ function showRequests(newestFirst) {
   const room = { ...SHOWN };
   const kind = ({ outcome }) => (outcome in SHOWN ? outcome : "failed");
   const running = newestFirst.filter((each) => kind(each) === "running");
-  const oldestRunning = new Set(running.slice(-SHOWN.running));
-  const shown = newestFirst.filter((each) =>
-    kind(each) === "running" ? oldestRunning.has(each) : room[kind(each)]-- > 0,
-  );
+  const bothEnds = new Set([...running.slice(0, SHOWN.running / 2), ...running.slice(-SHOWN.running / 2)]);
+  const shown = newestFirst.filter((each) => (kind(each) === "running" ? bothEnds.has(each) : room[kind(each)]-- > 0));
   const longest = Math.max(...shown.map((each) => each.total_ms));
   const stages = new Set(shown.flatMap((each) => Object.keys(each.stages_ms).map(kindOfStage)));
   byId("requests").replaceChildren(...shown.map((each) => requestRow(each, kind(each), longest)));

@@ -1,0 +1,107 @@
+"""What telemetry takes of the router's time, and so of its ceiling in tokens a second.
+
+    python -m shardline_bench.telemetry_cost [long short scraped]
+
+Two runs of one server differ by more than this, so py-spy samples a single run: 256 streams, on
+simulated shards. It needs the right to trace the router (root, or kernel.yama.ptrace_scope=0).
+"""
+
+import asyncio
+import inspect
+import re
+import sys
+import tempfile
+from itertools import chain, repeat
+from math import sqrt
+from pathlib import Path
+from time import perf_counter
+
+import uvloop
+
+from shardline_bench.router.__main__ import PROMPT, ROOMY, background, p99_ms, report
+from shardline_bench.router.target import Target, simulated_server
+from shardline_router import dispatcher
+
+SECONDS = 15
+STREAMS = 256
+SCRAPE_PERIOD = 0.05  # the Kubernetes inference gateway's
+CASES = {"long": (512, False), "short": (32, False), "scraped": (512, True)}  # tokens, scrapes
+
+# A sample counts if any frame of its stack matches. The timeline includes the log line.
+_PER_TOKEN = "|".join(
+    str(number)
+    for number, line in enumerate(inspect.getsource(dispatcher).splitlines(), 1)
+    if "last_token_at" in line
+)
+_TIMELINE = (
+    r"/(visit|journal|recorder|token_times|timeline)\.py|\b(spent|note_step) \("
+    rf"|dispatcher\.py:({_PER_TOKEN})\)"
+)
+_LOG_LINE = r"_write_line \("
+_SCRAPE = r"api/operations\.py"
+
+
+async def measure(case: str) -> None:
+    tokens, is_scraped = CASES[case]
+    scrapes: list[float] = []
+
+    async def client(target: Target, index: int) -> None:
+        lengths = chain([1 + tokens * index // STREAMS], repeat(tokens))  # out of step
+        for turn, length in enumerate(lengths):
+            await target.stream(f"{index} {turn} {PROMPT}", length)
+
+    async def scrape(target: Target) -> None:
+        while is_scraped:
+            began = perf_counter()
+            await target.get("/metrics")
+            scrapes.append(perf_counter() - began)
+            await asyncio.sleep(began + SCRAPE_PERIOD - perf_counter())
+
+    async with (
+        simulated_server(*ROOMY, "--waiting-served-ratio", 0) as target,
+        background(*(client(target, index) for index in range(STREAMS))),
+        background(scrape(target)),
+    ):
+        await asyncio.sleep(6 if is_scraped else 2)
+        unhindered = scrapes[len(scrapes) // 4 :]  # the profiler's pauses would lengthen them
+        scrapes.clear()
+        before = await target.read()
+        stacks = await _profile(target.router_pid)
+        window = await target.read() - before
+    share = _share(stacks, _TIMELINE)
+    figures = {
+        "router_ceiling_tokens_per_s": window.tokens / window.cpu_seconds,
+        "timeline_percent": 100 * share,
+        "of_which_log_line": 100 * _share(stacks, _LOG_LINE),
+        "standard_error": 100 * sqrt(share * (1 - share) / sum(stacks.values())),
+    }
+    if is_scraped:
+        figures["scrape_cpu_ms"] = 1e3 * _share(stacks, _SCRAPE) * window.cpu_seconds / len(scrapes)
+        figures["scrape_p99_ms"] = p99_ms(unhindered)
+    report(case, **figures)
+
+
+async def _profile(pid: int) -> dict[str, int]:
+    """How often each stack of the event loop's thread, which sets the ceiling, was seen running."""
+    with tempfile.NamedTemporaryFile("r") as output:
+        flags = f"record --pid {pid} --rate 250 --duration {SECONDS} --format raw --full-filenames"
+        spy = await asyncio.create_subprocess_exec(
+            Path(sys.executable).with_name("py-spy"),
+            *(*flags.split(), "--output", output.name),
+            stdout=asyncio.subprocess.DEVNULL,
+        )
+        if await spy.wait():
+            raise SystemExit("py-spy failed")
+        lines = (line.rpartition(" ") for line in output if "run_router" in line)
+        return {stack: int(count) for stack, _, count in lines}
+
+
+def _share(stacks: dict[str, int], pattern: str) -> float:
+    return sum(n for stack, n in stacks.items() if re.search(pattern, stack)) / sum(stacks.values())
+
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(CASES):
+        sys.exit(f"no such case: {', '.join(unknown)}")
+    for name in sys.argv[1:] or CASES:
+        uvloop.run(measure(name))

@@ -8,15 +8,18 @@ import threading
 import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from shardline_bench.cli import main
 from shardline_bench.traffic.arrivals import poisson
+from shardline_bench.traffic.figures import summarise
 from shardline_bench.traffic.sample import Sample, parse_server_timing
-from shardline_bench.traffic.windows import Load, Window, is_stable
+from shardline_bench.traffic.windows import Level, Load, Method, Run, Window, is_stable
 
 FIRST, GAP = 0.05, 0.02
+DONE = b"data: [DONE]\r\n\r\n"
 STEP_MS = {"embed": 7, "rank": 11, "chain": 20}
 
 
@@ -60,7 +63,7 @@ class Peer(BaseHTTPRequestHandler):
                 time.sleep(pause)
                 self.event(choices=[{"delta": {"content": "a"}}])
         self.event(choices=[], usage={"prompt_tokens": 9, "completion_tokens": 3})
-        return self.wfile.write(b"data: [DONE]\r\n\r\n")
+        return self.wfile.write(self.server.endings.get(len(self.server.bodies), DONE))
 
     def answer(self, status, kind, text):
         self.send_response(status)
@@ -79,6 +82,7 @@ class Peer(BaseHTTPRequestHandler):
 def peer():
     with ThreadingHTTPServer(("127.0.0.1", 0), Peer) as server:
         server.bodies, server.refused, server.turn = [], (), threading.Lock()
+        server.endings = {}  # by the number of the request
         server.handle_error = lambda *_: None  # a level ends by hanging up
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -105,9 +109,10 @@ def test_a_sweep_finds_the_known_delays_and_the_highest_load_within_the_goal(
     alone, crowded = result["levels"]
     service = FIRST + 2 * GAP
     assert alone["latency_ms"]["first_token"]["p50"] >= 1000 * FIRST  # not the role's chunk
-    assert alone["latency_ms"]["per_token"]["p50"] == pytest.approx(1000 * GAP, rel=0.5)
+    assert alone["latency_ms"]["latency"]["p50"] >= 1000 * service
     assert crowded["requests"] == 15
-    assert 1.5 / service < crowded["tokens_per_second"] < 3.1 / service
+    assert crowded["tokens_per_second"] == pytest.approx(3 * crowded["requests_per_second"])
+    assert crowded["tokens_per_second"] < 3.1 / service
     in_flight = crowded["requests_per_second"] * crowded["latency_ms"]["latency"]["mean"] / 1000
     assert in_flight == pytest.approx(5, rel=0.2)  # Little's law
     assert (result["format_version"], result["highest_load_meeting_goals"]) == (1, 1)
@@ -116,6 +121,58 @@ def test_a_sweep_finds_the_known_delays_and_the_highest_load_within_the_goal(
     rows = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
     assert [(r["concurrency"], r["meets_goals"]) for r in rows] == [("1", "True"), ("5", "False")]
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_figures_of_known_samples():
+    samples = [
+        Sample(0.0, 0.5, 4.0, chunks=[1.0, 2.0, 4.0], output_tokens=7, stages={"a": 6, "b": 2}),
+        Sample(2.0, 2.0, 4.0, chunks=[2.5, 3.5], stages={"a": 2}),
+        Sample(1.0, 1.0, 1.1, error="HTTP 429"),
+    ]
+    figures = summarise(Run(Load("rate", 1), [Window(0, 4, samples=samples)], True, True))
+    assert (figures.requests_per_second, figures.tokens_per_second) == (2 / 4, (7 + 2) / 4)
+    assert figures.latency_ms["latency"] == pytest.approx(
+        {"mean": 3000, "p50": 3000, "p90": 3800, "p95": 3900, "p99": 3980, "max": 4000}
+    )
+    means = {name: each["mean"] for name, each in (figures.latency_ms | figures.server_ms).items()}
+    assert means == pytest.approx(
+        {"latency": 3000, "first_token": 750, "per_token": 750, "between_chunks": 4000 / 3}
+        | {"a": 4, "b": 1}
+    )
+    assert figures.send_lag_ms["max"] == 500
+
+
+def test_a_stream_that_is_cut_short_is_a_failure(bench, peer):
+    finish = b'data: {"choices": [{"delta": {}, "finish_reason": "length"}]}\n\n'
+    peer.endings = {2: b"", 3: finish, 4: DONE.strip(), 5: b'data: {"choi'}
+    (level,) = bench("--api chat --requests 4")["levels"]
+    assert (level["requests"], level["errors"]) == (2, {"cut short": 1, "bad reply": 1})
+
+
+@pytest.mark.parametrize(("places", "served"), [(1, True), (0, False)])
+def test_quick_refusals_do_not_hide_slow_replies(places, served):
+    room = asyncio.Semaphore(places)
+
+    async def send(prompts, planned):
+        sample = Sample(planned, time.perf_counter(), error="HTTP 429" if room.locked() else None)
+        if not sample.error:
+            async with room:
+                await asyncio.sleep(0.8)
+        sample.ended = time.perf_counter()
+        return sample
+
+    api = SimpleNamespace(send=send, statistics=lambda: asyncio.sleep(0, {}))
+    level = Level(api, Load("concurrency", 2), Method(warm_up=0, window=0.01, max_windows=3))
+    figures = summarise(asyncio.run(level.run(iter(()), random.Random(0))))
+    assert figures.errors["HTTP 429"]
+    assert bool(figures.requests) == served
+
+
+def test_a_server_that_is_not_there_is_named(bench, peer, capsys):
+    peer.shutdown()
+    peer.server_close()
+    assert bench("", status=1) is None
+    assert f"cannot reach http://127.0.0.1:{peer.server_port}/v1/models" in capsys.readouterr().err
 
 
 def test_a_rate_that_the_server_cannot_hold_meets_no_goal(bench):
@@ -186,7 +243,7 @@ def test_poisson_arrivals_keep_their_plan_through_a_stall():
 
 def test_a_level_is_stable_when_three_windows_agree_on_speed_and_latency():
     def stable(*windows):
-        made = [Window(0, 1, count, [Sample(0, 0, latency)] * count) for count, latency in windows]
+        made = [Window(0, 1, samples=[Sample(0, 0, took)] * count) for count, took in windows]
         return is_stable(Load("concurrency", 1), made, 0.1)
 
     assert stable((100, 1.0), (109, 1.09), (104, 1.0))

@@ -39,6 +39,7 @@ def test_the_kinds_of_record(tmp_path):
         (b'"a"\r\n"caf\xe9"', "line 2 is not utf-8.*--encoding"),
         (b'"a"\n\n{"prompt": "b"\n', "line 4 is not JSON"),
         (b'"a"\n{"title": "b"}', "line 2 needs"),
+        (b'\n[\n"a",\n{"title": "b"}\n]', "record 2 of the array at line 2 needs"),
         (b'{"prompt": "a", "max_tokens": 1.5}', "line 1 asks for 1.5 tokens"),
         (b"\xef\xbb\xbf\r\n", "holds no prompts"),
         (b'"one"\n"and two"\0\n"3"', "line 2 holds a NUL"),
@@ -48,6 +49,12 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, content, complaint):
     (tmp_path / "a.jsonl").write_bytes(content)
     with pytest.raises(LoadError, match=complaint):
         read_prompts(tmp_path / "a.jsonl")
+
+
+def test_a_table_is_not_taken_for_prompts(tmp_path):
+    (tmp_path / "a.CSV").write_text("id,prompt\n1,Hello\n")
+    with pytest.raises(LoadError, match="is a table"):
+        read_prompts(tmp_path / "a.CSV")
 
 
 def test_a_named_encoding_is_used(tmp_path):

@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -40,10 +40,12 @@ class Client:
         try:
             async with self._session.request(method, self.url + path) as response:
                 text = await response.text(errors="replace")
-            if response.status == 200:
-                return json.loads(text)
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise LoadError(f"{self.url}{path} gave no JSON: {printable(str(error))}") from None
+            cause = printable(str(error)) or "no reply within --timeout"
+            raise LoadError(f"cannot reach {self.url}{path}: {cause}") from None
+        if response.status == 200:
+            with suppress(ValueError):
+                return json.loads(text)
         raise LoadError(f"{self.url}{path} answered {response.status}: {printable(text[:_DETAIL])}")
 
     async def send(self, api: "Api", body: bytes, planned: float) -> Sample:
@@ -72,6 +74,7 @@ class Api(ABC):
     path: str
     model: str
     can_stream = True
+    marks_the_end = False  # of a stream, so that one which was cut short can be told
 
     def __init__(self, client: Client, asking: Asking) -> None:
         self.client = client
@@ -115,24 +118,35 @@ async def _receive(response: aiohttp.ClientResponse, api: Api, sample: Sample) -
         sample.error = f"HTTP {response.status}"
         sample.detail = await response.text(errors="replace")
     elif api.can_stream and api.asking.stream:
-        rest = b""
-        async for data in response.content.iter_any():
-            now, (*lines, rest) = perf_counter(), (rest + data).split(b"\n")
-            for line in filter(None, lines):
-                _take_line(line, now, api, sample)
-        if not sample.chunks and not sample.error:
-            if not sample.output_tokens:
-                raise ValueError("the stream ended with no output")
-            sample.chunks.append(perf_counter())  # its tokens had no text
+        await _receive_stream(response, api, sample)
     else:
         content = await response.read()
         if response.content_type != "application/octet-stream":  # KServe's binary tensors
             api.take(json.loads(content), sample)
 
 
+async def _receive_stream(response: aiohttp.ClientResponse, api: Api, sample: Sample) -> None:
+    rest = b""
+    async for data in response.content.iter_any():
+        now, (*lines, rest) = perf_counter(), (rest + data).split(b"\n")
+        for line in filter(None, lines):
+            _take_line(line, now, api, sample)
+    _take_line(rest, perf_counter(), api, sample)
+    if sample.error:
+        return
+    if not sample.chunks:
+        if not sample.output_tokens:
+            raise ValueError("the stream ended with no output")
+        sample.chunks.append(perf_counter())  # its tokens had no text
+    if api.marks_the_end and not sample.is_finished:  # it would pass for a quick success
+        sample.error, sample.detail = "cut short", "the stream had no finish_reason and no [DONE]"
+
+
 def _take_line(line: bytes, now: float, api: Api, sample: Sample) -> None:
     name, _, value = line.partition(b":")
-    if name == b"data" and value.strip() != b"[DONE]":
+    if name == b"data" and value.strip() == b"[DONE]":
+        sample.is_finished = True
+    elif name == b"data":
         message = json.loads(value)
         if message.get("error"):
             sample.error, sample.detail = "error in mid-stream", str(message["error"])

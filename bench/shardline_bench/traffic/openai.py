@@ -10,6 +10,8 @@ from shardline_bench.traffic.sample import LoadError, Sample
 
 
 class OpenAi(Api):
+    marks_the_end = True
+
     async def discover(self) -> None:
         try:
             self.model = (
@@ -23,7 +25,9 @@ class OpenAi(Api):
             sample.prompt_tokens = usage.get("prompt_tokens")
             sample.output_tokens = usage.get("completion_tokens")
             sample.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        return any(map(_has_output, message.get("choices") or ()))
+        choices = message.get("choices") or ()
+        sample.is_finished |= any(choice.get("finish_reason") for choice in choices)
+        return any(map(_has_output, choices))
 
     def _generating(self, prompt: Prompt) -> dict[str, object]:
         asking = self.asking
@@ -51,6 +55,8 @@ class Chat(OpenAi):
     def body(self, prompts: Iterator[Prompt]) -> dict[str, object]:
         prompt = next(prompts)
         content = prompt.content
+        if isinstance(content[0], int):
+            raise LoadError("the file holds token ids, which need --api completions")
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
         return {"messages": messages, **self._generating(prompt)}
 

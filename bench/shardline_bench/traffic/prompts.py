@@ -23,6 +23,7 @@ _MARKS = (  # UTF-32's first, as UTF-16's is its beginning
     ((codecs.BOM_UTF8,), "utf-8"),
 )
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _TEXT_KEYS = ("prompt", "text", "input", "inputs", "text_input", "question")
 _LENGTH_KEYS = ("max_tokens", "max_completion_tokens", "max_new_tokens", "output_tokens")
 
@@ -42,6 +43,8 @@ def synthetic(rng: random.Random, tokens: int, prefix_tokens: int) -> Iterator[P
 
 def read_prompts(path: Path, encoding: str | None = None) -> list[Prompt]:
     """A prompt on each line, or JSON records: strings, or objects with a prompt or messages."""
+    if path.suffix.lower() in _TABLE_SUFFIXES:  # its heading and columns would pass for prompts
+        raise LoadError(f"{path} is a table: save its prompts as .txt, one a line, or as .jsonl")
     try:
         text = _decode(path.read_bytes(), encoding)
         is_json = path.suffix.lower() in _JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"', text)
@@ -90,12 +93,16 @@ def _records(text: str) -> Iterator[Prompt]:
     while start := gap.search(text, position):
         try:
             value, position = decoder.raw_decode(text, start.start())
-            yield from map(_prompt, value if isinstance(value, list) else [value])
         except json.JSONDecodeError as error:
             raise ValueError(f"line {error.lineno} is not JSON: {error.msg}") from None
-        except ValueError as error:
-            line = text.count("\n", 0, start.start()) + 1
-            raise ValueError(f"the record at line {line} {error}") from None
+        is_array = isinstance(value, list)
+        for number, record in enumerate(value if is_array else [value], 1):
+            try:
+                yield _prompt(record)
+            except ValueError as error:
+                which = f"record {number} of the array" if is_array else "the record"
+                line = text.count("\n", 0, start.start()) + 1
+                raise ValueError(f"{which} at line {line} {error}") from None
 
 
 def _prompt(record: object) -> Prompt:

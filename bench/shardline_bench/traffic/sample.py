@@ -18,6 +18,7 @@ class Sample:
     sent: float
     ended: float = 0.0
     chunks: list[float] = field(default_factory=list)  # when each piece of a stream's text came
+    is_finished: bool = False  # the server has said that the reply is whole
     prompt_tokens: int | None = None  # these three as the server reports them
     cached_tokens: int | None = None
     output_tokens: int | None = None

@@ -36,6 +36,7 @@ class Window:
     began: float
     ended: float = 0.0
     sent: int = 0
+    awaited: int = 0  # requests that were sent before it began, and have not ended
     samples: list[Sample] = field(default_factory=list)  # the requests that ended in it
     statistics: tuple[Statistics, Statistics] = ({}, {})  # at its two ends
 
@@ -114,16 +115,22 @@ class Level:
             await closed_loop(send, int(self._load.amount), turns)
 
     def _take(self, sample: Sample) -> None:
-        """A window closes on a reply, after whole rounds: clients in step would skew any other."""
+        """A window closes on a reply, after whole rounds: clients in step would skew any other.
+
+        Refusals come at once, so they alone close none while slower replies are on their way.
+        """
         window, method = self._windows[-1], self._method
         window.samples.append(sample)
+        window.awaited -= sample.sent < window.began
         least = method.window if len(self._windows) > 1 else method.warm_up
         round_size = self._load.amount if self._load.kind == "concurrency" else 1
         is_due = not method.requests and sample.ended - window.began >= least
-        if is_due and len(window.samples) % round_size == 0:
+        is_whole = len(window.samples) % round_size == 0
+        if is_due and is_whole and (not window.awaited or window.successes):
             window.ended = sample.ended
             self._closed.put_nowait(window)
-            self._windows.append(Window(sample.ended))
+            in_flight = sum(each.sent - len(each.samples) for each in self._windows)
+            self._windows.append(Window(sample.ended, awaited=in_flight))
         self._on_reply(len(self._windows) - 1)
 
 

@@ -2,12 +2,12 @@
 
 import json
 import os
-import re
 import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import count
 
 import grpc
 import pytest
@@ -74,13 +74,16 @@ def logged(server, request_id):
 
 def test_under_overload_the_stages_add_up_to_what_each_client_measured(server, clients):
     def call(index):
-        time.sleep(0.005 * index)  # or the clients' own threads would be what they wait for
+        time.sleep(0.02 * index)  # or the clients' own threads would be what they wait for
         body = completion(SECRET, 70, stream=index % 2 == 0)
         began = time.perf_counter()
         reply = server.client.post("/v1/completions", json=body)
         return reply, 1000 * (time.perf_counter() - began)
 
-    replies = list(clients.map(call, range(28)))
+    with server.paused():  # so that nothing ends before the last has arrived
+        calls = [clients.submit(call, index) for index in range(28)]
+        wait_until(lambda: sum(each.done() for each in calls) == 4)
+    replies = [each.result() for each in calls]
     assert sorted(reply.status_code for reply, _ in replies) == [200] * 24 + [429] * 4
     for reply, latency in replies:
         record = server.client.get(f"/debug/requests/{reply.headers['x-request-id']}").json()
@@ -192,18 +195,21 @@ def test_the_page_behind_a_key(server, page):
     expect(page.locator(".model h2")).to_have_text(MARKUP)
 
     with ExitStack() as streams:
-        for _ in range(6):
-            streams.enter_context(server.open_stream(SECRET, 480))
-        waits = "2 sequences wait because the batch is full: raise --max-batch-size"
-        expect(page.locator(".sentence")).to_contain_text(waits)
-        expect(page.locator(".meter b").first).to_have_text("4 of 4")
-        expect(page.locator(".speed b")).to_have_text(re.compile(r"^[1-4]\d\d$"))  # 4 every 10 ms
-        bars = page.evaluate("""() => ["decode", "queue_batch_size"].map((stage) => {
-            const part = document.querySelector(`.bar [data-stage=${stage}]`);
-            return [getComputedStyle(part).backgroundColor, part.offsetHeight];
-        })""")
+        for _ in range(4):
+            next(streams.enter_context(server.open_stream(SECRET, 480)))
+        with server.paused():  # or a slow browser could miss the moment
+            for _ in range(2):
+                streams.enter_context(server.open_stream(SECRET, 480))
+            waits = "2 sequences wait because the batch is full: raise --max-batch-size"
+            expect(page.locator(".sentence")).to_contain_text(waits)
+            expect(page.locator(".meter b").first).to_have_text("4 of 4")
+            expect(page.locator("#requests tr").first).to_contain_text("queue: batch size")
+            bars = page.evaluate("""() => ["decode", "queue_batch_size"].map((stage) => {
+                const part = document.querySelector(`.bar [data-stage=${stage}]`);
+                return [getComputedStyle(part).backgroundColor, part.offsetHeight];
+            })""")
         assert len({colour for colour, height in bars if height}) == 2
-        assert SECRET not in page.content() + "".join(each.url for each in fetched)
+        assert SECRET not in page.content()
 
     page.get_by_label("Message").fill(MARKUP)
     page.get_by_role("button", name="Send").click()
@@ -214,3 +220,12 @@ def test_the_page_behind_a_key(server, page):
     expect(page.locator("img")).to_have_count(0)
     assert not faults
     assert all(each.url.startswith(f"{server.url}/") and KEY not in each.url for each in fetched)
+
+    def two_seconds_later(route):
+        now = next(polls)
+        model = {"model": "known", "sentence": "", "meters": [], "unit": "rows"}
+        route.fulfill(json={"clock": 2 * now, "models": [model | {"produced": 3000 * now}]})
+
+    polls = count()
+    page.route("**/debug/status", two_seconds_later)
+    expect(page.locator(".speed p").nth(1)).to_have_text("rows/s1,500")

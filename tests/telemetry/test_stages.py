@@ -41,6 +41,10 @@ def slow_steps(seconds, starting_at=None):
     return fault
 
 
+def never_ends(shard, command, reply):
+    return None if command.HasField("step") else reply
+
+
 def crash_once_at(position):
     crashed = []
 
@@ -104,6 +108,29 @@ def test_a_request_behind_others_is_told_why(stage, flag, limits, ahead, prompt)
     assert waiting == (1 if stage.startswith("queue") else None)
     booked = metrics[f'shardline_request_stage_seconds_sum{{stage="{stage}"}}']
     assert booked >= report.progress.stages[stage]
+
+
+def test_the_sentence_owns_up_to_a_wait_that_no_limit_causes():
+    async def scenario():
+        async with running(never_ends, engine={"steps_in_flight": 1}) as rig:
+            scheduler = rig.generator.scheduler
+            said = [sentence(scheduler, None, None)]
+            with rig.generator.reserve(1) as first:
+                said.append(sentence(scheduler, None, None))
+                first.submit(request())
+                await until(lambda: scheduler.placed)
+                said.append(sentence(scheduler, None, None))
+                with rig.generator.reserve(1, record := Visit()) as second:
+                    second.submit(request(seed=1))
+                    said.append(sentence(scheduler, None, None))
+            return said, record.report
+
+    (idle, validating, alone, behind), report = asyncio.run(scenario())
+    assert "idle" in idle
+    assert "Nothing waits" in validating
+    assert "Nothing waits" in alone
+    assert "1 sequence waits for the running step" in behind
+    assert report.progress.stages["queue_step"] > 0
 
 
 def test_a_preempted_request_says_so():
@@ -177,9 +204,6 @@ def test_every_token_is_counted_as_a_first_or_with_its_gap():
 
 
 def test_the_gauges_that_a_gateway_routes_by():
-    def never_ends(shard, command, reply):
-        return None if command.HasField("step") else reply
-
     async def scenario():
         async with running(never_ends, max_batch_size=2, max_batch_total_tokens=640) as rig:
             clients = [asyncio.create_task(visit(rig, seed=seed, prompt=150)) for seed in range(5)]

@@ -32,7 +32,7 @@ def sentence(scheduler: Scheduler, unready: str | None, refusal: str | None) -> 
         return f"Requests are being refused because {limit}" + (f", and {cause}." if cause else ".")
     if cause:
         return f"{cause}."
-    if scheduler.placed:
+    if scheduler.concurrent:
         return (
             "Nothing waits, so the model's own speed is the limit: "
             "--num-shard, --quantize or --speculate can raise it."
@@ -53,6 +53,11 @@ def _cause(scheduler: Scheduler) -> str | None:
         )
     if scheduler.validating > max(scheduler.placed, 1):
         return f"{_waiting(scheduler.validating)} to be tokenised: raise --validation-workers"
+    if scheduler.queue:
+        return (
+            f"{_waiting(len(scheduler.queue))} for the running step to end: "
+            "lower --max-batch-prefill-tokens for shorter steps"
+        )
     return None
 
 

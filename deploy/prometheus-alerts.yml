@@ -4,7 +4,7 @@ groups:
   - name: shardline
     rules:
       - alert: ShardlineUnreachable
-        expr: up == 0 and on (job, instance) max_over_time(shardline_replica_up[1h])
+        expr: up == 0 and on (job, instance) max_over_time(shardline_request_seconds_count[1h])
         for: 2m
         labels: {severity: critical}
         annotations:

@@ -34,8 +34,9 @@ HEALTHY = {
     'shardline_first_token_seconds_bucket{le="20"}': "0+100x30",
     'shardline_first_token_seconds_bucket{le="+Inf"}': "0+100x30",
 }
+UNREACHABLE = "ShardlineUnreachable"
 TROUBLE = {
-    "ShardlineUnreachable": {"up{}": "1x19 0x10"},
+    UNREACHABLE: {"up{}": "1x19 0x10"},
     "ShardlineReplicaDown": {"shardline_replica_up{}": "1x19 0x10"},
     "ShardlineShardsRestarted": {"shardline_restarts_total{}": "0x25 1x4"},
     "ShardlineRequestsFailing": {'shardline_request_seconds_count{outcome="generation"}': "0+3x30"},
@@ -52,7 +53,7 @@ TROUBLE = {
 
 def test_promtool_accepts_the_rules_and_each_fires_for_its_own_trouble_alone(tmp_path):
     def case(changes, firing, minute=30):
-        series = (HEALTHY | changes).items()
+        series = [(name, values) for name, values in (HEALTHY | changes).items() if values]
         check = {
             "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
             "eval_time": f"{minute}m",
@@ -68,6 +69,8 @@ def test_promtool_accepts_the_rules_and_each_fires_for_its_own_trouble_alone(tmp
         }
 
     cases = [case({}, [], 12), case({}, []), *(case(TROUBLE[name], [name]) for name in RULES)]
+    without_a_generator = {"shardline_replica_up{}": None}
+    cases.append(case(TROUBLE[UNREACHABLE] | without_a_generator, [UNREACHABLE]))
     (tmp_path / "cases.yml").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": cases}))
     subprocess.run([program("promtool"), "check", "rules", ALERTS], check=True)
     subprocess.run([program("promtool"), "test", "rules", tmp_path / "cases.yml"], check=True)

@@ -1,13 +1,15 @@
-"""The series that TGI's dashboards read, as they stand before the first request."""
+"""The series that dashboards read, and the manual's list of them."""
 
+import asyncio
 import re
 from pathlib import Path
 
 import pytest
 
-from tests.engine.rig import Rig, built, engine_config
+from tests.engine.rig import Rig, built, engine_config, request, running
 from tests.scheduling.pretend import limits
 
+ROOT = Path(__file__).parents[2]
 METHODS = ('method="prefill"', 'method="decode"')
 FAILURES = ("validation", "overloaded", "template", "generation", "incomplete", "dropped")
 TGI_SERIES = {
@@ -48,6 +50,29 @@ TGI_SERIES = {
     },
 }
 
+# All that the queries of TGI's own Grafana dashboard select. A histogram gives a finite quantile
+# only if it has observations.
+TGI_DASHBOARD_PRESENT = (
+    *("tgi_queue_size", "tgi_batch_current_size", "tgi_batch_current_max_tokens"),
+    *('tgi_request_failure{err="validation"}', 'tgi_batch_concat{reason="backpressure"}'),
+)
+TGI_DASHBOARD_OBSERVED = (
+    *("tgi_request_count", "tgi_request_success"),
+    *("tgi_request_generated_tokens_sum", "tgi_request_generated_tokens_count"),
+    'tgi_request_duration_bucket{le="+Inf"}',
+    'tgi_request_queue_duration_bucket{le="+Inf"}',
+    'tgi_request_mean_time_per_token_duration_bucket{le="+Inf"}',
+    'tgi_request_input_length_bucket{le="+Inf"}',
+    'tgi_request_generated_tokens_bucket{le="+Inf"}',
+    'tgi_request_skipped_tokens_bucket{le="+Inf"}',
+    'tgi_batch_inference_duration_bucket{le="+Inf",method="prefill"}',
+    'tgi_batch_inference_duration_bucket{le="+Inf",method="decode"}',
+    'tgi_batch_forward_duration_bucket{le="+Inf",method="decode"}',
+    'tgi_batch_decode_duration_bucket{le="+Inf",method="decode"}',
+    'tgi_batch_filter_duration_bucket{le="+Inf",method="decode"}',
+    'tgi_batch_concat_duration_bucket{le="+Inf",method="decode"}',
+)
+
 
 @pytest.fixture(scope="module")
 def registry():
@@ -64,6 +89,27 @@ def test_every_tgi_series_is_there_with_its_type(registry):
                 series = name + "_count" * (kind == "histogram") + (labels and f"{{{labels}}}")
                 assert values[series] == 0
     assert "_created" not in text
+
+
+def test_load_feeds_every_series_of_tgis_dashboard():
+    async def scenario():
+        async with running() as rig:
+            with rig.generator.reserve(1) as long:
+                long.submit(request(new=400))
+                await anext(long)
+                await rig.generate(seed=1)
+            return rig.metrics()
+
+    values = asyncio.run(scenario())
+    assert set(TGI_DASHBOARD_PRESENT) <= set(values)
+    assert [series for series in TGI_DASHBOARD_OBSERVED if not values.get(series)] == []
+
+
+@pytest.mark.parametrize("name", ["grafana-dashboard.json", "prometheus-alerts.yml"])
+def test_our_dashboard_and_alerts_name_only_series_that_exist(registry, name):
+    named = set(re.findall(r"\b(?:shardline|tgi)_\w+", (ROOT / "deploy" / name).read_text()))
+    assert named
+    assert named <= {series.partition("{")[0] for series in Rig(None, registry, None).metrics()}
 
 
 def test_the_buckets_are_tgis(registry):
@@ -83,6 +129,6 @@ def test_the_buckets_are_tgis(registry):
 
 
 def test_the_manual_lists_every_series_with_its_type(registry):
-    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    manual = (ROOT / "docs/metrics.md").read_text()
     listed = set(re.findall(r"^\| `([\w:]+)` \| (\w+) \|", manual, re.MULTILINE))
     assert listed == set(re.findall(r"# TYPE (\S+) (\w+)", registry.render().decode()))

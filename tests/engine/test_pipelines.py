@@ -112,6 +112,14 @@ async def test_concurrent_calls_of_one_function_batch_together(models):
 
 
 @on_a_loop
+async def test_a_client_and_a_pipeline_share_a_batch(models):
+    models.add("double", double := Doubler(), max_batch_size=8)
+    models.add("wrapped", (step("double"),))
+    assert await asyncio.gather(models.ask("double", [1]), models.ask("wrapped", [2])) == [[2], [4]]
+    assert double.batches == [[1, 2]]
+
+
+@on_a_loop
 async def test_a_bad_row_fails_only_its_own_request(models):
     models.add("double", Doubler(), max_batch_size=8)
     asking = (models.ask("double", [row]) for row in (1, -1, 3))
@@ -197,6 +205,67 @@ async def test_branches_overlap_and_only_the_slower_one_is_counted(models):
     assert set(steps) == {"", "slow"}
     assert steps["slow"].seconds == pytest.approx(models["slow"].statistics.successes.seconds)
     assert steps[""].seconds["overhead"] == sum(steps[""].seconds.values()) > 0
+
+
+@on_a_loop
+async def test_a_call_that_was_not_waited_for_is_not_on_the_critical_path(models):
+    async def race(inputs, call):
+        calls = [asyncio.create_task(call(name, inputs)) for name in ("slow", "quick")]
+        (first,), _ = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
+        return first.result()
+
+    models.add("slow", Doubler(is_open=False))
+    models.add("quick", Doubler())
+    models.add("race", race)
+    assert await models.start("race", [1]) == [2]
+    assert set(models["race"].statistics.steps) == {"", "quick"}
+
+
+@on_a_loop
+async def test_a_split_request_is_recorded_if_it_leaves_between_its_batches(models):
+    models.add("double", Doubler())
+    models.add("outer", (step("double"),), max_batch_size=2, max_queue_delay=600)
+    request = models.start("outer", [1, 2, 3])
+    await until(lambda: models["outer"].statistics.batches)
+    request.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await request
+    await until(lambda: models["outer"].statistics.failures.count == 1)
+
+
+async def in_a_task_group(inputs, call):
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(call("double", {"x": "text"}))
+
+
+async def cancels_itself(inputs, call):
+    asyncio.current_task().cancel()
+    await asyncio.sleep(1)
+
+
+async def raises_a_base_exception(inputs, call):
+    raise BaseException
+
+
+async def calls_itself(inputs, call):
+    return await call("odd", inputs)
+
+
+@pytest.mark.parametrize(
+    ("function", "rows", "error", "message"),
+    [
+        (in_a_task_group, None, InvalidRequest, "whole numbers"),
+        (in_a_task_group, 4, InvalidRequest, "whole numbers"),
+        (cancels_itself, 4, GenerationError, "odd was cancelled"),
+        (raises_a_base_exception, 4, GenerationError, "odd raised BaseException"),
+        (calls_itself, 4, GenerationError, "would wait for its own batch"),
+    ],
+)
+def test_however_a_function_fails_its_request_ends(models, function, rows, error, message):
+    models.add("double", Doubler())
+    models.add("odd", function, max_batch_size=rows)
+    with pytest.raises(error, match=message):
+        asyncio.run(asyncio.wait_for(models.ask("odd", [1]), 10))
 
 
 @pytest.mark.parametrize(

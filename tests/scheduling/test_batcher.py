@@ -124,6 +124,33 @@ def test_running_out_of_memory_halves_the_budget_and_uses_no_restart():
     assert [batch.tokens for batch in run_all(rows)] == [20] * 4
 
 
+def test_a_lowered_budget_also_holds_for_what_was_already_queued():
+    rows = batcher(8, tokens=80)
+    for _ in range(3):
+        submit(rows, 8, tokens=10)
+    rows.plan(0)
+    Recovery(max_restarts=1).judge_batch(rows, 0, 0, out_of_memory=True)
+    rows.up[0] = True
+    assert [batch.tokens for batch in run_all(rows)] == [40] * 6
+    assert rows.waiting == 0
+
+
+def test_one_small_batch_out_of_memory_does_not_cripple_the_budget():
+    rows = batcher(8, tokens=8000)
+    submit(rows, 2)
+    rows.plan(0)
+    Recovery(max_restarts=1).judge_batch(rows, 0, 0, out_of_memory=True)
+    assert rows.token_budget == 1000
+
+
+def test_a_request_that_still_waits_says_why():
+    rows = batcher(delay=10)
+    (part,) = submit(rows, 1, now=1).parts
+    rows.plan(1)
+    seconds, stage = part.progress(4)
+    assert (stage, seconds[stage], sum(seconds.values())) == (Stage.QUEUE_DELAY, 3, 3)
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_limits_hold_and_every_row_runs_once_whatever_happens(seed):
     rng = random.Random(seed)
@@ -151,10 +178,12 @@ def test_limits_hold_and_every_row_runs_once_whatever_happens(seed):
             rows.cancel(job := jobs.pop(rng.randrange(len(jobs))), now)
         elif action < 0.55 and rows.running:
             rows.retry(rng.choice(list(rows.running)), now)
+        elif action < 0.56:
+            rows.shrink(rng.randint(30, 60))
         elif rows.running:
             finish(rng.choice(list(rows.running)))
         for _, batch in rows.plan(now):
-            assert batch.rows <= most and batch.tokens <= 60
+            assert batch.rows <= most and batch.tokens <= rows.token_budget
             assert len({part.job.kind for part in batch.parts}) == 1
         assert rows.waiting == sum(not job.started for job in jobs)
         assert queued is None or rows.waiting <= queued

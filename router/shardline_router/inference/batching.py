@@ -97,7 +97,8 @@ class Batching(Generic[Rows]):
             self._jobs.remove(job)
             if timer:
                 timer.cancel()
-        pieces = [ticket.outputs[start] for start in sorted(ticket.outputs)]
+        # Popped, since a ticket is in a cycle, which only the garbage collector frees.
+        pieces = [ticket.outputs.pop(start) for start in sorted(ticket.outputs)]
         try:
             return pieces[0] if len(pieces) == 1 else join(pieces)
         except ValueError:
@@ -132,9 +133,9 @@ class Batching(Generic[Rows]):
             ticket = part.job.payload
             ticket.outputs[part.rows.start] = take(outputs, rows)
             ticket.answered += part.size
-            ticket.inference.calls = list(calls)
             ticket.inference.batches += spans
             if ticket.answered == len(part.job.row_tokens) and not ticket.done.done():
+                ticket.inference.calls = list(calls)  # its stages are those of its last batch
                 ticket.done.set_result(None)
 
     def fail(self, job: Job[Ticket[Rows]], error: RequestError) -> None:

@@ -42,6 +42,10 @@ class Model(ABC):
         needed = {name for name, spec in self.signature.inputs.items() if not spec.optional}
         return needed == set(names)
 
+    def gives_floats(self, name: str) -> bool:
+        spec = self.signature.outputs.get(name)
+        return spec is not None and spec.datatype.startswith("FP")
+
     def card(self) -> dict[str, object]:
         """What /info says of it."""
         return dict(vars(self.limits))

@@ -74,9 +74,11 @@ class Pipeline(RowModel):
         if self._batching is None:
             inference.stage = self._own_stage
             return await self._call(inputs, inference)
+        if self.name in inference.inside:
+            raise GenerationError(f"{self.name} calls itself, and would wait for its own batch")
         inputs = same_rows(inputs)
         shapes = tuple(tensor.shape[1:] for tensor in inputs.values())
-        kind = shapes, repr(sorted(inference.parameters.items())), inference.depth
+        kind = shapes, repr(sorted(inference.parameters.items()))
         try:
             return await self._batching.run(inputs, [0] * row_count(inputs), inference, kind)
         except BaseException:
@@ -93,7 +95,8 @@ class Pipeline(RowModel):
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             task = asyncio.current_task()
-            if task and task.cancelling():
+            # Before Python 3.13, a TaskGroup that fails leaves its task `cancelling` too.
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise
             raise self._fault(error) from None
         finally:
@@ -121,9 +124,10 @@ class Pipeline(RowModel):
 
     async def _run_batch(self, worker: int, batch: Batch[Ticket[Tensors]]) -> None:
         assert self._batching is not None
-        first = batch.parts[0].job.payload.inference  # the most urgent
-        shared = Inference(None, first.parameters, first.priority, depth=first.depth)
-        shared.model = self.name
+        members = [part.job.payload.inference for part in batch.parts]
+        inside = max((each.inside for each in members), key=len)
+        priority = min(each.priority for each in members)
+        shared = Inference(None, members[0].parameters, priority, inside=inside, model=self.name)
         inputs = join([take(part.job.payload.rows, part.rows) for part in batch.parts])
         try:
             outputs = await self._call(inputs, shared)
@@ -139,11 +143,22 @@ class Pipeline(RowModel):
                 if not retries:
                     self._batching.fail(part.job, error)
         else:
+            if tokens := shared.prompt_tokens:
+                for part, member in zip(batch.parts, members, strict=True):
+                    share = round(tokens * part.size / batch.rows)
+                    member.counts["prompt_tokens"] = member.prompt_tokens + share
             self._batching.finish(worker, outputs, shared.calls)
 
-    def _release(self, worker: int, batch: Batch[Ticket[Tensors]], _: object) -> None:
+    def _release(
+        self, worker: int, batch: Batch[Ticket[Tensors]], task: asyncio.Task[None]
+    ) -> None:
         """Free the worker of a batch that has failed or was cancelled."""
         assert self._batching is not None
+        if task.cancelled() or task.exception():  # so it would end the same way on every retry
+            cause = None if task.cancelled() else task.exception()
+            error = self._fault(cause) if cause else GenerationError(f"{self.name} was cancelled")
+            for part in batch.parts:
+                self._batching.fail(part.job, error)
         if self._batching.batcher.running.get(worker) is batch:
             self._batching.batcher.retry(worker, monotonic())
             self._batching.plan()

@@ -22,7 +22,7 @@ class Inference:
     parameters: Mapping[str, Any] = field(default_factory=dict)
     priority: int = 0
     queue_timeout: float | None = None  # seconds; it can only shorten the model's
-    depth: int = 0  # how many pipelines it is inside
+    inside: tuple[str, ...] = ()  # the pipelines that wait for it, outermost first
     on_part: Callable[[Tensors], Awaitable[None]] | None = None  # takes text as it is generated
 
     model: str = ""
@@ -41,13 +41,17 @@ class Inference:
 
     @property
     def prompt_tokens(self) -> int:
-        """Of its rows, or of those of all its calls."""
-        return self.counts.get("prompt_tokens", 0) + sum(call.prompt_tokens for call in self.calls)
+        """Of its rows, or of those of all its calls. In a batch it has a share of those."""
+        if self.job:
+            return self.counts.get("prompt_tokens", 0)
+        return sum(call.prompt_tokens for call in self.calls)
 
     def progress(self, now: float) -> Progress:
         """The time of the calls on its critical path is named `model.stage`."""
         stages, stage = self._own(now)
         calls = self.calls
+        if self.ended:  # it did not wait for those that outlast it
+            calls = [call for call in calls if call.ended]
         if len(calls) > 1:
             calls = critical_path((call.arrived, call.ended or now, call) for call in calls)
         for call in calls:
@@ -61,10 +65,10 @@ class Inference:
     def _own(self, now: float) -> tuple[Stages, Stage]:
         if not (self.job and self.job.parts):
             return {self.stage: now - self.arrived}, self.stage
-        last, spent = min(
-            ((part, part.timeline.seconds(now)) for part in reversed(self.job.parts)),
-            key=lambda timed: timed[1].get(Stage.DELIVERY, 0.0),
+        spent, stage = min(  # of the part that ends last
+            (part.progress(now) for part in reversed(self.job.parts)),
+            key=lambda timed: timed[0].get(Stage.DELIVERY, 0.0),
         )
-        stages: Stages = {Stage.VALIDATION: last.submitted - self.arrived}
+        stages: Stages = {Stage.VALIDATION: self.job.parts[0].submitted - self.arrived}
         stages.update(spent.items())
-        return stages, last.timeline.stage
+        return stages, stage

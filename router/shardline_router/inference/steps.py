@@ -32,9 +32,10 @@ class Caller:
         if model not in self._models:
             served = ", ".join(self._models)
             raise GenerationError(f"{parent.model} called `{model}`, but the models are {served}")
-        if parent.depth == DEEPEST:
+        if len(parent.inside) == DEEPEST:
             raise GenerationError(f"{parent.model} is called from inside {DEEPEST} pipelines")
-        step = Inference(None, parameters, parent.priority, parent.queue_timeout, parent.depth + 1)
+        inside = (*parent.inside, parent.model)
+        step = Inference(None, parameters, parent.priority, parent.queue_timeout, inside)
         parent.calls.append(step)
         task = asyncio.current_task()
         self._calling.add(task)

@@ -24,7 +24,7 @@ class Reason(StrEnum):
     TOKENS = "tokens"  # likewise for the token budget
     DELAY_OVER = "delay_over"  # it took all that waited, once --max-queue-delay-ms had passed
     QUEUE_FULL = "queue_full"  # holding it any longer would have refused a request
-    RETRY = "retry"  # its rows were in a batch that failed
+    RETRY = "retry"  # its rows were in a batch that failed, or were cut again after one
 
 
 class Job(Generic[Payload]):
@@ -38,6 +38,7 @@ class Job(Generic[Payload]):
         self.priority = priority
         self.kind = kind
         self.parts: list[Part[Payload]] = []
+        self.queue: WaitQueue[Part[Payload]] | None = None
         self.started = False  # from then on the queue's limit and timeout do not apply
 
 
@@ -54,6 +55,12 @@ class Part(Waiter, Generic[Payload]):
     @property
     def ended(self) -> bool:
         return self.timeline.stage is Stage.DELIVERY
+
+    def progress(self, now: float) -> tuple[dict[Stage, float], Stage]:
+        """Its seconds in each stage, and its present one. While it waits, the queue knows why."""
+        if self.timeline.stage.in_queue and (queue := self.job.queue) and queue.reason:
+            return queue.spent(self, now), queue.reason
+        return self.timeline.seconds(now), self.timeline.stage
 
 
 @dataclass(eq=False)
@@ -86,7 +93,7 @@ class Batcher(Generic[Payload]):
 
     def submit(self, job: Job[Payload], now: float) -> None:
         """Queue a request whole, or raise Overloaded. Call `plan` soon after, in either case."""
-        job.parts = list(self._cut(job, 0, len(job.row_tokens), now))
+        job.parts, job.queue = list(self._cut(job, 0, len(job.row_tokens), now)), self.queue
         if not self.queue:
             self.queue.hold(Stage.QUEUE_STEP if any(self.up) else Stage.QUEUE_RESTART, now)
         for part in job.parts:
@@ -138,17 +145,23 @@ class Batcher(Generic[Payload]):
         return parts
 
     def shrink(self, tokens: int) -> None:
-        """Lower the token budget, and cut the parts that are to run again to fit it."""
-        self.token_budget = min(self.token_budget, tokens)
-        retries, self._retries = self._retries, []
-        for part in retries:
-            pieces = list(self._cut(part.job, part.rows.start, part.rows.stop, part.submitted))
-            for piece in pieces:
-                piece.rank, piece.timeline = part.rank, deepcopy(part.timeline)
-                piece.crashes, piece.alone = part.crashes, part.alone
-            place = part.job.parts.index(part)
-            part.job.parts[place : place + 1] = pieces
-            self._retries += pieces
+        """Lower the token budget, but not so far that one unlucky small batch cripples it."""
+        self.token_budget = min(self.token_budget, max(tokens, self.token_budget // 8))
+
+    def _fit_head(self, now: float) -> None:
+        """The part that goes next may have been cut for a larger budget."""
+        part = self._retries[0] if self._retries else self.queue.head
+        if part.size == 1 or part.tokens <= self.token_budget:
+            return
+        if not self._retries:
+            self.queue.remove(part, now)
+            part.timeline.enter(Stage.RESTART, now)
+        pieces = list(self._cut(part.job, part.rows.start, part.rows.stop, part.submitted))
+        for piece in pieces:
+            piece.rank, piece.timeline = part.rank, deepcopy(part.timeline)
+            piece.crashes, piece.alone = part.crashes, part.alone
+        place = part.job.parts.index(part)
+        part.job.parts[place : place + 1] = self._retries[:1] = pieces
 
     def _cut(self, job: Job[Payload], start: int, stop: int, now: float) -> Iterator[Part[Payload]]:
         tokens = 0
@@ -167,6 +180,7 @@ class Batcher(Generic[Payload]):
         for worker, up in enumerate(self.up):
             if not up or worker in self.running or not (self._retries or self.queue):
                 continue
+            self._fit_head(now)
             batch = self._gather(now)
             if batch.reason is Reason.DELAY_OVER:
                 due = min(part.submitted for part in batch.parts) + self.limits.max_queue_delay

@@ -54,6 +54,10 @@ model-id = "{generator}"
 [pipelines.wrapped]
 steps = [{{ model = "embed" }}]
 
+[pipelines.batched]
+steps = [{{ model = "embed" }}]
+max-batch-size = 2
+
 [pipelines.story]
 outputs = ["text", "embedding"]
 [[pipelines.story.steps]]
@@ -266,6 +270,9 @@ def test_a_generator_gives_the_same_text_by_every_way(server, grpc):
     text = server.post_completion("Hello", 6, ignore_eos=False).json()["choices"][0]["text"]
     body = {"text_input": "Hello", "parameters": {"max_tokens": 6}}
     assert server.client.post("/v2/models/chat/generate", json=body).json()["text_output"] == text
+    asks_to_stream = body | {"sampling_parameters": '{"stream": true}', "id": "x", "seed": None}
+    reply = server.client.post("/v2/models/chat/generate", json=asks_to_stream).json()
+    assert reply == {"model_name": "chat", "model_version": "1", "id": "x", "text_output": text}
     lines = server.client.post("/v2/models/chat/generate_stream", json=body).text.split("\n\n")
     assert "".join(json.loads(line[6:])["text_output"] for line in lines if line) == text
     story = grpc.infer("story", text_input=["Hello"])
@@ -336,6 +343,20 @@ def test_the_size_limit_holds_after_decompression(server):
     assert server.client.post("/v2/models/embed/infer", **options).status_code == 413
 
 
+def test_a_compressed_body_must_be_whole(server):
+    headers = {"content-encoding": "gzip", "Inference-Header-Content-Length": "0"}
+    whole = gzip.compress(b"the only input")
+    for body, status in ((whole, 200), (whole[:-12], 400), (whole * 2, 400)):
+        reply = server.client.post("/v2/models/embed/infer", content=body, headers=headers)
+        assert reply.status_code == status
+
+
+def test_a_batched_pipeline_counts_the_tokens_of_all_of_a_request_s_rows(server, expected):
+    reply = server.client.post("/v1/embeddings", json={"model": "batched", "input": ["x"] * 5})
+    assert reply.json()["usage"]["prompt_tokens"] == 5 * len(["[CLS]", "x", "[SEP]"])
+    close([each["embedding"] for each in reply.json()["data"]], expected[[3] * 5])
+
+
 def test_routes_choose_among_the_models(server):
     def embed(model):
         return server.client.post("/v1/embeddings", json={"model": model, "input": "a"})
@@ -383,3 +404,20 @@ def test_a_killed_shard_loses_no_request(server, clients, expected):
     assert server.post_completion("the others serve on", 1).status_code == 200
     close(list(replies), expected)
     assert server.metrics()['shardline_restarts_total{model="embed"}'] == 1
+
+
+def test_shutdown_finishes_a_pipeline_and_does_not_wait_for_an_idle_stream(server, grpc, expected):
+    """Last, since it stops the server."""
+    replies = queue.Queue()
+    grpc.client.start_stream(lambda result, error: replies.put(result or error), headers=dict(KEY))
+    with server.paused("shard-embed-0"):
+        grpc.client.async_stream_infer("wrapped", [grpc.tensor("text", TEXTS[:1])])
+        wait_until(lambda: server.metrics()['shardline_concurrent_requests{model="embed"}'])
+        server.process.terminate()
+        server.wait_for_log("Draining")
+        with pytest.raises(InferenceServerException, match="draining"):
+            grpc.infer("rerank", query=["a"], text=["b"])
+    close(replies.get().as_numpy("embedding"), expected[:1])
+    assert "it is shutting down" in str(replies.get())
+    assert server.process.wait() == 0
+    assert "Traceback" not in server.log

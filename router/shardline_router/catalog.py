@@ -72,8 +72,12 @@ class Catalog:
         for model in self._row_models:
             model.refusal = "draining"
         for model in self._row_models:
-            await model.drained()
-        await asyncio.gather(*(generator.dispatcher.drain() for generator in self._generators))
+            if isinstance(model, Pipeline):
+                await model.drained()
+        await asyncio.gather(
+            *(model.drained() for model in self._row_models),
+            *(generator.dispatcher.drain() for generator in self._generators),
+        )
 
     def close(self, reason: str) -> None:
         for model in self._row_models:

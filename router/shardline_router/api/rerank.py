@@ -11,7 +11,7 @@ from shardline_router.api.body import Fields, Integer, Items, Scheduling, valida
 from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.tgi.routes import DIALECT
 from shardline_router.api.wire import dump, json_response
-from shardline_router.errors import InvalidRequest
+from shardline_router.errors import GenerationError, InvalidRequest
 from shardline_router.inference.model import Model
 from shardline_router.inference.request import Inference
 from shardline_router.inference.tensors import MOST_ROWS
@@ -36,7 +36,7 @@ class RerankBody(Scheduling):
 
 
 def _reranks(model: Model) -> bool:
-    return model.takes("query", "text") and "score" in model.signature.outputs
+    return model.takes("query", "text") and model.gives_floats("score")
 
 
 async def rerank(call: Call) -> ASGIApp:
@@ -46,12 +46,15 @@ async def rerank(call: Call) -> ASGIApp:
     if bool(body.texts) == bool(body.documents):
         raise InvalidRequest("give at least one text, in either `texts` or `documents`", "texts")
     texts = body.texts or [each if isinstance(each, str) else each.text for each in body.documents]
-    parameters = {"truncate": body.truncate, "raw_scores": body.raw_scores}
+    # Only those not at their defaults, since a pipeline batches requests with equal parameters.
+    parameters = body.model_dump(include={"truncate", "raw_scores"}, exclude_defaults=True)
     inference = Inference(call.visit, parameters, body.priority)
 
     async def answer(_: object) -> Response:
         outputs = await model.infer({"query": [body.query], "text": texts}, inference)
         scores = outputs["score"].ravel().tolist()
+        if len(scores) != len(texts):
+            raise GenerationError(f"{model.name} gave {len(scores)} scores for {len(texts)} texts")
         head = {"model": model.name, "usage": {"total_tokens": inference.prompt_tokens}}
         return json_response(
             await workers.in_proportion(call.size, lambda: _write(body, texts, scores, head))

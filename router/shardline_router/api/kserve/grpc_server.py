@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from shardline_router.api.endpoint import as_request_error
 from shardline_router.api.kserve import facts, tensors
 from shardline_router.api.site import Site
 from shardline_router.api.wire import HttpError
-from shardline_router.errors import InvalidRequest, Overloaded
+from shardline_router.errors import InvalidRequest, Overloaded, Unavailable
 from shardline_router.inference.model import Model
 from shardline_router.inference.tensors import Tensors
 from shardline_router.shard_loop import CannotServe
@@ -40,6 +41,7 @@ _MOST_IN_STREAM = 1024  # requests in progress; past that the stream is not read
 class GrpcServer:
     def __init__(self, site: Site) -> None:
         self._site = site
+        self._reading: set[asyncio.Timeout] = set()  # one for each open stream
         options = (
             ("grpc.max_receive_message_length", site.api.payload_limit),
             ("grpc.max_send_message_length", -1),
@@ -60,6 +62,9 @@ class GrpcServer:
         log.info("gRPC is at %s:%d", address.rpartition(":")[0], port)
 
     async def stop(self, seconds: float) -> None:
+        """Clients keep idle streams open, so each ends once its requests are answered."""
+        for reading in self._reading:
+            reading.reschedule(0)
         await self._server.stop(seconds)
 
     def _methods(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
@@ -156,13 +161,21 @@ class GrpcServer:
         try:
             headers = self._admit(rpc)
             async with asyncio.TaskGroup() as tasks:
-                async for data in messages:
-                    await room.acquire()
-                    tasks.create_task(serve(data))
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(None) as reading:
+                        self._reading.add(reading)
+                        try:
+                            async for data in messages:
+                                await room.acquire()
+                                tasks.create_task(serve(data))
+                        finally:
+                            self._reading.remove(reading)
+            if reading.expired():
+                raise Unavailable("the server is unavailable: it is shutting down")
         except ExceptionGroup as errors:
             stalled = Overloaded("the client has stopped reading (--send-timeout)")
             await _abort(rpc, stalled if errors.subgroup(TimeoutError) else errors.exceptions[0])
-        except HttpError as error:
+        except (HttpError, Unavailable) as error:
             await _abort(rpc, error)
 
     def _admit(self, rpc: Rpc) -> dict[str, str]:

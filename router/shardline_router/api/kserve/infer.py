@@ -135,11 +135,14 @@ def _inflated(raw: bytes, encoding: str, limit: int) -> bytes:
         return raw
     if encoding.lower() not in ("gzip", "deflate"):
         raise HttpError(415, "encoding", f"the encodings are gzip and deflate. {given(encoding)}")
+    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
     try:
-        inflated = zlib.decompressobj(_GZIP_OR_ZLIB).decompress(raw, limit + 1)
+        inflated = inflater.decompress(raw, limit + 1)
     except zlib.error:
         raise InvalidRequest(f"the body is not valid {encoding.lower()}") from None
     if len(inflated) > limit:
         message = f"the body is limited to {limit} bytes (--payload-limit), once decompressed"
         raise HttpError(413, "payload_too_large", message)
+    if not inflater.eof or inflater.unused_data:
+        raise InvalidRequest(f"the body is not one whole stream of {encoding.lower()}")
     return inflated

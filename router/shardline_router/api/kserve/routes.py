@@ -66,7 +66,8 @@ async def generate(call: Call, *, streams: bool) -> ASGIApp:
         if name in rest and not spec.optional
     }
     options = {key: rest[key] for key in rest.keys() - {"id", "parameters"}} | body.parameters
-    inference = read_parameters(options | {"stream": streams}, call.visit)
+    options.pop("stream", None)  # the route decides
+    inference = read_parameters(options | {"stream": True} if streams else options, call.visit)
 
     def reply(outputs: Tensors) -> dict[str, Any]:
         flat = {name: tensor.ravel().tolist() for name, tensor in outputs.items()}
@@ -78,7 +79,7 @@ async def generate(call: Call, *, streams: bool) -> ASGIApp:
                 await stream.open({"content-type": "text/event-stream; charset=utf-8"})
             await stream.write(event(reply(outputs)))
 
-        inference.on_part = send
+        inference.on_part = send if streams else None
         outputs = await model.infer(inputs, inference)
         if streams:
             await send(outputs)

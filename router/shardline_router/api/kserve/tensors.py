@@ -70,7 +70,11 @@ def check_outputs(model: Model, names: Sequence[str]) -> list[str]:
 
 def read_parameters(parameters: Mapping[str, Any], visit: Visit) -> Inference:
     """Those that the protocol does not reserve go to the model."""
-    own = {name: value for name, value in parameters.items() if not name.startswith("triton_")}
+    own = {
+        name: value
+        for name, value in parameters.items()
+        if value is not None and not name.startswith("triton_")
+    }
     level, microseconds = _count(own, "priority"), _count(own, "timeout")
     own.pop("binary_data_output", None)
     if any([own.pop(f"sequence_{name}", None) for name in ("id", "start", "end")]):  # noqa: C419

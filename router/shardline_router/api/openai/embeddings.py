@@ -14,7 +14,7 @@ from shardline_router.api.context import check_limit
 from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.openai.routes import DIALECT
 from shardline_router.api.wire import dump, json_response
-from shardline_router.errors import InvalidRequest
+from shardline_router.errors import GenerationError, InvalidRequest
 from shardline_router.inference.encoder import Encoder
 from shardline_router.inference.model import Model
 from shardline_router.inference.request import Inference
@@ -36,7 +36,7 @@ class EmbeddingBody(Scheduling):
 
 
 def _embeds(model: Model) -> bool:
-    return model.takes("text") and "embedding" in model.signature.outputs
+    return model.takes("text") and model.gives_floats("embedding")
 
 
 async def embeddings(call: Call) -> ASGIApp:
@@ -46,6 +46,9 @@ async def embeddings(call: Call) -> ASGIApp:
     if not rows:
         raise InvalidRequest("`input` cannot be empty", "input")
     check_limit("input", len(rows), MOST_ROWS, "rows in a request")
+    if body.dimensions and isinstance(model, Encoder):  # before the work, where the width is known
+        (width,) = model.signature.outputs["embedding"].dims
+        check_limit("dimensions", body.dimensions, width, "the model's width")
     inference = Inference(call.visit, {} if body.truncate else {"truncate": False}, body.priority)
 
     async def answer(_: object) -> Response:
@@ -56,6 +59,8 @@ async def embeddings(call: Call) -> ASGIApp:
         else:
             raise InvalidRequest(f"`input` must be text, since {model.name} is a pipeline", "input")
         vectors, tokens = outputs["embedding"], inference.prompt_tokens
+        if len(vectors) != len(rows):
+            raise GenerationError(f"{model.name} gave {len(vectors)} rows for {len(rows)} texts")
         checkpoint = call.site.checkpoints.get(model.name)
         head = {
             "object": "list",

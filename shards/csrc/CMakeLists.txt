@@ -22,7 +22,8 @@ target_link_libraries(_kernels PRIVATE Threads::Threads)
 # Compiles kernels/ once more, into the namespace shardline::${name}.
 function(add_instruction_set name)
   add_library(${name} OBJECT
-    kernels/attention.cpp kernels/linear.cpp kernels/probes.cpp kernels/rows.cpp kernels/table.cpp)
+    kernels/attention.cpp kernels/fixed_point.cpp kernels/linear.cpp kernels/probes.cpp
+    kernels/rows.cpp kernels/table.cpp)
   set_target_properties(${name} PROPERTIES
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_include_directories(${name} PRIVATE .)

@@ -84,6 +84,12 @@ class Kernels {
     }};
   }
 
+  bool has_fixed_point() const { return set_->pack_fixed_bfloat16; }
+  void pack_fixed_bfloat16(uintptr_t rows, Index panels, Index inputs, uintptr_t out) const {
+    if (!has_fixed_point()) throw std::invalid_argument("these kernels have no fixed point");
+    set_->pack_fixed_bfloat16(at(rows), panels, inputs, at(out));
+  }
+
   void read_memory(uintptr_t data, Index bytes) const {
     set_->read_memory(*pool_, at(data), bytes);
   }
@@ -101,7 +107,8 @@ void bind_arguments(nb::module_& m) {
       .value("float16", Format::float16)
       .value("int8", Format::int8)
       .value("four_bit", Format::four_bit)
-      .value("compact_bfloat16", Format::compact_bfloat16);
+      .value("fixed_bfloat16", Format::fixed_bfloat16)
+      .value("fixed_four_bit", Format::fixed_four_bit);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -110,10 +117,8 @@ void bind_arguments(nb::module_& m) {
 
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__", [](Matrix* self, Format format, Index outputs, Index inputs, bool gated,
-                          uintptr_t panels, uintptr_t bias, uintptr_t scales, uintptr_t codebook,
-                          uintptr_t outliers, uintptr_t outlier_starts) {
-        *self = {format,   outputs,    inputs,       gated,        at(panels),
-                 at(bias), at(scales), at(codebook), at(outliers), at(outlier_starts)};
+                          uintptr_t panels, uintptr_t bias, uintptr_t scales, uintptr_t codebook) {
+        *self = {format, outputs, inputs, gated, at(panels), at(bias), at(scales), at(codebook)};
       });
   nb::class_<Norm>(m, "Norm").def(
       "__init__", [](Norm* self, uintptr_t weight, uintptr_t bias, float eps, bool centered) {
@@ -160,6 +165,8 @@ void bind_kernels(nb::module_& m) {
       .def("add_norm", &Kernels::add_norm)
       .def("linear", &Kernels::linear)
       .def("attend", &Kernels::attend)
+      .def_prop_ro("has_fixed_point", &Kernels::has_fixed_point)
+      .def("pack_fixed_bfloat16", &Kernels::pack_fixed_bfloat16)
       .def("read_memory", &Kernels::read_memory, nb::call_guard<nb::gil_scoped_release>())
       .def("do_arithmetic", &Kernels::do_arithmetic, nb::call_guard<nb::gil_scoped_release>());
 }

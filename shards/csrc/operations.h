@@ -14,16 +14,10 @@ namespace shardline {
 using Index = std::ptrdiff_t;
 
 constexpr Index kPanelWidth = 16;  // outputs in a panel, and tokens in a cache block
-constexpr Index kScaleBlock = 64;  // inputs that share the scale of a 4-bit weight
+constexpr Index kScaleBlock = 64;  // inputs that share a scale
 
-enum class Format { float32, bfloat16, float16, int8, four_bit, compact_bfloat16 };
+enum class Format { float32, bfloat16, float16, int8, four_bit, fixed_bfloat16, fixed_four_bit };
 enum class Activation { none, silu, gelu, gelu_tanh };
-
-// A weight that a compact matrix holds apart, with a zero in its place.
-struct Outlier {
-  int32_t place;  // 32 * input + its output within the pair of panels
-  float weight;
-};
 
 // A weight matrix cut into panels of 16 outputs, each stored input by input (kernels/formats.h).
 // Panels come in pairs: 32 neighbouring outputs, or in a gated matrix 16 gates and their `up`s.
@@ -33,12 +27,9 @@ struct Matrix {
   Index inputs;
   bool gated;
   const std::byte* panels;
-  const float* bias;     // null, or in the order of the panels
-  const float* scales;   // int8: a factor for each output, in the same order
-  const void* codebook;  // four_bit: 16 floats; compact: 16 high bytes
-  const Outlier*
-      outliers;  // compact: those of pair p are [outlier_starts[p], outlier_starts[p + 1])
-  const int64_t* outlier_starts;
+  const float* bias;      // null, or in the order of the panels
+  const float* scales;    // int8: a factor for each output, in the same order
+  const float* codebook;  // 4-bit formats: 16 values
 };
 
 struct Norm {
@@ -96,6 +87,9 @@ struct InstructionSet {
   void (*linear)(Pool&, const Matrix&, Activation, const float* x, float* out, Index rows);
   void (*attend)(Pool&, const Attention&, const Cache&, const Batch&, float* qkv, float* out,
                  Index rows);
+
+  // Rows of bfloat16, 16 to a panel. Null if this instruction set has no fixed-point formats.
+  void (*pack_fixed_bfloat16)(const uint16_t* rows, Index panels, Index inputs, std::byte* out);
 
   // Loops that do nothing else, to find the machine's limits by.
   void (*read_memory)(Pool&, const std::byte* data, Index bytes);

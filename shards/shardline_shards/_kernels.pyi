@@ -15,7 +15,8 @@ class Format(enum.Enum):
     float16 = 2
     int8 = 3
     four_bit = 4
-    compact_bfloat16 = 5
+    fixed_bfloat16 = 5
+    fixed_four_bit = 6
 
 class Activation(enum.Enum):
     none = 0
@@ -34,8 +35,6 @@ class Matrix:
         bias: _Address,
         scales: _Address,
         codebook: _Address,
-        outliers: _Address,
-        outlier_starts: _Address,
         /,
     ) -> None: ...
 
@@ -101,6 +100,11 @@ class Kernels:
     def attend(
         self, attention: Attention, cache: Cache, qkv: _Address, out: _Address, /
     ) -> Operation: ...
+    @property
+    def has_fixed_point(self) -> bool: ...
+    def pack_fixed_bfloat16(
+        self, rows: _Address, panels: int, inputs: int, out: _Address, /
+    ) -> None: ...
     def read_memory(self, data: _Address, bytes: int, /) -> None:
         """Read whole MiB as fast as the machine can, for a benchmark to time."""
     def do_arithmetic(self, operations: int, /) -> None:

@@ -1,5 +1,6 @@
 // activation(x @ weight.T + bias). A task is one pair of panels and one band of rows.
 #include "functions.h"
+#include "matrix.h"
 #include "table.h"
 #include "tile.h"
 
@@ -11,16 +12,23 @@ constexpr Index kFewestBandRows = 24, kMostBandRows = 96;
 constexpr Index kCopyBytes = 48 << 10;                        // of decoded weights, at a time
 constexpr int kDecodingRows = kTileRows < 4 ? kTileRows : 4;  // decoding needs registers too
 
-template <class Layout>
-constexpr bool kScaledInBlocks = std::is_same_v<Layout, FourBit>;
-
 // Weights that are slow to decode are decoded by the first tile, and copied for the others.
+template <class Layout, class = void>
+constexpr bool kDecodedOnce = false;
 template <class Layout>
-constexpr bool kDecodedOnce = Layout::kStepBytes < 32 * Layout::kStepInputs;
+constexpr bool kDecodedOnce<Layout, std::void_t<typename Layout::Plain>> = true;
+
+// The Factors that hold this many inputs of a row of x.
+template <class Factor>
+constexpr Index factors_for(Index inputs) {
+  if (std::is_same_v<Factor, float>) return inputs;
+  return inputs / kScaleBlock * (sizeof(FixedBlock) / sizeof(Factor));
+}
 
 // Some rows of x, and some inputs of one or two panels.
+template <class Factor>
 struct Operands {
-  const float* x;
+  const Factor* x;
   Index x_stride;
   float* sums;  // [rows, 32]
   Index inputs;
@@ -30,36 +38,44 @@ struct Operands {
 };
 
 // `Stored` is the matrix's layout, and `Read` that of operands.weights.
-template <int kRows, int kPanels, class Stored, class Read>
-__attribute__((noinline)) void multiply_tile(const Read& read, const Operands& operands,
+template <int kRows, int kPanels, class Stored, class Read, class Factor>
+__attribute__((noinline)) void multiply_tile(const Read& read, const Operands<Factor>& operands,
                                              Prefetch& cursor) {
   const Read layout = read;
-  const auto [x, x_stride, sums, inputs, weights, stored, panel_stride] = operands;
+  const Operands<Factor> own = operands;
   Prefetch prefetch = cursor;
-  Tile<kRows, kPanels> tile;
-  if constexpr (kScaledInBlocks<Stored>) {
-    for (Index input = 0; input < inputs; input += kScaleBlock) {
+  Tile<kRows, kPanels, typename Read::Sum> tile;
+  if constexpr (Stored::kScaleBytes > 0) {
+    for (Index input = 0; input < own.inputs; input += kScaleBlock) {
+      const Factor* x = own.x + factors_for<Factor>(input);
       tile.clear();
-      tile.accumulate(layout, x + input, x_stride, weights + bytes_of<Read>(input), panel_stride,
-                      kScaleBlock, prefetch);
-      const std::byte* scales = stored + bytes_of<FourBit>(input) + FourBit::kCodeBytes;
-      tile.each([&](Floats& sum, int row, int panel, int lane) INLINE_LAMBDA {
-        float* total = operands.sums + row * kPairWidth + panel * kPanelWidth + lane;
-        const auto scale = load<Floats>(scales + panel * operands.panel_stride + 4 * lane);
-        store(total, multiply_add(sum, scale, load<Floats>(total)));
+      tile.accumulate(layout, x, own.x_stride, own.weights + bytes_of<Read>(input),
+                      own.panel_stride, kScaleBlock, prefetch);
+      Strip scales[kPanels];
+      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+        scales[panel] = scales_of<Stored>(own.stored + panel * own.panel_stride, input);
+      }
+      tile.each([&](auto& sum, int row, int panel, int lane) INLINE_LAMBDA {
+        Floats value = __builtin_convertvector(sum, Floats);
+        if constexpr (!std::is_same_v<Factor, float>) {
+          value *= load<float>(x + row * own.x_stride + kScaleBlock);
+        }
+        float* total = own.sums + row * kPairWidth + panel * kPanelWidth + lane;
+        store(total, multiply_add(value, scales[panel].part[lane / kLanes], load<Floats>(total)));
       });
     }
   } else {
-    tile.load_from(sums, kPairWidth);
-    tile.accumulate(layout, x, x_stride, weights, panel_stride, inputs, prefetch);
-    tile.store_to(sums, kPairWidth);
+    tile.load_from(own.sums, kPairWidth);
+    tile.accumulate(layout, own.x, own.x_stride, own.weights, own.panel_stride, own.inputs,
+                    prefetch);
+    tile.store_to(own.sums, kPairWidth);
   }
   cursor = prefetch;
 }
 
 // One panel with all rows, in tiles of nearly equal height.
-template <class Stored, class Read>
-void multiply_panel(const Read& read, Operands operands, Index rows, Prefetch& prefetch) {
+template <class Stored, class Read, class Factor>
+void multiply_panel(const Read& read, Operands<Factor> operands, Index rows, Prefetch& prefetch) {
   for (Index tiles = ceil_div(rows, kTileRows); tiles > 0; --tiles) {
     const Index height = ceil_div(rows, tiles);
     with_rows(height, [&](auto n) { multiply_tile<n(), 1, Stored>(read, operands, prefetch); });
@@ -69,35 +85,37 @@ void multiply_panel(const Read& read, Operands operands, Index rows, Prefetch& p
   }
 }
 
-template <class Layout>
-void decode_and_multiply_panel(const Layout& layout, Operands first, Index rows, std::byte* copy,
-                               Prefetch& prefetch) {
-  using Plain = typename Copying<Layout>::Plain;
-  constexpr Index kCopyInputs = kCopyBytes / Plain::kStepBytes;
+template <class Layout, class Factor>
+void decode_and_multiply_panel(const Layout& layout, Operands<Factor> first, Index rows,
+                               std::byte* copy, Prefetch& prefetch) {
+  using Plain = typename Layout::Plain;
+  constexpr Index kCopyInputs = kCopyBytes / Plain::kStepBytes * Plain::kStepInputs;
   for (Index left = first.inputs; left > 0; left -= kCopyInputs) {
     first.inputs = min(kCopyInputs, left);
     multiply_tile<kDecodingRows, 1, Layout>(Copying<Layout>{layout, copy}, first, prefetch);
-    Operands rest = first;
+    auto rest = first;
     rest.x += kDecodingRows * first.x_stride;
     rest.sums += kDecodingRows * kPairWidth;
     rest.weights = copy;
     multiply_panel<Layout>(Plain{}, rest, rows - kDecodingRows, prefetch);
-    first.x += kCopyInputs;
+    first.x += factors_for<Factor>(kCopyInputs);
     first.stored = first.weights += bytes_of<Layout>(kCopyInputs);
   }
 }
 
 // Adds the products with a pair of panels to pair.sums, and meanwhile fetches the next pair.
-template <class Layout>
-void multiply_pair(const Layout& layout, const Operands& pair, Index rows, std::byte* copy) {
+template <class Layout, class Factor>
+void multiply_pair(const Layout& layout, const Operands<Factor>& pair, Index rows,
+                   std::byte* copy) {
   if (pair.inputs == 0) return;
   const bool copied = kDecodedOnce<Layout> && rows > kTileRows;
   // Tiles take a step for each 64 bytes that they read. Spread the next pair evenly over those.
   constexpr Index kStripBytes = Layout::kStepBytes / Layout::kStepInputs;
-  constexpr Index kPlainBytes = Copying<Layout>::Plain::kStepBytes;
-  const Index read_bytes =
-      copied ? kStripBytes + ceil_div(rows - kDecodingRows, kTileRows) * kPlainBytes
-             : ceil_div(rows, kTileRows) * kStripBytes;
+  Index read_bytes = ceil_div(rows, kTileRows) * kStripBytes;
+  if constexpr (kDecodedOnce<Layout>) {
+    constexpr Index kPlainBytes = Layout::Plain::kStepBytes / Layout::Plain::kStepInputs;
+    if (copied) read_bytes = kStripBytes + ceil_div(rows - kDecodingRows, kTileRows) * kPlainBytes;
+  }
   const Index advance = ceil_div(64 * pair.panel_stride, pair.inputs * read_bytes);
   Prefetch prefetch{pair.weights + 2 * pair.panel_stride, pair.panel_stride,
                     advance - pair.panel_stride};
@@ -107,7 +125,7 @@ void multiply_pair(const Layout& layout, const Operands& pair, Index rows, std::
                         [&](auto n) { multiply_tile<n(), 2, Layout>(layout, pair, prefetch); });
   }
   for (Index panel = 0; panel < 2; ++panel) {
-    Operands one = pair;
+    auto one = pair;
     one.sums += panel * kPanelWidth;
     one.stored = one.weights += panel * pair.panel_stride;
     if (!copied) {
@@ -139,12 +157,13 @@ INLINE void finish(const Matrix& matrix, Activation activation, Index pair, floa
   if (count < width) std::memcpy(row + pair * width, sums, count * sizeof(float));
 }
 
-template <class Layout>
+template <class Layout, class Factor>
 void multiply(Pool& pool, const Layout& layout, const Matrix& matrix, Activation activation,
-              const float* x, float* out, Index rows) {
+              const Factor* x, float* out, Index rows) {
   const Index inputs = matrix.inputs, panel_bytes = bytes_of<Layout>(inputs);
   const Index pairs = ceil_div(matrix.outputs, matrix.gated ? kPanelWidth : kPairWidth);
-  const Index fitting = kBandBytes / max<Index>(inputs * sizeof(float), 1);
+  const Index x_stride = factors_for<Factor>(inputs);
+  const Index fitting = kBandBytes / max<Index>(x_stride * sizeof(Factor), 1);
   const Index bands = ceil_div(rows, max(kFewestBandRows, min(fitting, kMostBandRows)));
   const Index band_rows = ceil_div(ceil_div(rows, bands), kTileRows) * kTileRows;
   constexpr Index kCopyFloats = kCopyBytes / sizeof(float);
@@ -155,13 +174,9 @@ void multiply(Pool& pool, const Layout& layout, const Matrix& matrix, Activation
     const std::byte* weights = matrix.panels + 2 * pair * panel_bytes;
     float* sums = scratch + kCopyFloats;
     std::memset(sums, 0, height * kPairWidth * sizeof(float));
-    multiply_pair(layout, {x + first * inputs, inputs, sums, inputs, weights, weights, panel_bytes},
-                  height, reinterpret_cast<std::byte*>(scratch));
-    for_outliers(matrix, pair, [&](Index input, Index output, float weight) {
-      for (Index row = 0; row < height; ++row) {
-        sums[row * kPairWidth + output] += x[(first + row) * inputs + input] * weight;
-      }
-    });
+    const Operands<Factor> operands{
+        x + first * x_stride, x_stride, sums, inputs, weights, weights, panel_bytes};
+    multiply_pair(layout, operands, height, reinterpret_cast<std::byte*>(scratch));
     for (Index row = 0; row < height; ++row) {
       finish(matrix, activation, pair, sums + row * kPairWidth,
              out + (first + row) * matrix.outputs);
@@ -175,8 +190,14 @@ void multiply(Pool& pool, const Layout& layout, const Matrix& matrix, Activation
 void linear(Pool& pool, const Matrix& matrix, Activation activation, const float* x, float* out,
             Index rows) {
   if (rows == 0) return;
-  with_format_of(matrix,
-                 [&](auto layout) { multiply(pool, layout, matrix, activation, x, out, rows); });
+  with_format_of(matrix, [&](auto layout) {
+    if constexpr (std::is_same_v<typename decltype(layout)::Sum, Floats>) {
+      multiply(pool, layout, matrix, activation, x, out, rows);
+    } else {
+      const auto blocks = to_fixed_point(pool, x, rows * matrix.inputs);
+      multiply(pool, layout, matrix, activation, blocks[0].values, out, rows);
+    }
+  });
 }
 
 }  // namespace shardline::ISA

@@ -55,29 +55,4 @@ class Codebook {
   const float* values_;  // read where there is no byte shuffle
 };
 
-// The high bytes of 16-bit values.
-class HighBytes {
- public:
-  explicit HighBytes(const uint8_t* values) {
-    for (std::size_t i = 0; i < sizeof(Bytes); ++i) table_[i] = values[i % 16];
-  }
-
-  // Within each 128 bits, `first` gets the first eight values and `second` the others.
-  INLINE void join(Bytes codes, Bytes low, Words& first, Words& second) const {
-#if defined(__AVX2__)
-    const __m256i high = _mm256_shuffle_epi8((__m256i)table_, (__m256i)codes);
-    first = (Words)_mm256_unpacklo_epi8((__m256i)low, high);
-    second = (Words)_mm256_unpackhi_epi8((__m256i)low, high);
-#else
-    uint16_t values[16];
-    for (int i = 0; i < 16; ++i) values[i] = table_[codes[i]] << 8 | low[i];
-    first = load<Words>(values);
-    second = load<Words>(values + 8);
-#endif
-  }
-
- private:
-  Bytes table_;
-};
-
 }  // namespace shardline::ISA

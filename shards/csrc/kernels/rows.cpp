@@ -1,6 +1,8 @@
 // The operations that treat each row alone: embedding and norms.
-#include "formats.h"
+#include <type_traits>
+
 #include "functions.h"
+#include "matrix.h"
 #include "table.h"
 
 namespace shardline::ISA {
@@ -18,14 +20,24 @@ void for_each_row(Pool& pool, Index rows, Index width, Body body) {
 template <class Layout>
 void read_output(Layout layout, const Matrix& matrix, Index output, float* out) {
   const std::byte* from = matrix.panels + output / kPanelWidth * bytes_of<Layout>(matrix.inputs);
+  const Index part = output % kPanelWidth / kLanes, lane = output % kLanes;
   for (Index first = 0; first < matrix.inputs; first += Layout::kStepInputs) {
-    layout.read(from + bytes_of<Layout>(first), [&](int input, Strip strip) {
-      out[first + input] = strip.part[output % kPanelWidth / kLanes][output % kLanes];
+    layout.read(from + bytes_of<Layout>(first), [&](int input, auto strip) {
+      const auto value = strip.part[part][lane];
+      if constexpr (std::is_same_v<typename Layout::Sum, Floats>) {
+        out[first + input] = value;
+      } else {
+        out[first + input] = static_cast<int16_t>(value);
+        out[first + input + 1] = value >> 16;
+      }
     });
   }
-  for_outliers(matrix, output / kPairWidth, [&](Index input, Index within, float weight) {
-    if (within == output % kPairWidth) out[input] = weight;
-  });
+  if constexpr (Layout::kScaleBytes > 0) {
+    for (Index first = 0; first < matrix.inputs; first += kScaleBlock) {
+      const Strip scales = scales_of<Layout>(from, first);
+      for (Index i = first; i < first + kScaleBlock; ++i) out[i] *= scales.part[part][lane];
+    }
+  }
 }
 
 }  // namespace

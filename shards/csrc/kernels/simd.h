@@ -1,6 +1,6 @@
 // Vectors, and the few operations on them that differ between instruction sets.
-// Apart from lookup.h, the rest of this folder is written once, in the compiler's generic vector
-// arithmetic.
+// Apart from lookup.h and fixed_point.*, the rest of this folder is written once, in the compiler's
+// generic vector arithmetic.
 #pragma once
 
 #include <cstring>
@@ -47,6 +47,7 @@ INLINE void store(void* to, T value) {
 }
 
 INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Floats factor_at(const float* x) { return splat(*x); }
 
 template <class T>
 INLINE T min(T a, T b) {

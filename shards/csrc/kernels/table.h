@@ -11,6 +11,7 @@ void add_norm(Pool&, const Norm&, Index width, const float* x, float* residual, 
 void linear(Pool&, const Matrix&, Activation, const float* x, float* out, Index rows);
 void attend(Pool&, const Attention&, const Cache&, const Batch&, float* qkv, float* out,
             Index rows);
+void pack_fixed_bfloat16(const uint16_t* rows, Index panels, Index inputs, std::byte* out);
 
 void read_memory(Pool&, const std::byte* data, Index bytes);
 void do_arithmetic(Pool&, Index operations);

@@ -8,6 +8,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "fixed_point.h"
 #include "formats.h"
 
 namespace shardline::ISA {
@@ -27,9 +28,9 @@ struct Prefetch {
 };
 
 // The sums of kRows rows with kPanels panels.
-template <int kRows, int kPanels>
+template <int kRows, int kPanels, class Sum = Floats>
 struct Tile {
-  Strip sums[kRows][kPanels];
+  StripOf<Sum> sums[kRows][kPanels];
 
   template <class Visit>
   INLINE void each(Visit visit) {
@@ -43,7 +44,7 @@ struct Tile {
   }
 
   INLINE void clear() {
-    each([](Floats& sum, int, int, int) INLINE_LAMBDA { sum = Floats{}; });
+    each([](Sum& sum, int, int, int) INLINE_LAMBDA { sum = Sum{}; });
   }
 
   INLINE void load_from(const float* from, Index stride) {
@@ -58,15 +59,15 @@ struct Tile {
   }
 
   // Adds x[row, input] * weight[input] for `inputs` inputs. Panels lie `panel_stride` bytes apart.
-  template <class Layout>
-  INLINE void accumulate(const Layout& layout, const float* x, Index x_stride,
+  template <class Layout, class Factor>
+  INLINE void accumulate(const Layout& layout, const Factor* x, Index x_stride,
                          const std::byte* weights, Index panel_stride, Index inputs,
                          Prefetch& prefetch) {
     const auto step = [&]() INLINE_LAMBDA {
       UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-        layout.read(weights + panel * panel_stride, [&](int input, Strip strip) INLINE_LAMBDA {
+        layout.read(weights + panel * panel_stride, [&](int input, auto strip) INLINE_LAMBDA {
           UNROLL for (int row = 0; row < kRows; ++row) {
-            const Floats factor = splat(x[row * x_stride + input]);
+            const Sum factor = factor_at(x + row * x_stride + input);
             UNROLL for (int i = 0; i < kParts; ++i) {
               add_product(sums[row][panel].part[i], factor, strip.part[i]);
             }

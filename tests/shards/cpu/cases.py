@@ -9,11 +9,12 @@ from shardline_shards.batch import Batch
 INSTRUCTION_SETS = _kernels.instruction_sets()
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 FORMS = [*DTYPES, "int8", "4-bit"]
+FIXED_FORMS = ["fixed bfloat16", "fixed 4-bit"]  # on a build with fixed point, in whole blocks
 BLOCK = 16
 
 
 def dtype_of(form):
-    return DTYPES.get(form, torch.float32)
+    return torch.bfloat16 if form in FIXED_FORMS else DTYPES.get(form, torch.float32)
 
 
 def random_weight(form, rows, inputs):
@@ -22,9 +23,10 @@ def random_weight(form, rows, inputs):
     if form == "int8":
         codes = torch.randint(-127, 128, (rows, inputs), dtype=torch.int8)
         return EightBit(codes, (torch.rand(rows) + 1) * size)
-    if form == "4-bit":
+    if form.endswith("4-bit"):
         codes = torch.randint(0, 256, (rows, inputs // 2), dtype=torch.uint8)
-        return FourBit("nf4", codes, (torch.rand(rows, inputs // 64) + 0.5) * size, torch.randn(16))
+        codebook = torch.linspace(-1, 1, 16)[torch.randperm(16)] * (1 - torch.rand(16) / 10)
+        return FourBit("nf4", codes, (torch.rand(rows, inputs // 64) + 1) * size, codebook)
     return torch.randn(rows, inputs) * size
 
 

@@ -11,6 +11,7 @@ from shardline_shards.backends.cpu import CpuBackend
 from shardline_shards.backends.cpu.replay import MOST_ROWS
 from tests.shards.cpu.cases import (
     DTYPES,
+    FIXED_FORMS,
     FORMS,
     INSTRUCTION_SETS,
     batch_of,
@@ -26,10 +27,10 @@ on_every_build = pytest.mark.parametrize("build", INSTRUCTION_SETS)
 
 
 @on_every_build
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS + FIXED_FORMS)
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear_and_norm(build, form, gated):
-    inputs = 704 if form == "4-bit" or gated else 701
+    inputs = 1664 if form in ("4-bit", *FIXED_FORMS) else 701 + 3 * gated
     weight, bias, norm = random_weight(form, 150, inputs), torch.randn(150), random_norm(inputs)
     x = torch.randn(210, inputs)
 

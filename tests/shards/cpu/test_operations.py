@@ -11,6 +11,7 @@ from shardline_shards.backends.cpu import CpuBackend
 from shardline_shards.backends.reference import ReferenceBackend, activate
 from tests.shards.cpu.cases import (
     DTYPES,
+    FIXED_FORMS,
     FORMS,
     INSTRUCTION_SETS,
     batch_of,
@@ -43,6 +44,8 @@ def assert_close(actual, expected, tolerance=2e-5):
 def test_linear(backends, form, gated):
     pair = backends(dtype_of(form))
     widths = [64, 192, 576] if form == "4-bit" else [1, 7, 64, 301]
+    if form == "bfloat16" and pair[0].fixed_point:
+        widths.remove(64)  # test_fixed_point.py has whole blocks
     shapes = itertools.product([1, 15, 32, 81], widths)
     for case, (outputs, inputs) in enumerate(shapes):
         weight = random_weight(form, outputs * (1 + gated), inputs)
@@ -53,7 +56,7 @@ def test_linear(backends, form, gated):
             assert_close(*(b.linear(x, m, activation) for b, m in zip(pair, matrices, strict=True)))
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", FORMS + FIXED_FORMS)
 def test_a_rank_may_hold_none_of_a_matrix(backends, form):
     cpu, _ = backends(dtype_of(form))
     no_outputs = cpu.matrix(random_weight(form, 0, 64), gated=True)
@@ -77,8 +80,8 @@ def test_activations_over_their_whole_range(backends, activation):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_16_bit_value_is_widened_exactly(backends, dtype):
     cpu, _ = backends(dtype)
-    table = torch.arange(-(2**15), 2**15).short().view(dtype).view(256, 256)
-    actual = cpu.embed(torch.arange(256, dtype=torch.int32), cpu.matrix(table))
+    table = torch.arange(-(2**15), 2**15).short().view(dtype).view(2048, 32)
+    actual = cpu.embed(torch.arange(2048, dtype=torch.int32), cpu.matrix(table))
     torch.testing.assert_close(actual, table.float(), atol=0, rtol=0, equal_nan=True)
 
 
@@ -189,22 +192,3 @@ def test_activations_of_the_wrong_shape_or_type_are_refused(x):
     cpu = CpuBackend(torch.float32, threads=1)
     with pytest.raises(ValueError, match=r"expected contiguous float32 \[2, 8\]"):
         cpu.linear(x, cpu.matrix(torch.zeros(4, 8)))
-
-
-def test_compact_weights_lose_nothing_however_rare_their_size(backends):
-    cpu, reference = backends(torch.bfloat16)
-    weight = torch.randn(4200, 256) / 16  # more than one slab
-    weight[::7, ::3] = 0
-    rare = torch.randperm(weight.numel())[:400]
-    weight.view(-1)[rare] = torch.randn(400) * 2 ** torch.randint(-130, 5, (400,)).float()
-    matrix = cpu.matrix(weight)
-    if cpu.instruction_set != "portable":
-        assert cpu.matrix_bytes(matrix) < 1.6 * weight.numel()
-    ids = torch.arange(4200, dtype=torch.int32)
-    assert torch.equal(cpu.embed(ids, matrix), weight.bfloat16().float())
-    x = torch.randn(40, 256)
-    for gated in (False, True):
-        packed = cpu.matrix(weight, gated=gated)
-        together = cpu.linear(x, packed)
-        assert_close(together, reference.linear(x, reference.matrix(weight, gated=gated)), 1e-4)
-        assert torch.equal(torch.cat([cpu.linear(row, packed) for row in x.split(1)]), together)

@@ -50,13 +50,13 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         self.threads = threads or max(1, share + (rank < spare))
         self.instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self._kernels = _kernels.Kernels(self.instruction_set, self.threads)
+        self.fixed_point = self._kernels.has_fixed_point
         self._arena = Arena()
 
     def matrix(
         self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False
     ) -> PackedMatrix:
-        compact = self.instruction_set != "portable"  # which has no fast way to read that form
-        return pack(weight, bias, gated, self.dtype, self._arena, compact)
+        return pack(weight, bias, gated, self.dtype, self._arena, self._kernels)
 
     def matrix_bytes(self, matrix: PackedMatrix) -> int:
         return sum(part.nbytes for part in matrix.held)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 import torch
@@ -11,7 +12,6 @@ from torch.nn import functional
 
 from shardline_shards import _kernels
 from shardline_shards.backends.base import QUANTIZATION_BLOCK, EightBit, FourBit, Weight
-from shardline_shards.backends.cpu.compact import Compactor
 from shardline_shards.backends.cpu.memory import Arena, untouched
 
 PANEL = 16  # outputs in a panel, and tokens in a cache block
@@ -68,7 +68,7 @@ def pack(
     gated: bool,
     dtype: torch.dtype,
     arena: Arena,
-    compact: bool,
+    kernels: _kernels.Kernels,
 ) -> PackedMatrix:
     rows, inputs = (weight if isinstance(weight, Tensor) else weight.codes).shape
     if gated and rows % 2:
@@ -76,9 +76,13 @@ def pack(
     if bias is not None and bias.shape != (rows,):
         raise ValueError(f"a matrix of {rows} rows cannot have a bias of shape {tuple(bias.shape)}")
     order = _row_order(rows, gated)
-    scales = codebook = outliers = outlier_starts = None
+    scales = codebook = None
+    # Fixed point rounds about as much as float16 does, which only a 16-bit --dtype allows.
+    fixed = kernels.has_fixed_point and dtype != torch.float32
     if isinstance(weight, FourBit):
-        form, inputs = _kernels.Format.four_bit, 2 * inputs
+        fixed = fixed and bool(weight.codebook.abs().max() <= 1)
+        form = _kernels.Format.fixed_four_bit if fixed else _kernels.Format.four_bit
+        inputs *= 2
         if inputs != weight.scales.shape[1] * QUANTIZATION_BLOCK:
             raise ValueError(f"4-bit rows of {inputs} weights are not whole blocks with one scale")
         panels = _fill(arena, order, inputs, lambda part: _four_bit_panels(weight, part))
@@ -87,18 +91,15 @@ def pack(
         form = _kernels.Format.int8
         panels = _fill(arena, order, inputs, lambda part: _panels(weight.codes[part]))
         scales = weight.scales.float()[order] / 127
-    elif compact and dtype == torch.bfloat16 and (compactor := Compactor.suiting(weight)):
-        form, codebook = _kernels.Format.compact_bfloat16, compactor.high_bytes
-        panels = _fill(
-            arena, order, inputs, lambda part: compactor.compact(_float_panels(weight, part, dtype))
-        )
-        outliers, outlier_starts = compactor.outliers()
+    elif fixed and dtype == torch.bfloat16 and inputs % QUANTIZATION_BLOCK == 0:
+        form = _kernels.Format.fixed_bfloat16
+        panels = _fill(arena, order, inputs, partial(_fixed_panels, kernels, weight))
     else:
         form = _FLOAT_FORMATS[dtype]
         panels = _fill(arena, order, inputs, lambda part: _float_panels(weight, part, dtype))
 
     bias = None if bias is None else bias.float()[order]
-    parts = (panels, bias, scales, codebook, outliers, outlier_starts)
+    parts = (panels, bias, scales, codebook)
     outputs = rows // 2 if gated else rows
     handle = _kernels.Matrix(form, outputs, inputs, gated, *map(address, parts))
     held = tuple(part for part in parts if part is not None)
@@ -138,6 +139,16 @@ def _float_panels(weight: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.bfloat16:  # outputs i and i + 8 are neighbours
         rows = rows.view(-1, 2, PANEL // 2).transpose(1, 2).flatten()
     return _panels(weight.detach().index_select(0, rows).to(dtype))
+
+
+def _fixed_panels(kernels: _kernels.Kernels, weight: Tensor, rows: Tensor) -> Tensor:
+    """uint8 [panels, blocks, 12 bits for each weight + 16 bfloat16 scales]."""
+    source = weight.detach().index_select(0, rows).bfloat16().contiguous()
+    panels, inputs = len(rows) // PANEL, source.shape[1]
+    block_bytes = PANEL * (QUANTIZATION_BLOCK * 12 // 8 + 2)
+    out = torch.empty(panels, inputs // QUANTIZATION_BLOCK, block_bytes, dtype=torch.uint8)
+    kernels.pack_fixed_bfloat16(source.data_ptr(), panels, inputs, out.data_ptr())
+    return out
 
 
 def _four_bit_panels(weight: FourBit, rows: Tensor) -> Tensor:

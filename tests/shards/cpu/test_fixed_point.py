@@ -1,0 +1,98 @@
+"""Products in 16-bit integers, against float64. They must be as accurate as float16 operands."""
+
+import itertools
+
+import pytest
+import torch
+
+from shardline_shards.backends.base import FourBit
+from shardline_shards.backends.cpu import CpuBackend
+from shardline_shards.backends.reference import dequantize
+from tests.shards.cpu.cases import FIXED_FORMS, random_weight
+
+on_each_form = pytest.mark.parametrize("form", FIXED_FORMS)
+
+
+@pytest.fixture
+def cpu():
+    backend = CpuBackend(torch.bfloat16, threads=2)
+    if not backend.fixed_point:
+        pytest.skip("this processor has no fixed-point kernels")
+    return backend
+
+
+def values_of(weight):
+    return (dequantize(weight) if isinstance(weight, FourBit) else weight.bfloat16()).double()
+
+
+@on_each_form
+@pytest.mark.parametrize("size", [1e-18, 1, 1e18])
+def test_the_error_is_below_that_of_rounding_activations_to_float16(cpu, form, size):
+    weight, x = random_weight(form, 256, 576), torch.randn(64, 576)
+    exact = x.double() @ values_of(weight).T
+    rounded = x.half().double() @ values_of(weight).T
+    ours = cpu.linear(x * size, cpu.matrix(weight)).double() / size
+    assert (ours - exact).norm() < (rounded - exact).norm()
+
+
+@on_each_form
+@pytest.mark.parametrize("gated", [False, True])
+def test_every_shape_of_tile(cpu, form, gated):
+    for outputs, inputs in itertools.product([1, 15, 32, 81], [64, 192, 1664]):
+        weight = random_weight(form, outputs * (1 + gated), inputs)
+        bias = torch.randn(outputs * (1 + gated))
+        matrix = cpu.matrix(weight, bias, gated=gated)
+        for rows in [0, 1, 2, 3, 4, 5, 6, 7, 8, 13, 25, 199]:
+            x = torch.randn(rows, inputs)
+            sums = x.double() @ values_of(weight).T + bias
+            expected = sums[:, :outputs] * sums[:, outputs:] if gated else sums
+            # Each sum is of unit size, and so may be off by float16's epsilon.
+            weights = sums.abs().view(rows, 2, outputs).sum(1) if gated else 1
+            error = (cpu.linear(x, matrix) - expected).abs()
+            assert (error <= torch.finfo(torch.float16).eps * weights).all()
+
+
+def test_only_the_smallest_weights_of_a_block_are_rounded(cpu):
+    weight = torch.randn(4200, 256) * 2.0 ** torch.randint(-100, 100, (4200, 1))  # several slabs
+    weight *= 2.0 ** torch.randint(-12, 1, weight.shape)
+    weight[::7, ::3] = weight[5] = 0
+    matrix = cpu.matrix(weight)
+    assert cpu.matrix_bytes(matrix) < 1.55 * weight.numel()
+    given = weight.bfloat16().float().view(-1, 64)
+    held = cpu.embed(torch.arange(4200, dtype=torch.int32), matrix).view(-1, 64)
+    largest = given.abs().amax(1, keepdim=True)
+    assert (held == given)[given.abs() >= largest / 64].all()
+    assert ((held - given).abs() <= largest * 2**-14).all()
+
+
+@pytest.mark.parametrize("count", [1, 4, 5, 63, 64])
+def test_the_largest_sums_do_not_overflow(cpu, count):
+    x = torch.zeros(2, 64)
+    x[0, :count], x[1, :count] = 1, -1
+    codes = torch.zeros(1, 32, dtype=torch.uint8)
+    for weight in (
+        torch.full((1, 64), 255.0),
+        FourBit("nf4", codes, torch.full((1, 1), 255.0), torch.ones(16)),
+    ):
+        expected = 255 * x.sum(1, keepdim=True)
+        torch.testing.assert_close(cpu.linear(x, cpu.matrix(weight)), expected, atol=0, rtol=2**-11)
+
+
+@on_each_form
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_a_non_finite_activation_spoils_its_own_row_alone(cpu, form, bad):
+    matrix, x = cpu.matrix(random_weight(form, 40, 128)), torch.randn(3, 128)
+    x[2] = 0
+    before = cpu.linear(x, matrix)
+    x[1, 77] = bad
+    after = cpu.linear(x, matrix)
+    assert not after[1].isfinite().any()
+    assert torch.equal(after[0], before[0]) and not after[2].any()
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_non_finite_weight_is_not_hidden(cpu, bad):
+    weight = torch.randn(20, 128)
+    weight[3, 70] = bad
+    finite = cpu.linear(torch.randn(1, 128), cpu.matrix(weight))[0].isfinite()
+    assert finite.tolist() == [output != 3 for output in range(20)]

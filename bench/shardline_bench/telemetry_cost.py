@@ -3,17 +3,18 @@
     python -m shardline_bench.telemetry_cost [long short scraped]
 
 Two runs of one server differ by more than this, so py-spy samples a single run: 256 streams, on
-simulated shards. It needs the right to trace the router (root, or kernel.yama.ptrace_scope=0).
+simulated shards. It needs py-spy on the PATH, and the right to trace the router (root, or
+kernel.yama.ptrace_scope=0).
 """
 
 import asyncio
 import inspect
 import re
+import shutil
 import sys
 import tempfile
 from itertools import chain, repeat
 from math import sqrt
-from pathlib import Path
 from time import perf_counter
 
 import uvloop
@@ -86,9 +87,7 @@ async def _profile(pid: int) -> dict[str, int]:
     with tempfile.NamedTemporaryFile("r") as output:
         flags = f"record --pid {pid} --rate 250 --duration {SECONDS} --format raw --full-filenames"
         spy = await asyncio.create_subprocess_exec(
-            Path(sys.executable).with_name("py-spy"),
-            *(*flags.split(), "--output", output.name),
-            stdout=asyncio.subprocess.DEVNULL,
+            "py-spy", *flags.split(), "--output", output.name, stdout=asyncio.subprocess.DEVNULL
         )
         if await spy.wait():
             raise SystemExit("py-spy failed")
@@ -103,5 +102,7 @@ def _share(stacks: dict[str, int], pattern: str) -> float:
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(CASES):
         sys.exit(f"no such case: {', '.join(unknown)}")
+    if not shutil.which("py-spy"):
+        sys.exit("this needs py-spy on the PATH: pip install py-spy")
     for name in sys.argv[1:] or CASES:
         uvloop.run(measure(name))

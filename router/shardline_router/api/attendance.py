@@ -83,13 +83,13 @@ class Attended:
                     watcher.cancel()
                     stream.stop_keep_alive()
             # The places are free before the client sees the end, so its next request finds them.
-            headers = self._visit.headers()
             if isinstance(ending, Response):
-                ending.headers.update(headers)
+                ending.headers.update(self._visit.headers())
                 await ending(scope, receive, send)
             else:
                 if self._ends_with_timing:  # a stream's headers left before its stages were known
-                    ending = f": server-timing: {headers['server-timing']}\n\n".encode() + ending
+                    timing = self._visit.headers()["server-timing"]
+                    ending = f": server-timing: {timing}\n\n".encode() + ending
                 await stream.write(ending, more=False)
 
 

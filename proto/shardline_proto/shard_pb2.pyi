@@ -171,13 +171,17 @@ class Start(_message.Message):
     MAX_SEQUENCE_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
+    AGAIN_FIELD_NUMBER: _builtins.int
     max_sequences: _builtins.int
     """slots are numbered below this"""
     max_sequence_tokens: _builtins.int
+    """the same at every start, since rotary scaling may follow it"""
     max_step_tokens: _builtins.int
     """prompt chunks, decoded tokens and drafts together"""
     max_cache_tokens: _builtins.int
     """0 sizes the cache from free memory"""
+    again: _builtins.bool
+    """earlier shards had exactly max_cache_tokens, so free memory is not consulted"""
     def __init__(
         self,
         *,
@@ -185,10 +189,11 @@ class Start(_message.Message):
         max_sequence_tokens: _builtins.int = ...,
         max_step_tokens: _builtins.int = ...,
         max_cache_tokens: _builtins.int = ...,
+        again: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_cache_tokens", b"max_cache_tokens", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["again", b"again", "max_cache_tokens", b"max_cache_tokens", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -572,13 +577,11 @@ class StepResult(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     DETAILS_FIELD_NUMBER: _builtins.int
     FORWARD_SECONDS_FIELD_NUMBER: _builtins.int
-    SAMPLE_SECONDS_FIELD_NUMBER: _builtins.int
     VALUES_FIELD_NUMBER: _builtins.int
     PADDING_TOKENS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     id: _builtins.int
     forward_seconds: _builtins.float
-    sample_seconds: _builtins.float
     values: _builtins.bytes
     """In answer to Rows, in place of tokens.
     little-endian float32: each row's embedding, or its logit
@@ -613,13 +616,12 @@ class StepResult(_message.Message):
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         details: _abc.Iterable[Global___RowDetails] | None = ...,
         forward_seconds: _builtins.float = ...,
-        sample_seconds: _builtins.float = ...,
         values: _builtins.bytes = ...,
         padding_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["details", b"details", "epoch", b"epoch", "forward_seconds", b"forward_seconds", "id", b"id", "logprobs", b"logprobs", "padding_tokens", b"padding_tokens", "sample_seconds", b"sample_seconds", "token_counts", b"token_counts", "token_ids", b"token_ids", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["details", b"details", "epoch", b"epoch", "forward_seconds", b"forward_seconds", "id", b"id", "logprobs", b"logprobs", "padding_tokens", b"padding_tokens", "token_counts", b"token_counts", "token_ids", b"token_ids", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,31 +1,32 @@
 """The requests in progress: takes them in, hands them their tokens, and counts their outcomes."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from time import monotonic
-from traceback import format_tb
 
 from shardline_proto import shard_pb2 as pb
-from shardline_router.errors import GenerationError, QueueTimeout, RequestError, Unavailable
+from shardline_router.errors import (
+    GenerationError,
+    QueueTimeout,
+    RequestError,
+    Unavailable,
+    log_defect,
+)
 from shardline_router.generation import LiveGeneration, Readers
 from shardline_router.masks import Masks
+from shardline_router.messages import top_tokens
 from shardline_router.output import Decoder, Output, TextStream
 from shardline_router.request import Request
 from shardline_router.scheduling.group import Group
 from shardline_router.scheduling.plan import Plan, Sampled
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
-from shardline_router.scheduling.timeline import Stage
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.recorder import Recorder
 from shardline_router.telemetry.token_times import count_first, count_gaps
 from shardline_router.telemetry.visit import SUCCESS, Batch, Visit
-from shardline_router.wire import top_tokens
-
-log = logging.getLogger(__name__)
 
 LOADING = "loading"
 
@@ -109,12 +110,6 @@ class Dispatcher:
             self.wake()  # they may have gone to another group
         return any(admission.concat for admission in admissions)
 
-    def note_loss(self) -> None:
-        """A group has gone down. Others may take its sequences, or else the queue waits."""
-        if not any(group.up for group in self._scheduler.groups):
-            self._scheduler.queue.hold(Stage.QUEUE_RESTART, monotonic())
-        self.wake()
-
     def note_step(self, group: Group, plan: Plan, began: float, ended: float) -> None:
         """For traces: lengthen the group's batch, or begin another and tell its members."""
         if not self._recorder.tracing:
@@ -168,8 +163,7 @@ class Dispatcher:
     def fail_sequence(self, sequence: Sequence, error: Exception) -> None:
         """Fail its whole request, and no other."""
         if not isinstance(error, RequestError):
-            frames = "".join(format_tb(error.__traceback__))  # its message may quote the text
-            log.error("A request failed with %s:\n%s", type(error).__name__, frames)
+            log_defect(error)
             error = GenerationError(f"the router failed with {type(error).__name__}")
         if output := self._outputs.get(sequence):
             self._fail(output.generation, error)

@@ -5,10 +5,11 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
 from time import monotonic
 
 from shardline_proto import shard_pb2 as pb
-from shardline_router import wire
+from shardline_router import messages
 from shardline_router.config import EngineConfig
 from shardline_router.dispatcher import Dispatcher
 from shardline_router.errors import GenerationError
@@ -42,6 +43,7 @@ class Engine(ShardLoop):
         self._metrics = metrics
         self._config = config
         self._on_ready = on_ready
+        self._longest = scheduler.limits.max_total_tokens  # before a small cache lowers it
         self._sent_at: deque[float] = deque()  # of the steps in flight
         self._last_result_at = 0.0
 
@@ -49,14 +51,18 @@ class Engine(ShardLoop):
         limits, group = self._scheduler.limits, self._group
         return pb.Start(
             max_sequences=group.places,
-            max_sequence_tokens=limits.max_total_tokens,
+            max_sequence_tokens=self._longest,
             max_step_tokens=group.prefill_tokens + group.places * (1 + self._config.speculate),
             max_cache_tokens=limits.max_batch_total_tokens or 0,
+            again=self.has_served.is_set(),
         )
 
     async def _open(self, reports: list[pb.Ready]) -> None:
         await self._on_ready(reports)
-        self._group.open(wire.capacity(reports[0], self._config))
+        capacity = messages.capacity(reports[0], self._config)
+        # The limit is the smallest replica's cache.
+        blocks = (self._scheduler.limits.max_batch_total_tokens or 0) // capacity.block_size
+        self._group.open(replace(capacity, block_count=min(capacity.block_count, blocks)))
 
     async def _serve(self, link: ShardLink) -> None:
         epoch = self._recovery.epoch
@@ -86,7 +92,7 @@ class Engine(ShardLoop):
             joined = self._dispatcher.note_admissions()
             if plan is None:
                 return
-            link.send(wire.step_command(plan, epoch))
+            link.send(messages.step_command(plan, epoch))
             self._sent_at.append(monotonic())
             self._metrics.sent(plan)
             if joined:

@@ -1,5 +1,10 @@
 """Why a request fails. Each dialect renders these in its own shape."""
 
+import logging
+from traceback import format_tb
+
+log = logging.getLogger(__name__)
+
 
 class RequestError(Exception):
     """`kind` is the `err` label of tgi_request_failure; `param` names the field at fault."""
@@ -50,3 +55,9 @@ class QueueTimeout(Unavailable):
 
 class GenerationError(RequestError):
     """The model could not produce this request's next token."""
+
+
+def log_defect(error: Exception) -> None:
+    """For any other exception. Its message may quote the prompt, so only its place is logged."""
+    frames = "".join(format_tb(error.__traceback__))
+    log.error("A request failed with %s:\n%s", type(error).__name__, frames)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from shardline_proto import shard_pb2 as pb
-from shardline_router import wire
+from shardline_router import messages
 from shardline_router.config import EngineConfig, Limits
 from shardline_router.dispatcher import Dispatcher
 from shardline_router.engine import Engine
@@ -99,7 +99,8 @@ class Generator:
         self._first_reports[index] = reports
         if len(self._first_reports) == len(self._engines):
             self._settle_limits(min(map(_cache_tokens, self._first_reports.values())))
-            self.facts = {**wire.facts(reports, self._config), "num_replicas": len(self._engines)}
+            facts = messages.facts(reports, self._config)
+            self.facts = {**facts, "num_replicas": len(self._engines)}
             self._sized.set()
         await self._sized.wait()
 

@@ -5,9 +5,9 @@ from typing import Protocol
 from shardline_proto import shard_pb2 as pb
 from shardline_router.events import FinishReason, PromptReport, Token, TopTokens
 from shardline_router.generation import LiveGeneration
+from shardline_router.messages import top_tokens
 from shardline_router.request import Candidate, Guide, Request
 from shardline_router.scheduling.sequence import Sequence
-from shardline_router.wire import top_tokens
 
 
 class TextStream(Protocol):

@@ -56,7 +56,6 @@ class Launched:
             epoch=self.step.epoch,
             id=self.step.id,
             forward_seconds=self.began.elapsed_time(self.forwarded) / 1000,
-            sample_seconds=self.forwarded.elapsed_time(self.done) / 1000,
         )
         details: defaultdict[int, shard_pb2.RowDetails] = defaultdict(shard_pb2.RowDetails)
         if self.scored:

@@ -94,6 +94,8 @@ class WarmUp:
 
     def _block_count(self, spare_bytes: int) -> int:
         bounds, size = self._bounds, self._backend.block_size
+        if bounds.again:
+            return bounds.max_cache_tokens // size
         if not bounds.max_cache_tokens:
             spare_bytes -= self._hardware.restart_margin_bytes
         own = min(spare_bytes // max(self._model.cache_bytes_per_token, 1), _MAX_CACHE_TOKENS)

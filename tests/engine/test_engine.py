@@ -193,6 +193,23 @@ async def test_a_small_cache_lowers_the_default_limits():
 
 
 @asynchronous
+async def test_a_restart_asks_for_the_same_context_and_the_same_cache():
+    starts = []
+
+    def fault(shard, command, reply):
+        if command.HasField("start") and shard.rank == 0:
+            starts.append(command.start)
+        if command.HasField("step") and len(starts) == 1:
+            return pb.Reply(failure=pb.Failure(message="boom"))
+        return small_cache(shard, command, reply)
+
+    async with running(fault) as rig:
+        assert await rig.generate() == expected()
+    asked = [(each.max_sequence_tokens, each.max_cache_tokens, each.again) for each in starts]
+    assert asked == [(500, 0, False), (500, 160, True)]
+
+
+@asynchronous
 async def test_a_cache_too_small_for_the_given_limits_is_refused():
     async with running(small_cache, {"least_total_tokens": 500}) as rig:
         assert "room for 160 tokens" in str(rig.running.exception().exceptions[0])

@@ -1,5 +1,9 @@
 """Crashes, and several groups behind one queue."""
 
+import random
+
+import pytest
+
 from shardline_router.scheduling.recovery import Recovery
 from shardline_router.scheduling.timeline import Stage
 from tests.scheduling.pretend import Rig, alone
@@ -153,6 +157,25 @@ def test_a_prefix_stays_on_one_replica_until_that_is_much_busier():
     rig.submit(STEM, count=14)
     rig.step()
     assert loads(rig) == [10, 10]
+
+
+@pytest.mark.parametrize("shared", [16, 32, 56])  # of 64 prompt tokens
+def test_two_replicas_keep_the_hit_rate_of_one(shared):
+    def cached_tokens(groups):
+        """Six prefixes, in a cache that cannot keep every prompt."""
+        rng = random.Random(shared)
+        rig = Rig({"share_prefixes": True, "block_count": 256}, groups, max_batch_size=8)
+        for _ in range(300):
+            own = rng.choices(range(256), k=64 - shared)
+            rig.submit([10 + rng.randrange(6)] * shared + own, new=rng.randint(2, 12))
+            if rng.random() < 0.6:
+                rig.step(2)
+        rig.finish()
+        return sum(group.tally.cached_tokens for group in rig.scheduler.groups)
+
+    one = cached_tokens(1)
+    assert one > 0.8 * 300 * shared
+    assert cached_tokens(2) >= 0.9 * one
 
 
 def test_the_sequences_of_a_lost_replica_finish_on_the_others():

@@ -1,7 +1,5 @@
 """One route: who may call it, how its body is read, and how it fails."""
 
-import logging
-import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,11 +14,9 @@ from shardline_router.api.connection import OVER_LIMIT
 from shardline_router.api.context import Context
 from shardline_router.api.site import Site
 from shardline_router.api.wire import Dialect, HttpError
-from shardline_router.errors import RequestError, Unavailable
+from shardline_router.errors import RequestError, Unavailable, log_defect
 from shardline_router.telemetry.visit import Visit
 from shardline_router.workers import HEAVY_BYTES
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,9 +112,7 @@ class Endpoint:
 
 
 def as_request_error(error: Exception) -> RequestError:
-    """Anything else is a defect. Its message may quote the prompt, so only its place is logged."""
     if isinstance(error, RequestError):
         return error
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    logger.error("A request failed with %s:\n%s", type(error).__name__, frames)
+    log_defect(error)
     return HttpError(500, "internal", "the server failed on this request; its log says where")

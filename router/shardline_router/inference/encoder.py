@@ -14,6 +14,7 @@ from shardline_router.inference.batching import Batching, Ticket
 from shardline_router.inference.model import RowModel, Telemetry
 from shardline_router.inference.request import Inference
 from shardline_router.inference.tensors import Tensors, same_rows
+from shardline_router.messages import shard_facts
 from shardline_router.scheduling.batcher import Batch
 from shardline_router.scheduling.recovery import Recovery
 from shardline_router.scheduling.timeline import Stage
@@ -22,7 +23,6 @@ from shardline_router.shard_loop import ShardLoop
 from shardline_router.signature import RERANKING
 from shardline_router.telemetry.journal import Meter
 from shardline_router.text.rows import Row, RowTokenizer
-from shardline_router.wire import shard_facts
 from shardline_router.workers import Workers
 
 log = logging.getLogger(__name__)

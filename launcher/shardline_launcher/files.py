@@ -12,6 +12,14 @@ def read_file(flag: str, path: Path) -> bytes:
         raise SetupError(f"{flag} {path}: {error.strerror}") from None
 
 
+def read_pem(flag: str, path: Path) -> bytes:
+    """An empty file must not turn TLS off."""
+    data = read_file(flag, path)
+    if b"-----BEGIN " not in data:
+        raise SetupError(f"{flag} {path} is not in PEM form")
+    return data
+
+
 def read_text(flag: str, path: Path) -> str:
     """As editors save it, Windows' included."""
     data = read_file(flag, path)

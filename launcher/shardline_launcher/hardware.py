@@ -1,7 +1,6 @@
 """Which devices the ranks get, found without importing torch."""
 
 import logging
-import os
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -85,10 +84,6 @@ def place(flags: ShardFlags, environment: Mapping[str, str]) -> Placement:
         if needs.get(value, device) != device:
             raise SetupError(f"{name} {value} needs --device {needs[value]}, not {device}")
     return Placement(device, world_size, flags.num_replicas, gpus)
-
-
-def host_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _default_device(flags: ShardFlags, gpus: tuple[Gpu, ...]) -> Device:

@@ -17,11 +17,11 @@ from ipaddress import ip_address
 
 from shardline_launcher import hardware
 from shardline_launcher.checkpoint import download_weights
-from shardline_launcher.files import read_file, read_keys
+from shardline_launcher.files import read_keys, read_pem
 from shardline_launcher.flags import Flags, HostFlags
-from shardline_launcher.jobs import run_router
 from shardline_launcher.listeners import authority
 from shardline_launcher.models import ModelSettings
+from shardline_launcher.router_job import run_router
 from shardline_launcher.settings import Settings, settle
 from shardline_proto.handshake import Handshake
 from shardline_router.config import GeneratorConfig
@@ -57,7 +57,7 @@ def join_shards(
     settings: Settings, http: list[socket.socket], metrics: list[socket.socket]
 ) -> None:
     flags, (name, model) = settings.flags.hosts, _generator(settings)
-    trusted = read_file("--shard-tls-ca", flags.shard_tls_ca) if flags.shard_tls_ca else None
+    trusted = read_pem("--shard-tls-ca", flags.shard_tls_ca) if flags.shard_tls_ca else None
     supervisors = [
         TorchrunSupervisor(_handshake(model, len(group)), trusted)
         for group in flags.shard_addresses
@@ -126,7 +126,8 @@ def _secret(flags: HostFlags) -> str:
 def _handshake(settings: ModelSettings, world_size: int) -> Handshake:
     model, facts = settings.model, describe_model(settings.model, 1)
     config = json.loads((model.folder / "config.json").read_bytes())
-    identity = [config, facts.dtype, facts.quantize, model.rope_scaling, model.rope_factor]
+    weights = [settings.checkpoint.sha, facts.dtype, facts.quantize]
+    identity = [config, weights, model.rope_scaling, model.rope_factor]
     digest = sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return Handshake(_secret(settings.flags.hosts), digest, world_size)
 
@@ -134,7 +135,7 @@ def _handshake(settings: ModelSettings, world_size: int) -> Handshake:
 def _key_and_certificate(flags: HostFlags) -> tuple[bytes, bytes] | None:
     key, certificate = flags.shard_tls_key, flags.shard_tls_cert
     if key and certificate:
-        return read_file("--shard-tls-key", key), read_file("--shard-tls-cert", certificate)
+        return read_pem("--shard-tls-key", key), read_pem("--shard-tls-cert", certificate)
     if key or certificate:
         raise SetupError("--shard-tls-key and --shard-tls-cert go together")
     return None

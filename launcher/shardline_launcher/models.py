@@ -15,6 +15,7 @@ from shardline_router.config import EncoderConfig, EngineConfig, GeneratorConfig
 from shardline_shards.config import ModelConfig, ShardConfig
 from shardline_shards.encoders.layout import EncoderLayout, read_layout
 from shardline_shards.errors import SetupError
+from shardline_shards.hardware.host import total_memory
 from shardline_shards.models.describe import describe_model
 
 log = logging.getLogger(__name__)
@@ -105,7 +106,7 @@ def settle_model(flags: Flags, placement: hardware.Placement, name: str | None) 
         return ModelSettings(flags, alone, checkpoint, model, _encoder(flags, served, layout))
     generator = _generator(flags, served, facts.max_positions)
     tokens = flags.limits.max_batch_total_tokens or least_total_tokens(flags.limits)
-    check_fit(model, placement, tokens, flags.shards.cuda_memory_fraction, hardware.host_memory())
+    check_fit(model, placement, tokens, flags.shards.cuda_memory_fraction, total_memory())
     return ModelSettings(flags, placement, checkpoint, model, generator)
 
 

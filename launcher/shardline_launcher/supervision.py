@@ -10,10 +10,10 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from shardline_launcher.checkpoint import download_weights
-from shardline_launcher.jobs import RouterJob
 from shardline_launcher.logs import LogSettings
 from shardline_launcher.process import Child
 from shardline_launcher.replica import Replica
+from shardline_launcher.router_job import RouterJob
 from shardline_launcher.settings import Settings
 from shardline_shards.errors import SetupError
 

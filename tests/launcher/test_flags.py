@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from shardline_launcher import logs, manual
+from shardline_launcher.files import read_pem
 from shardline_launcher.hardware import place
 from shardline_launcher.listeners import bind_address
 from shardline_launcher.parsing import add_flags, read_flags
@@ -166,3 +167,9 @@ def test_text_cannot_forge_a_log_line():
 def test_the_manual_has_the_current_flags():
     page = (Path(__file__).parents[2] / "docs/flags.md").read_text()
     assert page.partition(manual.MARKER)[2] == manual.tables(), "run `make docs`"
+
+
+def test_an_empty_certificate_file_is_refused(tmp_path):
+    (tmp_path / "ca.pem").touch()
+    with pytest.raises(SetupError, match=r"--shard-tls-ca .*ca.pem is not in PEM form"):
+        read_pem("--shard-tls-ca", tmp_path / "ca.pem")

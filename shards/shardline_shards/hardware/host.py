@@ -11,11 +11,17 @@ _MEMORY_FILES = (
 )
 
 
+def total_memory(root: Path = Path("/")) -> int:
+    """Bytes that are installed, or a cgroup's limit if that is less."""
+    files = (group / names[0] for group in _cgroups(root, "memory") for names in _MEMORY_FILES)
+    limits = (limit for file in files for limit in _numbers(file))
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be used without swapping or passing a cgroup's limit."""
     kibibytes = _entry(root / "proc/meminfo", "MemAvailable:")
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    room = [installed // 2 if kibibytes is None else kibibytes * 1024]
+    room = [total_memory(root) // 2 if kibibytes is None else kibibytes * 1024]
     for group in _cgroups(root, "memory"):
         for limit_file, usage_file, reclaimable in _MEMORY_FILES:
             if (limit := _numbers(group / limit_file)) and (usage := _numbers(group / usage_file)):

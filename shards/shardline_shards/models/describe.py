@@ -66,7 +66,7 @@ def _check_packages(model: Resolved) -> None:
     # A checkpoint that is saved quantised needs it too, for its CUDA kernels.
     if model.quantize and find_spec("bitsandbytes") is None:
         raise SetupError(
-            f"Weights in {model.quantize} need bitsandbytes: pip install 'shardline[quantize]'."
+            f"Weights in {model.quantize} need bitsandbytes: pip install bitsandbytes accelerate"
         )
     if model.saved_quantized and model.spec is None and find_spec("accelerate") is None:
         raise SetupError(

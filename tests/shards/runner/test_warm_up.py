@@ -12,7 +12,7 @@ from shardline_shards.collectives.base import Alone
 from shardline_shards.errors import SetupError, is_out_of_memory
 from shardline_shards.hardware.cpu import Cpu
 from shardline_shards.hardware.cuda import Cuda
-from shardline_shards.hardware.host import available_memory, usable_cores
+from shardline_shards.hardware.host import available_memory, total_memory, usable_cores
 from tests.shards.runner.harness import (
     LateDevice,
     Steps,
@@ -57,6 +57,7 @@ def warm(tokens, model=None, collectives=None, **fields):
         ),  # and no more than can be used
         (16 * 401, {"max_cache_tokens": 16 * 400 + 15}, 400),
         (16 * 401, {"max_cache_tokens": 250, "max_sequence_tokens": 250}, 16),
+        (16 * 9, {"max_cache_tokens": 16 * 10, "again": True}, 10),  # a restart, in less memory
         (16 * 401, {"max_cache_tokens": 10**9, "max_sequences": 2}, 32),
         (16 * 401, {"max_sequences": 1, "max_sequence_tokens": 2, "max_step_tokens": 1}, 1),
     ],
@@ -195,4 +196,5 @@ def test_container_limits_are_honoured(name, tmp_path, monkeypatch):
         (tmp_path / path).write_text(text)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
     assert available_memory(tmp_path) == memory
+    assert (total_memory(tmp_path) > 10**6) == (name == "unlimited")
     assert usable_cores(tmp_path) == (8 if name == "unlimited" else 1)

@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint proto install docs test-gpu lm-eval chaos parity test-install test-dashboards bench bench-router bench-rows
+.PHONY: serve test lint proto install docs test-gpu lm-eval chaos parity test-install test-dashboards bench bench-behaviour bench-router bench-rows
 
 serve: install
 	exec shardline serve $(ARGS)
@@ -39,6 +39,9 @@ lm-eval: .venv/.dev
 
 bench: install
 	python -m shardline_bench.compare $(ARGS)
+
+bench-behaviour: install
+	python -m shardline_bench.behaviour $(ARGS)
 
 bench-router: install
 	python -m shardline_bench.router $(ARGS)

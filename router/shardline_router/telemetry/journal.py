@@ -63,7 +63,7 @@ class Journal:
         _, model, read = self._running.pop(visit.id)
         progress = read()
         visit.report = report = Report(model, outcome, progress, reason)
-        trace_id = self.traces and self.traces.export(visit, report)
+        trace_id = self.traces.export(visit, report) if self.traces else None
         if progress.batches:  # too many to keep
             visit.report = report._replace(progress=progress._replace(batches=()))
         kept = self._succeeded if outcome == SUCCESS else self._failed

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typing import Any, NoReturn
 from shardline_launcher.files import read_text
 from shardline_launcher.flags import Flag, Flags, declared
 from shardline_launcher.parsing import option, sections
-from shardline_launcher.values import PATH, SIZES
+from shardline_launcher.values import PATH, SIZES, TEXT
 from shardline_shards.errors import SetupError
 
 Place = tuple[str | int, ...]  # the keys and list positions that lead to a value
@@ -38,7 +39,8 @@ class ConfigFile:
         try:
             self._root = tomllib.loads(self._text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise SetupError(f"{path} is not valid TOML: {error}") from None
+            stray = _stray_character(self._text, str(error))
+            raise SetupError(f"{path} is not valid TOML: {error}{stray}") from None
         if not self._root:  # a file that lost its keys must not leave the server open
             raise SetupError(f"--config {path} is empty")
         self.settings = self.flags((), _serve_flags(sections()), ("models", "pipelines"))
@@ -115,11 +117,15 @@ class ConfigFile:
         value = _find(self._root, place)
         if flag.kind is SIZES and isinstance(value, list):
             value = ",".join(map(str, value or [0]))
+        if flag.repeats and value == []:  # with no keys or no origins, the server is open to all
+            self.refuse(place, "it needs at least one value, or else leave it out")
         values = []
         for item in value if flag.repeats and isinstance(value, list) else [value]:
             is_switch = flag.kind.expected == "true or false"
             if not isinstance(item, str | int | float) or (type(item) is bool and not is_switch):
                 self.refuse(place, f"it must be {flag.kind.expected}, not {_kind(item)}")
+            if flag.kind in (TEXT, PATH) and not isinstance(item, str):  # 1.10 would become 1.1
+                self.refuse(place, f"it must be {flag.kind.expected}, in quotes")
             try:
                 parsed = flag.kind.parse(str(item))
             except ValueError as error:
@@ -153,6 +159,16 @@ def with_values(flags: Flags, values: Mapping[str, Any]) -> Flags:
 def suggestion(name: str, known: Collection[str]) -> str:
     close = get_close_matches(name, known, 1)
     return f"Did you mean {close[0]}?" if close else f"The choices are {', '.join(known)}."
+
+
+def _stray_character(text: str, error: str) -> str:
+    """Pasted text brings no-break spaces and curly quotes, which look right."""
+    if not (place := re.search(r"at line (\d+), column (\d+)", error)):
+        return ""
+    line, column = map(int, place.groups())
+    character = text.split("\n")[line - 1][column - 1 : column]
+    name = "" if character.isascii() else unicodedata.name(character, "")
+    return name and f". That character is a {name.lower()}."
 
 
 def _unknown(name: str, known: Collection[str], in_table: bool) -> str:

@@ -81,7 +81,8 @@ class Pipelines:
             {key: file.value((*at, key), str, "a tensor's name") for key in file.table(at)}
             for at in (keys.get(side, (*place, side)) for side in ("input_map", "output_map"))
         )
-        parameters = file.table((*place, "parameters"))
+        table = file.table((*place, "parameters"))
+        parameters = {key.replace("-", "_"): value for key, value in table.items()}
         return Step(model=model, input_map=inputs, output_map=outputs, parameters=parameters)
 
     def _function(self, place: Place) -> Function:
@@ -99,7 +100,7 @@ class Pipelines:
             file.refuse(place, f"{path} is not valid Python: {error}")
         if name not in names:
             file.refuse(place, f"{path} has no `{name}`")
-        if any(isinstance(node, ast.FunctionDef) and node.name == name for node in tree.body):
+        if any(_cannot_be_called(node, name) for node in tree.body):
             file.refuse(place, f"`{name}` must be defined with `async def {name}(inputs, call)`")
         return Function(path, name)
 
@@ -121,6 +122,17 @@ class Pipelines:
         if any(type(size) is not int or (size < 1 and size != -1) for size in dims):
             file.refuse((*place, "dims"), "each size must be above 0, or -1 for any")
         return TensorSpec(datatype, tuple(dims))
+
+
+def _cannot_be_called(node: ast.stmt, name: str) -> bool:
+    """Whether it defines that function wrongly. A decorator may make anything of one."""
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return False
+    if node.name != name or node.decorator_list:
+        return False
+    most = len(node.args.posonlyargs) + len(node.args.args)
+    takes_two = most - len(node.args.defaults) <= 2 and (most >= 2 or node.args.vararg)
+    return isinstance(node, ast.FunctionDef) or not takes_two
 
 
 class _Wiring:

@@ -57,7 +57,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("config")
     make_embedder(folder / "embedder")
     make_checkpoint(folder / "generator")
-    (folder / "code.py").write_text("async def f(inputs, call): ...\ndef plain(inputs, call): ...")
+    functions = ["async def f(inputs, call)", "def plain(inputs, call)", "async def one(inputs)"]
+    (folder / "code.py").write_text("".join(f"{head}: ...\n" for head in functions))
     return folder
 
 
@@ -101,6 +102,11 @@ def test_the_command_line_and_the_environment_win_at_the_top_but_not_in_a_table(
     assert settings.pipelines["all"].limits.max_batch_size is None
 
 
+def test_a_step_s_parameters_may_be_spelled_like_the_other_keys(load):
+    settings = load(FIRST_FORM.replace("max_tokens", "max-tokens"))
+    assert settings.pipelines["all"].body[2].parameters == {"max_tokens": 5}
+
+
 def steps(*tables):
     return f"{EMBED}{FUNCTION}[pipelines.p]\nsteps = [{', '.join(tables)}]\n"
 
@@ -110,6 +116,8 @@ def steps(*tables):
     [
         ("# nothing", "is empty"),
         ("[models.embed\n", r"not valid TOML: .*line 1"),
+        ("port =\xa080", r"line 1, column 7\)\. That character is a no-break space"),
+        ("api-key = “one”", r"is a left double quotation mark"),
         (EMBED + "max-batch-sise = 4", r"line 3, models.embed.max-batch-sise: .*max-batch-size\?"),
         (EMBED + "\n# why\nmax-batch-size = 0", r"line 5, .*a whole number from 1"),
         (EMBED + "max-batch-size = [\n4,\n]", r"line 3, .*not a list"),
@@ -117,6 +125,8 @@ def steps(*tables):
         (EMBED + "port = 80", r"line 3, models.embed.port: .*above the first table"),
         (EMBED + "num-shard = 2", r"line 1, models.embed: .*runs on one shard"),
         ("api-key = true", r"line 1, api-key: it must be some text, not true"),
+        ("api-key = []", r"line 1, api-key: it needs at least one value"),
+        (EMBED + "revision = 1.10", r"line 3, models.embed.revision: .*in quotes"),
         ("[model.embed]", r"line 1, model: .*Did you mean models\?"),
         ("[[models]]", r"line 1, models: it must be a table"),
         ("[models.embed]", r"line 1, models.embed: it needs a model-id"),
@@ -137,6 +147,7 @@ def steps(*tables):
         (FUNCTION + "max-queue-delay-ms = 5", r"line 5, .*without a max-batch-size"),
         (FUNCTION.replace(":f", ":g"), r"line 2, pipelines.f.function: .*has no `g`"),
         (FUNCTION.replace(":f", ":plain"), r"async def plain"),
+        (FUNCTION.replace(":f", ":one"), r"async def one\(inputs, call\)"),
         (FUNCTION.replace("code", "gone"), r"cannot read .*gone.py"),
         (FUNCTION.replace("FP32", "float"), r"line 3, pipelines.f.inputs.x: the datatypes are"),
     ],

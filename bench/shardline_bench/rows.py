@@ -26,34 +26,10 @@ dtype = "float32"
 [pipelines.wrapped]
 steps = [{{ model = "embed" }}]
 """
-WORDS = [
-    "the",
-    "a",
-    "of",
-    "and",
-    "to",
-    "in",
-    "river",
-    "city",
-    "music",
-    "engine",
-    "garden",
-    "winter",
-    "market",
-    "doctor",
-    "letter",
-    "window",
-    "quickly",
-    "bright",
-    "ancient",
-    "carries",
-    "builds",
-    "follows",
-    "measures",
-    "between",
-    "without",
-    "photosynthesis",
-]
+WORDS = """
+the a of and to in river city music engine garden winter market doctor letter window quickly
+bright ancient carries builds follows measures between without photosynthesis
+"""
 PARTS = ("queue", "compute_input", "compute_infer", "compute_output", "overhead")
 
 Post = Callable[[bytes], Awaitable[float]]  # returns the seconds that the request took
@@ -62,7 +38,7 @@ Post = Callable[[bytes], Awaitable[float]]  # returns the seconds that the reque
 def sentences(count: int, seed: int) -> list[str]:
     """Of 4 to 40 words."""
     rng = random.Random(seed)
-    return [" ".join(rng.choices(WORDS, k=rng.randint(4, 40))) for _ in range(count)]
+    return [" ".join(rng.choices(WORDS.split(), k=rng.randint(4, 40))) for _ in range(count)]
 
 
 def request(path: str, body: object) -> bytes:
@@ -136,7 +112,7 @@ async def pipeline(target: Target, options: argparse.Namespace) -> None:
     latencies: dict[str, list[float]] = {name: [] for name in messages}
     rng = random.Random(0)
     async with connection(target) as post:
-        for _ in range(50 + options.calls // 2):
+        for _ in range(50 + options.calls):
             for name in rng.sample(list(messages), 2):
                 latencies[name].append(1000 * await post(messages[name]))
     direct, wrapped = (quantiles(each[50:], n=100) for each in latencies.values())
@@ -170,9 +146,7 @@ async def main() -> None:
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--rows", type=int, default=1000, help="in each round of `throughput`")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--calls", type=int, default=5000, help="of `pipeline`, both kinds together"
-    )
+    parser.add_argument("--calls", type=int, default=2500, help="of each kind, in `pipeline`")
     options = parser.parse_args()
     if unknown := set(options.names) - benchmarks.keys():
         parser.error(f"there is no benchmark {unknown.pop()}")

@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint proto install docs test-gpu lm-eval chaos parity test-install test-dashboards bench bench-behaviour bench-router bench-rows
+.PHONY: serve test lint proto install docs test-gpu lm-eval chaos parity test-install test-dashboards bench bench-behaviour bench-router bench-rows bench-telemetry
 
 serve: install
 	exec shardline serve $(ARGS)
@@ -45,6 +45,9 @@ bench-behaviour: install
 
 bench-router: install
 	python -m shardline_bench.router $(ARGS)
+
+bench-telemetry: .venv/.dev
+	python -m shardline_bench.telemetry_cost $(ARGS)
 
 bench-rows: .venv/.dev
 	python -m shardline_bench.rows $(ARGS)

@@ -33,13 +33,21 @@ class Formatter(logging.Formatter):
             line = {"timestamp": time, "level": record.levelname, "target": self._process}
             return json.dumps({**line, "fields": fields | ({"traceback": trace} if trace else {})})
         message = fields.pop("message").translate(_ESCAPES)
-        pairs = "".join(f" {name}={json.dumps(value)}" for name, value in fields.items())
+        pairs = "".join([f" {name}={_encode(value)}" for name, value in fields.items()])
         text = f"{time} {record.levelname:<7} {self._process}: {message}{pairs}"
         return f"{text}\n{trace}" if trace else text
 
 
+def _encode(value: object) -> str:
+    """As JSON. Every request has a line, and json.dumps is slow to start for one number."""
+    return repr(value) if type(value) in (int, float) else json.dumps(value)
+
+
 def configure(process: str, settings: LogSettings) -> None:
     """Libraries log only their warnings, since their debug output can hold prompts and keys."""
+    # The format has no use for these, and finding them is most of what a record costs.
+    logging._srcfile = None
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(Formatter(process, settings.as_json))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

@@ -148,16 +148,17 @@ class Dispatcher:
             output = self._outputs.get(sequence)
             if output is None:
                 continue
-            if not output.last_token_at:
-                count_first(output.generation, now, self._metrics.requests)
-            earlier.append(output.last_token_at)
-            output.last_token_at = now
             top = top_tokens(details[row].top[nth]) if row in details and details[row].top else ()
             try:
                 if output.add_token(token_ids[offset], logprobs[offset], top, reason):
                     self._end(sequence)
             except Exception as error:
                 self.fail_sequence(sequence, error)
+            if last_token_at := output.last_token_at:
+                earlier.append(last_token_at)
+            else:
+                count_first(output.generation, now, self._metrics.requests)
+            output.last_token_at = now
         count_gaps(earlier, now, self._metrics.requests)
 
     def fail_sequence(self, sequence: Sequence, error: Exception) -> None:

@@ -4,7 +4,8 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint proto install docs test-gpu lm-eval chaos parity test-install test-dashboards bench bench-behaviour bench-router bench-rows bench-telemetry
+.PHONY: serve test lint proto install docs test-gpu lm-eval chaos parity test-install test-dashboards test-example
+.PHONY: bench bench-behaviour bench-router bench-rows bench-telemetry
 
 serve: install
 	exec shardline serve $(ARGS)
@@ -32,6 +33,9 @@ test-install: .venv/.dev
 
 test-dashboards: .venv/.dev
 	pytest -m long integration-tests/test_dashboards.py $(ARGS)
+
+test-example: .venv/.dev
+	pytest -m long integration-tests/test_example.py $(ARGS)
 
 lm-eval: .venv/.dev
 	$(PIP) "lm-eval[api]"

@@ -6,10 +6,11 @@ from servers import Server, wait_until
 from tests.checkpoints import make_checkpoint
 
 STEM = "one two three four five six seven eight nine ten, and again: " * 2
+REPEATING = {"70": 30, "71": 30}  # so that even a random model has drafts accepted
 SAMPLINGS = (
     {},
     {"temperature": 0.8, "seed": 0},
-    {"temperature": 0.6, "seed": 1, "top_p": 0.9, "top_k": 40},
+    {"temperature": 0.6, "seed": 1, "top_p": 0.9, "top_k": 40, "logit_bias": REPEATING},
     {"temperature": 0.3, "seed": 2, "frequency_penalty": 0.2, "repetition_penalty": 1.1},
 )
 REQUESTS = [(STEM + "one two three"[: 3 * n + 3], fields) for n, fields in enumerate(SAMPLINGS)]
@@ -39,13 +40,8 @@ def together(server, clients):
 def test_load_does_not_change_answers(model, tmp_path, clients):
     flags = ["--max-batch-total-tokens", 160]
     if model != "smol":
-        flags = [
-            "--max-batch-total-tokens",
-            256,
-            "--model-id",
-            make_checkpoint(tmp_path, "mixtral"),
-        ]
-        flags += ["--quantize", "bitsandbytes-nf4", "--num-shard", 2]
+        flags = ["--max-batch-total-tokens", 256, "--quantize", "bitsandbytes-nf4"]
+        flags += ["--model-id", make_checkpoint(tmp_path, "mixtral"), "--num-shard", 2]
 
     with Server(*flags[2:]) as server:
         assert server.client.get("/info").json()["bit_exact"]

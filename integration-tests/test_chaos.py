@@ -55,8 +55,7 @@ def act(server, expected, stalled, seed):
     if kind == "invalid":
         fault = rng.choice([{"top_p": 2}, {"max_tokens": 10**6}, {"prompt": [10**6]}])
         reply = server.client.post("/v1/completions", json=completion(prompt, tokens) | fault)
-        assert reply.status_code == 400
-        return "validation"
+        return {400: "validation", 429: "overloaded"}[reply.status_code]
     prompts = [prompt] * 2 if kind == "pair" else prompt
     reply = server.post_completion(prompts, tokens, stream=kind == "stream", **fields)
     if reply.status_code == 429:

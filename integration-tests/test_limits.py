@@ -51,7 +51,8 @@ def test_forty_requests_at_batch_size_ten(clients):
         assert within_limit == metrics["shardline_step_sequences_count"]
         assert within_limit > metrics['shardline_step_sequences_bucket{le="8"}']
         assert IDLE.items() <= metrics.items()
-        assert "--max-batch-size 10 --max-input-tokens 5000 --max-total-tokens 6000" in tgi.log
+        for limit in ("--max-batch-size 10", "--max-input-tokens 5000", "--max-total-tokens 6000"):
+            assert f"{limit} " in tgi.wait_for_log("Limits: .*").group()
 
 
 @pytest.mark.parametrize("stream", [False, True])

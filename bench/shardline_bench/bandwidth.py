@@ -80,12 +80,13 @@ def _report(model: ModelConfig, options: argparse.Namespace) -> None:
     weights = ready.weight_bytes - _lookup_bytes(model.folder, shard.backend)
     print(f"{ready.device_name}, {bandwidth:.0f} GB/s; {ready.backend} backend, {ready.dtype}")
     print(f"A step reads {weights / 1e9:.2f} GB of weights; prompts have {options.context} tokens")
-    _run(runner, _prompts(most, options.context, blocks), ready.steps_in_flight)
+    depth = 1 + ready.asynchronous
+    _run(runner, _prompts(most, options.context, blocks), depth)
     print(f"{'batch':>5} {'ms/step':>8} {'tokens/s':>9} {'GB/s':>7} {'share':>6}")
     for size in options.batch_sizes:
         steps = [_decode(size, position) for position in range(options.context, length)]
-        _run(runner, steps[:_UNTIMED_STEPS], ready.steps_in_flight)
-        seconds = _run(runner, steps[_UNTIMED_STEPS:], ready.steps_in_flight) / options.steps
+        _run(runner, steps[:_UNTIMED_STEPS], depth)
+        seconds = _run(runner, steps[_UNTIMED_STEPS:], depth) / options.steps
         cached = size * (length - options.steps / 2) * shard.model.cache_bytes_per_token
         speed = (weights + cached) / seconds / 1e9
         figures = f"{seconds * 1000:8.2f} {size / seconds:9.0f} {speed:7.1f}"

@@ -206,7 +206,7 @@ class Ready(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     BLOCK_COUNT_FIELD_NUMBER: _builtins.int
     COST_FIELD_NUMBER: _builtins.int
-    STEPS_IN_FLIGHT_FIELD_NUMBER: _builtins.int
+    ASYNCHRONOUS_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     DEVICE_NAME_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
@@ -220,8 +220,8 @@ class Ready(_message.Message):
     """tokens"""
     block_count: _builtins.int
     """blocks 0 to block_count - 1 are the router's; the same on every rank"""
-    steps_in_flight: _builtins.int
-    """the depth that suits this backend"""
+    asynchronous: _builtins.bool
+    """its device works on while the next step is launched"""
     device: _builtins.str
     """"cpu" or "cuda" """
     device_name: _builtins.str
@@ -245,7 +245,7 @@ class Ready(_message.Message):
         block_size: _builtins.int = ...,
         block_count: _builtins.int = ...,
         cost: Global___StepCost | None = ...,
-        steps_in_flight: _builtins.int = ...,
+        asynchronous: _builtins.bool = ...,
         device: _builtins.str = ...,
         device_name: _builtins.str = ...,
         dtype: _builtins.str = ...,
@@ -258,7 +258,7 @@ class Ready(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "bit_exact", b"bit_exact", "block_count", b"block_count", "block_size", b"block_size", "collectives", b"collectives", "cost", b"cost", "device", b"device", "device_name", b"device_name", "dtype", b"dtype", "fallbacks", b"fallbacks", "model_impl", b"model_impl", "steps_in_flight", b"steps_in_flight", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asynchronous", b"asynchronous", "backend", b"backend", "bit_exact", b"bit_exact", "block_count", b"block_count", "block_size", b"block_size", "collectives", b"collectives", "cost", b"cost", "device", b"device", "device_name", b"device_name", "dtype", b"dtype", "fallbacks", b"fallbacks", "model_impl", b"model_impl", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

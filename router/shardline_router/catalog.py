@@ -9,9 +9,10 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from shardline_router.api.context import Context
-from shardline_router.api.generating import GeneratingModel
+from shardline_router.api.generating_model import GeneratingModel
 from shardline_router.api.site import Site
 from shardline_router.config import EncoderConfig, GeneratorConfig, RouterConfig, ServedModel
+from shardline_router.dispatcher import DRAINING
 from shardline_router.generator import Generator
 from shardline_router.inference.encoder import Encoder
 from shardline_router.inference.model import RowModel, Telemetry
@@ -70,7 +71,9 @@ class Catalog:
     async def drain(self) -> None:
         """Pipelines end first, since they may yet call a generator."""
         for model in self._row_models:
-            model.refusal = "draining"
+            model.refusal = DRAINING
+        for generator in self._generators:
+            generator.dispatcher.refusal = DRAINING
         for model in self._row_models:
             if isinstance(model, Pipeline):
                 await model.drained()

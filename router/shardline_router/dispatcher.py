@@ -26,9 +26,9 @@ from shardline_router.scheduling.sequence import Sequence
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.recorder import Recorder
 from shardline_router.telemetry.token_times import count_first, count_gaps
-from shardline_router.telemetry.visit import SUCCESS, Batch, Visit
+from shardline_router.telemetry.visit import PIPELINE_STEP, SUCCESS, Batch, Visit
 
-LOADING = "loading"
+LOADING, DRAINING = "loading", "draining"
 
 
 class Dispatcher:
@@ -56,8 +56,8 @@ class Dispatcher:
             self.refusal = None
 
     async def drain(self) -> None:
-        """Refuse new requests, and wait for the others."""
-        self.refusal = "draining"
+        """Refuse new requests, apart from the steps of pipelines, and wait for the others."""
+        self.refusal = DRAINING
         while self._open:
             self._idle.clear()
             await self._idle.wait()
@@ -76,7 +76,7 @@ class Dispatcher:
         self._recorder.begin(visit, partial(generation.progress, self._scheduler.queue))
         failure = "dropped"
         try:
-            if self.refusal:
+            if self.refusal and (self.refusal, visit.route) != (DRAINING, PIPELINE_STEP):
                 raise Unavailable(f"the server is unavailable: {self.refusal}")
             self._scheduler.reserve(sequences)
             generation.reserved = sequences

@@ -63,7 +63,8 @@ def capacity(report: pb.Ready, config: EngineConfig) -> Capacity:
     return Capacity(
         block_count=report.block_count,
         block_size=report.block_size,
-        steps_in_flight=config.steps_in_flight or report.steps_in_flight,
+        steps_in_flight=config.steps_in_flight or 2,
+        whole_steps=not (config.steps_in_flight or report.asynchronous),
         share_prefixes=config.prefix_caching,
         speculate=config.speculate,
         cost=StepCost(cost.step_seconds, cost.token_seconds, cost.pair_seconds),

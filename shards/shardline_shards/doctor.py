@@ -18,7 +18,7 @@ import torch
 from shardline_shards.backends.select import MISSING_KERNELS, choose_hardware, fast_backend
 from shardline_shards.backends.self_check import check
 from shardline_shards.collectives.base import Collectives
-from shardline_shards.collectives.group import Group
+from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.config import Device, DType, ModelConfig, Quantize, ShardConfig
 from shardline_shards.errors import SetupError
 from shardline_shards.hardware.base import Hardware
@@ -120,12 +120,12 @@ def _report(config: ShardConfig, pipe: Connection) -> None:
     for line in _check_kernels(config, hardware):
         pipe.send(line)
     if config.world_size > 1:
-        group = Group.join(config, hardware.device, [])
+        ranks = Ranks.join(config, hardware.device, [])
         for shape in _SUM_SHAPES:
-            line = _time_sum(group.collectives, hardware, shape)
+            line = _time_sum(ranks.collectives, hardware, shape)
             if config.rank == 0 or not line.sound:
                 pipe.send(line)
-        group.meet("timed")
+        ranks.meet("timed")
     pipe.send(None)
 
 

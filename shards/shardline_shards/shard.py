@@ -11,7 +11,7 @@ import torch
 from shardline_proto import shard_pb2
 from shardline_shards.backends.base import AnyBackend
 from shardline_shards.backends.select import choose_backend, choose_hardware, share_cores
-from shardline_shards.collectives.group import Group
+from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.config import ShardConfig
 from shardline_shards.hardware.base import Hardware
 from shardline_shards.models.base import Model
@@ -30,7 +30,7 @@ class Shard:
     model: Model
     backend: AnyBackend
     hardware: Hardware
-    group: Group
+    ranks: Ranks
     fallbacks: tuple[str, ...] = ()
 
     @classmethod
@@ -39,13 +39,13 @@ class Shard:
         facts = describe_model(config.model, config.world_size)
         dtype = getattr(torch, facts.dtype)
         fallbacks: list[str] = []
-        group = Group.join(config, hardware.device, fallbacks)
-        backend = choose_backend(config, hardware.device, dtype, facts.quantize, group, fallbacks)
+        ranks = Ranks.join(config, hardware.device, fallbacks)
+        backend = choose_backend(config, hardware.device, dtype, facts.quantize, ranks, fallbacks)
         for fallback in fallbacks:
             log.warning("SLOW PATH: %s", fallback)
         with share_cores(config, backend):
-            model = load_model(config.model, backend, group.collectives)
-        return cls(model, backend, hardware, group, tuple(fallbacks))
+            model = load_model(config.model, backend, ranks.collectives)
+        return cls(model, backend, hardware, ranks, tuple(fallbacks))
 
     @torch.inference_mode()
     def serve(self, link: RouterLink) -> None:
@@ -60,11 +60,11 @@ class Shard:
         self._run_steps(runner, commands, link)
 
     def start(self, bounds: shard_pb2.Start) -> tuple[Runner, shard_pb2.Ready]:
-        self.group.meet("loaded")  # asleep, where a collective would spin
-        collectives = self.group.collectives
+        self.ranks.meet("loaded")  # asleep, where a collective would spin
+        collectives = self.ranks.collectives
         warm_up = WarmUp(self.model, self.backend, self.hardware, collectives, bounds)
         blocks, forward, cost = warm_up.run()
-        self.group.begin_serving()
+        self.ranks.begin_serving()
         runner = Runner(
             self.model, forward, self.hardware, collectives, bounds, self.backend.block_size
         )
@@ -72,7 +72,7 @@ class Shard:
             block_size=self.backend.block_size,
             block_count=blocks,
             cost=cost,
-            steps_in_flight=2 if self.hardware.asynchronous else 1,
+            asynchronous=self.hardware.asynchronous,
             device=self.hardware.device.type,
             device_name=self.hardware.name,
             dtype=str(self.backend.dtype).removeprefix("torch."),
@@ -100,7 +100,7 @@ class Shard:
             if not command.HasField("step"):
                 raise ValueError("Only steps and pings may follow Start.")
             launched = runner.launch(command.step)
-            if self.group.collectives.rank > 0:
+            if self.ranks.collectives.rank > 0:
                 continue
             if self.hardware.asynchronous:
                 waiter.submit(answer, launched)

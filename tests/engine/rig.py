@@ -79,9 +79,9 @@ class Rig:
     supervisor: Supervisor
     running: asyncio.Task = field(init=False)
 
-    async def generate(self, **fields):
+    async def generate(self, visit=None, **fields):
         asked = request(**fields)
-        with self.generator.reserve(len(asked.candidates)) as generation:
+        with self.generator.reserve(len(asked.candidates), visit) as generation:
             generation.submit(asked)
             return [token.id async for tokens in generation for token in tokens]
 

@@ -9,6 +9,7 @@ import pytest
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.errors import GenerationError, InvalidRequest, QueueTimeout, Unavailable
+from shardline_router.telemetry.visit import PIPELINE_STEP, Visit
 from tests.engine.rig import expected, request, running, until
 
 POISON = 13
@@ -174,6 +175,7 @@ async def test_draining_finishes_what_was_accepted_and_refuses_the_rest():
         await asyncio.sleep(0)
         with pytest.raises(Unavailable, match="draining"):
             await rig.generate()
+        assert await rig.generate(Visit(PIPELINE_STEP)) == expected()
         await draining
         assert [task.result() for task in accepted] == [expected(seed) for seed in range(3)]
 

@@ -15,7 +15,7 @@ import uvloop
 from shardline_router.api import site
 from shardline_router.api.app import create_app
 from shardline_router.api.context import Context
-from shardline_router.api.generating import GeneratingModel
+from shardline_router.api.generating_model import GeneratingModel
 from shardline_router.api.server import HttpServer
 from shardline_router.config import ApiConfig, Limits
 from shardline_router.errors import Overloaded, RequestError

@@ -138,3 +138,32 @@ def test_a_large_batch_gets_no_drafts(count, drafts):
     rig = Rig({"speculate": 3, "cost": StepCost(step_seconds=0.004, token_seconds=0.001)})
     rig.submit(STEM, count=count)
     assert any(rig.step().draft_ids for _ in range(10)) == drafts
+
+
+def plans_ahead(rig):
+    """Whether a second step is planned before the next one is recorded."""
+    assert rig.scheduler.plan(rig.group, rig.now)
+    return rig.scheduler.plan(rig.group, rig.now) is not None
+
+
+@pytest.mark.parametrize("whole_steps", [False, True])
+@pytest.mark.parametrize("case", ["decoding", "prefilling", "guided"])
+def test_whole_steps_overlap_only_while_every_member_decodes(whole_steps, case):
+    rig = Rig({"steps_in_flight": 2, "whole_steps": whole_steps}, waiting_served_ratio=0)
+    rig.submit()
+    rig.step()
+    other = rig.submit(grammar=object() if case == "guided" else None)
+    if case != "prefilling":
+        other.mask = b"\xff" * 32
+        rig.step()
+        other.mask = b"\xff" * 32 if case == "guided" else None
+    assert plans_ahead(rig) == (case == "decoding" or not whole_steps)
+
+
+@pytest.mark.parametrize(("last", "overlaps"), [(50, True), (2, False)])
+def test_a_sequence_waits_for_its_token_only_if_drafts_could_follow(last, overlaps):
+    rig = Rig({"steps_in_flight": 2, "speculate": 3})
+    rig.submit([1, 2, 3, 4])
+    rig.scheduler.plan(rig.group, rig.now)
+    rig.group.record([1], [last], rig.now)
+    assert plans_ahead(rig) == overlaps

@@ -68,7 +68,7 @@ class SimulatedShard(ShardServicer):
             block_size=BLOCK_SIZE,
             block_count=(start.max_cache_tokens or DEFAULT_CACHE_TOKENS) // BLOCK_SIZE,
             cost=pb.StepCost(step_seconds=self._step_seconds),
-            steps_in_flight=2,
+            asynchronous=True,
             device="cpu",
             dtype="float16",
             backend="simulated",

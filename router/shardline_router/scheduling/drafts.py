@@ -17,9 +17,9 @@ class Drafter:
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
         if self._rest:
-            self._rest -= 1
+            self.sit_out()
             return []
-        self._text += "".join(map(chr, tokens[len(self._text) :]))
+        self._read(tokens)
         for length in MATCH_LENGTHS:
             found = self._text.rfind(self._text[-length:], 0, -1)
             if found >= 0:
@@ -28,9 +28,20 @@ class Drafter:
                 return (following * limit)[:limit]
         return []
 
+    def may_propose_next(self, tokens: list[int]) -> bool:
+        """Once one more token is known. A match would include the last of these."""
+        self._read(tokens)
+        return not self._rest and self._text.find(self._text[-1], 0, -1) >= 0
+
+    def sit_out(self) -> None:
+        self._rest = max(self._rest - 1, 0)
+
     def learn(self, accepted: int) -> None:
         if accepted:
             self._next_rest = 1
         else:
             self._rest = self._next_rest
             self._next_rest = min(2 * self._next_rest, LONGEST_REST)
+
+    def _read(self, tokens: list[int]) -> None:
+        self._text += "".join(map(chr, tokens[len(self._text) :]))

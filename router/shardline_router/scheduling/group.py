@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from shardline_router.config import Limits
 from shardline_router.scheduling.admission import ConcatPolicy
 from shardline_router.scheduling.cost import StepCost
-from shardline_router.scheduling.drafts import Drafter
 from shardline_router.scheduling.kv_cache import KvCache
 from shardline_router.scheduling.plan import Plan, Sampled
 from shardline_router.scheduling.queue import by_rank
@@ -22,6 +21,7 @@ class Capacity:
     block_count: int
     block_size: int
     steps_in_flight: int = 1
+    whole_steps: bool = False  # plan ahead only while every member would decode in that step
     share_prefixes: bool = False
     speculate: int = 0
     cost: StepCost = StepCost()  # noqa: RUF009 (frozen)
@@ -58,6 +58,23 @@ class Group:
     @property
     def free_places(self) -> int:
         return self.places - len(self.members)
+
+    @property
+    def takes_a_step(self) -> bool:
+        if not self.up or len(self.in_flight) == self.capacity.steps_in_flight:
+            return False
+        if not (self.in_flight and self.capacity.whole_steps):
+            return True
+        speculating = self._speculating
+        return not self.in_flight[-1].prefill_tokens and not any(
+            each.awaits_mask or (speculating and each.awaits_drafts) or each.drafted
+            for each in self.members
+        )
+
+    @property
+    def _speculating(self) -> bool:
+        capacity = self.capacity
+        return capacity.speculate > 0 and capacity.cost.drafts_are_cheap(len(self.members))
 
     def open(self, capacity: Capacity) -> None:
         """New shards are ready, with an empty cache."""
@@ -105,13 +122,14 @@ class Group:
     def plan_decodes(self, plan: Plan, now: float) -> None:
         """One token for each decoding sequence, with drafts where they are cheap."""
         self._isolate_suspect(now)
-        capacity = self.capacity
-        speculating = capacity.speculate and capacity.cost.drafts_are_cheap(len(self.members))
+        capacity, speculating = self.capacity, self._speculating
         for sequence in self.members:
             if not sequence.decoding or sequence.drafted or sequence.awaits_mask:
                 continue
-            if sequence.promised and (speculating or sequence.planned + 1 == sequence.max_length):
-                continue  # drafts need the last token, or the last of all is on its way
+            if speculating and sequence.awaits_drafts:
+                continue
+            if sequence.promised and sequence.planned + 1 == sequence.max_length:
+                continue  # the last of all is on its way
             needs_block = sequence.planned == len(sequence.blocks) * capacity.block_size
             if needs_block and not self._grow_by_preempting(sequence, now):
                 continue
@@ -225,13 +243,14 @@ class Group:
         limit = min(self.capacity.speculate, sequence.max_length - len(sequence.tokens) - 1)
         if sequence.mask is not None or not limit:
             return []
-        sequence.drafter = sequence.drafter or Drafter()
+        if sequence.promised:
+            sequence.drafter.sit_out()
+            return []
         drafts = sequence.drafter.propose(sequence.tokens, limit)
         # A guess is never worth a preemption.
         return drafts if self.cache.grow(sequence, len(sequence.tokens) + len(drafts)) else []
 
     def _settle_drafts(self, sequence: Sequence, accepted: int) -> None:
-        assert sequence.drafter is not None
         sequence.drafter.learn(accepted)
         self.tally.drafted_tokens += sequence.drafted
         self.tally.accepted_drafts += accepted

@@ -26,7 +26,7 @@ class Sequence(Waiter):
         self.ended = False
         self.cached_tokens: int | None = None  # of the prompt; known once it first runs
         self.mask: bytes | None = None  # under a grammar, what may follow `tokens`
-        self.drafter: Drafter | None = None
+        self.drafter = Drafter()
 
         self.slot: int | None = None
         self.blocks: list[int] = []
@@ -54,6 +54,11 @@ class Sequence(Waiter):
     @property
     def awaits_mask(self) -> bool:
         return self._guided and (self.mask is None or self.promised > 0)
+
+    @property
+    def awaits_drafts(self) -> bool:
+        """Drafts need its last token. That is on its way, and might give some."""
+        return self.promised > 0 and self.drafter.may_propose_next(self.tokens)
 
     @property
     def suspect(self) -> bool:

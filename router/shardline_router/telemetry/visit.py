@@ -7,6 +7,7 @@ from time import monotonic
 from typing import NamedTuple
 
 RUNNING = "running"
+PIPELINE_STEP = "pipeline step"  # the route of a call that a pipeline makes
 SUCCESS = "success"  # any other outcome is an `err` of tgi_request_failure
 
 _KEPT = ("traceparent", "tracestate", "x-request-id")  # of a caller's headers

@@ -29,8 +29,8 @@ constexpr Index bytes_of(Index inputs) {
 template <class Layout>
 INLINE Strip scales_of(const std::byte* panel, Index first) {
   Strip scales;
-  typename Layout::Scales{}.read(panel + bytes_of<Layout>(first + kScaleBlock) - Layout::kScaleBytes,
-                                 [&](int, Strip strip) INLINE_LAMBDA { scales = strip; });
+  const std::byte* from = panel + bytes_of<Layout>(first + kScaleBlock) - Layout::kScaleBytes;
+  typename Layout::Scales{}.read(from, [&](int, Strip strip) INLINE_LAMBDA { scales = strip; });
   return scales;
 }
 

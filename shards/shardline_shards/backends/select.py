@@ -11,7 +11,7 @@ from shardline_shards.backends.base import AnyBackend
 from shardline_shards.backends.cuda.graphs import DEFAULT_SIZES
 from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.backends.self_check import check
-from shardline_shards.collectives.group import Group
+from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.config import Quantize, ShardConfig
 from shardline_shards.errors import SetupError
 from shardline_shards.hardware.base import Hardware
@@ -39,7 +39,7 @@ def choose_backend(
     device: torch.device,
     dtype: torch.dtype,
     quantize: Quantize | None,
-    group: Group,
+    ranks: Ranks,
     fallbacks: list[str],
 ) -> AnyBackend:
     """The same choice on every rank. Appends to `fallbacks` why it is not the fastest."""
@@ -47,7 +47,7 @@ def choose_backend(
         return ReferenceBackend(device, dtype)
     if config.backend not in ("auto", config.device):
         raise SetupError(f"--backend {config.backend} cannot run on --device {config.device}.")
-    graph_sizes = _graph_sizes(config, quantize, group, fallbacks)
+    graph_sizes = _graph_sizes(config, quantize, ranks, fallbacks)
     try:
         backend = fast_backend(config, device, dtype, graph_sizes)
     except ImportError as error:
@@ -57,7 +57,7 @@ def choose_backend(
         backend, problem = ReferenceBackend(device, dtype), MISSING_KERNELS[config.device]
     else:
         problem = _self_check(backend, quantize, config.rank)
-    if problems := [word for word in group.meet("checked", problem) if word]:
+    if problems := [word for word in ranks.meet("checked", problem) if word]:
         fallbacks.append(f"{_PLAIN} {problems[0]}")
         return ReferenceBackend(device, dtype)
     return backend
@@ -105,12 +105,12 @@ def _self_check(backend: AnyBackend, quantize: Quantize | None, rank: int) -> st
 
 
 def _graph_sizes(
-    config: ShardConfig, quantize: Quantize | None, group: Group, fallbacks: list[str]
+    config: ShardConfig, quantize: Quantize | None, ranks: Ranks, fallbacks: list[str]
 ) -> tuple[int, ...]:
     sizes = config.cuda_graphs
     if sizes is None:
         sizes = () if quantize == "bitsandbytes" else DEFAULT_SIZES  # as in TGI, none for int8
-    if config.device == "cuda" and sizes and not group.collectives.capturable:
-        fallbacks.append(f"CUDA graphs are off: they cannot hold {group.collectives.name}'s sums.")
+    if config.device == "cuda" and sizes and not ranks.collectives.capturable:
+        fallbacks.append(f"CUDA graphs are off: they cannot hold {ranks.collectives.name}'s sums.")
         return ()
     return sizes

@@ -13,7 +13,7 @@ import torch
 from shardline_proto import shard_pb2
 from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.backends.select import choose_backend, choose_hardware, threads_of
-from shardline_shards.collectives.group import Group
+from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.config import ShardConfig
 from shardline_shards.encoders.layout import EncoderLayout
 from shardline_shards.encoders.model import EncoderModel
@@ -106,8 +106,8 @@ class EncoderShard:
     def _try_kernels(self, config: ShardConfig) -> bool:
         """False if that has spoiled the model, as when its code reads a layer's weights itself."""
         device, dtype = self._hardware.device, getattr(torch, config.model.dtype or "float32")
-        group = Group.join(config, device, self._fallbacks)
-        backend = choose_backend(config, device, dtype, None, group, self._fallbacks)
+        ranks = Ranks.join(config, device, self._fallbacks)
+        backend = choose_backend(config, device, dtype, None, ranks, self._fallbacks)
         if backend.name == ReferenceBackend.name:
             torch.set_num_threads(threads_of(config))
             return True

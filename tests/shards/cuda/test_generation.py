@@ -13,7 +13,7 @@ from shardline_shards.backends.cuda.graphs import RecordedDecodes
 from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.collectives.base import Alone
 from shardline_shards.collectives.distributed import Distributed
-from shardline_shards.collectives.group import Group
+from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.config import ModelConfig
 from shardline_shards.hardware.cpu import Cpu
 from shardline_shards.hardware.cuda import Cuda
@@ -103,7 +103,7 @@ def test_nccl_collectives_are_captured(gpu, folders):
     def serve():
         backend = CudaBackend(gpu, torch.float32, (1, 4))
         model = load_model(ModelConfig(folder=folders["llama"], dtype="float32"), backend, group)
-        runner, ready = Shard(model, backend, hardware, Group(group)).start(BOUNDS)
+        runner, ready = Shard(model, backend, hardware, Ranks(group)).start(BOUNDS)
         assert ready.collectives == "nccl"
         assert isinstance(runner._forward, RecordedDecodes)
         return generate(runner)
@@ -119,7 +119,7 @@ def test_nccl_collectives_are_captured(gpu, folders):
 def test_a_shard_starts_with_no_fallback_and_launches_without_waiting(gpu, folders, tmp_path):
     config = shard_config(folders["llama"], tmp_path, device="cuda", backend="auto")
     runner, ready = Shard.load(config).start(BOUNDS)
-    assert (ready.backend, ready.steps_in_flight, ready.fallbacks) == ("cuda", 2, [])
+    assert (ready.backend, ready.asynchronous, ready.fallbacks) == ("cuda", True, [])
     assert_as_reference(folders["llama"], generate(runner))
     for step in script():
         torch.cuda.synchronize()

@@ -11,7 +11,7 @@ from shardline_shards.backends.cpu import CpuBackend
 from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.backends.self_check import check
 from shardline_shards.collectives.base import Alone
-from shardline_shards.collectives.group import Group
+from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.errors import SetupError
 from shardline_shards.hardware.cpu import Cpu
 from tests.shards.runner.harness import shard_config
@@ -72,7 +72,7 @@ def test_when_one_rank_fails_every_rank_falls_back(tmp_path, monkeypatch):
 
     def choose(rank):
         config, fallbacks = shard_config(tmp_path, tmp_path, rank, 2, backend="auto"), []
-        group = Group.join(config, CPU, fallbacks)
+        group = Ranks.join(config, CPU, fallbacks)
         backend = select.choose_backend(config, CPU, torch.float32, None, group, fallbacks)
         return backend.name, fallbacks, group
 
@@ -96,7 +96,7 @@ def test_which_graphs_are_captured(asked, quantize, capturable, sizes, tmp_path)
     collectives, fallbacks = Alone(), []
     collectives.capturable = capturable
     config = shard_config(tmp_path, tmp_path, device="cuda", cuda_graphs=asked)
-    assert select._graph_sizes(config, quantize, Group(collectives), fallbacks) == sizes
+    assert select._graph_sizes(config, quantize, Ranks(collectives), fallbacks) == sizes
     assert len(fallbacks) == (not capturable)
 
 

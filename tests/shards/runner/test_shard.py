@@ -78,7 +78,7 @@ def test_shards_give_transformers_tokens(folder, count, late, monkeypatch):
     with shards(folder, count) as ranks:
         for ready in start(ranks):
             assert (ready.block_count, ready.backend, ready.dtype) == (64, "reference", "float32")
-            assert ready.steps_in_flight == 1 + late
+            assert ready.asynchronous == late
             assert ready.cost.token_seconds > 0
         steps.join(3, prompt, logprobs=pb.LOGPROBS_RAW).row(3, 20, samples=0)
         for step in [

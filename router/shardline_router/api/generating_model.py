@@ -21,7 +21,7 @@ from shardline_router.inference.statistics import Statistics
 from shardline_router.inference.tensors import Tensors, conform, to_array
 from shardline_router.service import Generation
 from shardline_router.signature import GENERATION, TEXT
-from shardline_router.telemetry.visit import Visit
+from shardline_router.telemetry.visit import PIPELINE_STEP, Visit
 from shardline_router.workers import HEAVY_BYTES
 
 # What TGI and Triton's backends call some of the options of /v1/completions.
@@ -58,7 +58,7 @@ class GeneratingModel(Model):
         return {**super().card(), **older, **self._context.service.facts}
 
     async def infer(self, inputs: Mapping[str, object], inference: Inference) -> Tensors:
-        visit = inference.visit or Visit("pipeline step", arrived=inference.arrived)
+        visit = inference.visit or Visit(PIPELINE_STEP, arrived=inference.arrived)
         inference.model = self.name
         try:
             return await self._generate(inputs, inference, visit)

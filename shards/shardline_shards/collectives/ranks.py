@@ -19,13 +19,13 @@ START_UP_SECONDS = 3600.0
 
 
 @dataclass(frozen=True)
-class Group:
+class Ranks:
     collectives: Collectives
     store: Store | None = None  # None in a group of one
     step_timeout: float = START_UP_SECONDS
 
     @classmethod
-    def join(cls, config: ShardConfig, device: torch.device, fallbacks: list[str]) -> "Group":
+    def join(cls, config: ShardConfig, device: torch.device, fallbacks: list[str]) -> "Ranks":
         """Appends to `fallbacks` if `auto` has to settle for slower collectives."""
         if config.world_size == 1:
             return cls(Alone())

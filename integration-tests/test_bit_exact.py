@@ -40,7 +40,7 @@ def together(server, clients):
 def test_load_does_not_change_answers(model, tmp_path, clients):
     flags = ["--max-batch-total-tokens", 160]
     if model != "smol":
-        flags = ["--max-batch-total-tokens", 256, "--quantize", "bitsandbytes-nf4"]
+        flags = ["--max-batch-total-tokens", 224, "--quantize", "bitsandbytes-nf4"]
         flags += ["--model-id", make_checkpoint(tmp_path, "mixtral"), "--num-shard", 2]
 
     with Server(*flags[2:]) as server:

@@ -125,10 +125,9 @@ void bind_arguments(nb::module_& m) {
         *self = {at(weight), at(bias), eps, centered};
       });
   nb::class_<Cache>(m, "Cache")
-      .def("__init__", [](Cache* self, Format format, Index blocks, Index kv_heads, Index head_size,
-                          uintptr_t data) {
-        *self = {format, blocks, kv_heads, head_size, at(data)};
-      });
+      .def("__init__",
+           [](Cache* self, Format format, Index blocks, Index kv_heads, Index head_size,
+              uintptr_t data) { *self = {format, blocks, kv_heads, head_size, at(data)}; });
   nb::class_<Rotary>(m, "Rotary")
       .def("__init__", [](Rotary* self, uintptr_t cos, uintptr_t sin, Index positions, Index half) {
         *self = {at(cos), at(sin), positions, half};

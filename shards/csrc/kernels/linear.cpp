@@ -136,25 +136,47 @@ void multiply_pair(const Layout& layout, const Operands<Factor>& pair, Index row
   }
 }
 
-// Turns one row of a pair's sums into outputs.
-INLINE void finish(const Matrix& matrix, Activation activation, Index pair, float* sums,
-                   float* row) {
-  Floats values[2 * kParts];
-  UNROLL for (int i = 0; i < 2 * kParts; ++i) {
-    const Index at = pair * kPairWidth + i * kLanes;
-    values[i] = load<Floats>(sums + i * kLanes);
-    if (matrix.scales) values[i] *= load<Floats>(matrix.scales + at);
-    if (matrix.bias) values[i] += load<Floats>(matrix.bias + at);
+// Turns a pair's sums into outputs. Each pass is a plain loop, so that neighbouring rows overlap.
+void finish(const Matrix& matrix, Activation activation, Index pair, float* sums, Index rows,
+            float* out) {
+  const Index width = matrix.gated ? kPanelWidth : kPairWidth, outputs = matrix.outputs;
+  const auto update = [&](Index columns, auto change) INLINE_LAMBDA {
+    for (float* row = sums; row < sums + rows * kPairWidth; row += kPairWidth) {
+      UNROLL for (Index at = 0; at < columns; at += kLanes) {
+        store(row + at, change(load<Floats>(row + at), row, at));
+      }
+    }
+  };
+  if (const float* scales = matrix.scales) {
+    update(kPairWidth, [&](Floats sum, float*, Index at) {
+      return sum * load<Floats>(scales + pair * kPairWidth + at);
+    });
   }
-  const Index width = matrix.gated ? kPanelWidth : kPairWidth;
-  const Index count = min(width, matrix.outputs - pair * width);
-  float* to = count == width ? row + pair * width : sums;
-  UNROLL for (int i = 0; i < kParts; ++i) {
-    const Floats first = activate(activation, values[i]), second = values[kParts + i];
-    store(to + i * kLanes, matrix.gated ? first * second : first);
-    if (!matrix.gated) store(to + kPanelWidth + i * kLanes, activate(activation, second));
+  if (const float* bias = matrix.bias) {
+    update(kPairWidth, [&](Floats sum, float*, Index at) {
+      return sum + load<Floats>(bias + pair * kPairWidth + at);
+    });
   }
-  if (count < width) std::memcpy(row + pair * width, sums, count * sizeof(float));
+  if (matrix.gated) {
+    update(kPanelWidth, [&](Floats sum, float* row, Index at) INLINE_LAMBDA {
+      return activate(activation, sum) * load<Floats>(row + kPanelWidth + at);
+    });
+  } else if (activation != Activation::none) {
+    update(kPairWidth,
+           [&](Floats sum, float*, Index) INLINE_LAMBDA { return activate(activation, sum); });
+  }
+
+  const Index count = min(width, outputs - pair * width);
+  for (Index row = 0; row < rows; ++row) {
+    const float* from = sums + row * kPairWidth;
+    float* to = out + row * outputs + pair * width;
+    Index at = 0;
+    for (; at + kPanelWidth <= count; at += kPanelWidth) {
+      UNROLL for (Index i = at; i < at + kPanelWidth; i += kLanes)
+          store(to + i, load<Floats>(from + i));
+    }
+    for (; at < count; ++at) to[at] = from[at];
+  }
 }
 
 template <class Layout, class Factor>
@@ -174,13 +196,10 @@ void multiply(Pool& pool, const Layout& layout, const Matrix& matrix, Activation
     const std::byte* weights = matrix.panels + 2 * pair * panel_bytes;
     float* sums = scratch + kCopyFloats;
     std::memset(sums, 0, height * kPairWidth * sizeof(float));
-    const Operands<Factor> operands{
-        x + first * x_stride, x_stride, sums, inputs, weights, weights, panel_bytes};
+    const Operands<Factor> operands{x + first * x_stride, x_stride, sums, inputs, weights, weights,
+                                    panel_bytes};
     multiply_pair(layout, operands, height, reinterpret_cast<std::byte*>(scratch));
-    for (Index row = 0; row < height; ++row) {
-      finish(matrix, activation, pair, sums + row * kPairWidth,
-             out + (first + row) * matrix.outputs);
-    }
+    finish(matrix, activation, pair, sums, height, out + first * matrix.outputs);
   };
   pool.run(ceil_div(rows, band_rows) * pairs, kCopyFloats + band_rows * kPairWidth, body);
 }

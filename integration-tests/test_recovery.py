@@ -71,7 +71,8 @@ def test_every_client_gets_the_text_of_an_undisturbed_run(server, undisturbed, r
             wait_until(lambda: growth(f'tgi_batch_inference_success{{method="{phase}"}}') > 5)
             os.kill(victim, signal)
             wait_until(lambda: growth("shardline_restarts_total"))
-            assert growth(f'tgi_batch_inference_failure{{method="{phase}"}}') == 1
+            lost = growth(f'tgi_batch_inference_failure{{method="{phase}"}}')
+            assert lost == 1 or (lost, phase) == (2, "decode")  # which overlaps its steps
             server.wait_for_metrics(tgi_batch_current_size=PLACES, tgi_queue_size=STREAMS - PLACES)
         assert [text_of(events) for events in streams] == undisturbed
     assert growth("shardline_restarts_total") == 1

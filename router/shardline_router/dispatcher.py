@@ -76,7 +76,8 @@ class Dispatcher:
         self._recorder.begin(visit, partial(generation.progress, self._scheduler.queue))
         failure = "dropped"
         try:
-            if self.refusal and (self.refusal, visit.route) != (DRAINING, PIPELINE_STEP):
+            finishing = self._decoder and (self.refusal, visit.route) == (DRAINING, PIPELINE_STEP)
+            if self.refusal and not finishing:
                 raise Unavailable(f"the server is unavailable: {self.refusal}")
             self._scheduler.reserve(sequences)
             generation.reserved = sequences

@@ -147,11 +147,16 @@ def plans_ahead(rig):
 
 
 @pytest.mark.parametrize("whole_steps", [False, True])
-@pytest.mark.parametrize("case", ["decoding", "prefilling", "guided"])
+@pytest.mark.parametrize("case", ["decoding", "prefilling", "guided", "waiting"])
 def test_whole_steps_overlap_only_while_every_member_decodes(whole_steps, case):
     rig = Rig({"steps_in_flight": 2, "whole_steps": whole_steps}, waiting_served_ratio=0)
     rig.submit()
     rig.step()
+    if case == "waiting":
+        rig.scheduler.plan(rig.group, rig.now)
+        rig.submit()
+        assert (rig.scheduler.plan(rig.group, rig.now) is None) == whole_steps
+        return
     other = rig.submit(grammar=object() if case == "guided" else None)
     if case != "prefilling":
         other.mask = b"\xff" * 32

@@ -59,15 +59,19 @@ class Group:
     def free_places(self) -> int:
         return self.places - len(self.members)
 
-    @property
-    def takes_a_step(self) -> bool:
+    def takes_a_step(self, waiting: int) -> bool:
         if not self.up or len(self.in_flight) == self.capacity.steps_in_flight:
             return False
         if not (self.in_flight and self.capacity.whole_steps):
             return True
+        if self.in_flight[-1].prefill_tokens or self._preempted or (waiting and self.free_places):
+            return False
         speculating = self._speculating
-        return not self.in_flight[-1].prefill_tokens and not any(
-            each.awaits_mask or (speculating and each.awaits_drafts) or each.drafted
+        return not any(
+            not each.decoding
+            or each.drafted
+            or each.awaits_mask
+            or (speculating and each.awaits_drafts)
             for each in self.members
         )
 

@@ -102,7 +102,7 @@ class Scheduler:
 
     def plan(self, group: Group, now: float) -> Plan | None:
         """A group's next step, if it has work and may be sent another."""
-        if not group.takes_a_step:
+        if not group.takes_a_step(len(self.queue)):
             return None
         plan = Plan(self._steps)
         # Blocks go to those that run, then to those that were interrupted, then to newcomers.

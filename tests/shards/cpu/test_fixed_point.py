@@ -1,4 +1,4 @@
-"""Products in 16-bit integers, against float64. They must be as accurate as float16 operands."""
+"""Products in 16-bit integers, against float64."""
 
 import itertools
 
@@ -27,7 +27,7 @@ def values_of(weight):
 
 @on_each_form
 @pytest.mark.parametrize("size", [1e-18, 1, 1e18])
-def test_the_error_is_below_that_of_rounding_activations_to_float16(cpu, form, size):
+def test_without_outliers_the_error_is_below_that_of_float16_activations(cpu, form, size):
     weight, x = random_weight(form, 256, 576), torch.randn(64, 576)
     exact = x.double() @ values_of(weight).T
     rounded = x.half().double() @ values_of(weight).T
@@ -50,6 +50,16 @@ def test_every_shape_of_tile(cpu, form, gated):
             weights = sums.abs().view(rows, 2, outputs).sum(1) if gated else 1
             error = (cpu.linear(x, matrix) - expected).abs()
             assert (error <= torch.finfo(torch.float16).eps * weights).all()
+
+
+@pytest.mark.parametrize(("outlier", "share"), [(1, 2**-12), (300, 2**-16), (3000, 2**-16)])
+def test_an_activation_is_rounded_by_a_share_of_its_blocks_largest(cpu, outlier, share):
+    x = torch.randn(200, 128)
+    x[:, 5] = outlier
+    error = (cpu.linear(x, cpu.matrix(torch.eye(128))) - x).abs().view(200, 2, 64).amax(-1)
+    largest = x.abs().view(200, 2, 64).amax(-1)
+    assert (error[:, 0] <= 1.01 * share * largest[:, 0]).all()
+    assert (error[:, 1] <= 2**-12 * largest[:, 1]).all()
 
 
 def test_only_the_smallest_weights_of_a_block_are_rounded(cpu):

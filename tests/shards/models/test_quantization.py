@@ -152,7 +152,7 @@ def test_a_missing_package_is_named_before_any_download(editable, monkeypatch):
     with pytest.raises(SetupError, match="pip install accelerate"):
         describe_model(ModelConfig(folder=folder, impl="transformers"), 1)
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    with pytest.raises(SetupError, match=r"pip install 'shardline\[quantize\]'"):
+    with pytest.raises(SetupError, match="pip install bitsandbytes"):
         describe_model(ModelConfig(folder=folder), 1)
 
 

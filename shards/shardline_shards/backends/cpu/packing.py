@@ -77,7 +77,7 @@ def pack(
         raise ValueError(f"a matrix of {rows} rows cannot have a bias of shape {tuple(bias.shape)}")
     order = _row_order(rows, gated)
     scales = codebook = None
-    # Fixed point rounds about as much as float16 does, which only a 16-bit --dtype allows.
+    # Fixed point rounds activations to 16 bits, which only a 16-bit --dtype allows.
     fixed = kernels.has_fixed_point and dtype != torch.float32
     if isinstance(weight, FourBit):
         fixed = fixed and bool(weight.codebook.abs().max() <= 1)

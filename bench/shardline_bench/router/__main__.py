@@ -18,6 +18,7 @@ from shardline_bench.router.target import Reading, Target, simulated_server
 PROMPT = "Tell me a long story about a lighthouse keeper and the sea. " * 5
 WARM_UP_SECONDS = 2.0
 WINDOW_SECONDS = 6.0
+ACCEPTED = "tgi_request_input_length_count"
 ROOMY = ("--max-concurrent-requests", 20_000, "--max-connections", 20_000)
 
 
@@ -129,13 +130,13 @@ async def backlog() -> None:
                 await target.stream(rng.choices(range(300, 30_000), k=size), 1700)
 
             async with background(*map(hold, range(32 + queued))):
-                while await target.metric("tgi_queue_size") != [queued]:  # noqa: ASYNC110
+                while await target.metric(ACCEPTED) != [32 + queued]:  # noqa: ASYNC110
                     await asyncio.sleep(0.2)
                 await asyncio.sleep(1)
                 window = await target.window(WINDOW_SECONDS / 2)
                 report(
                     "backlog",
-                    queued=queued,
+                    queued=(await target.metric("tgi_queue_size"))[0],
                     prompt_tokens=prompt_length,
                     router_ms_per_step=1e3 * window.cpu_seconds / window.steps,
                     extra_megabytes=(target.resident_bytes() - idle) / 1e6,

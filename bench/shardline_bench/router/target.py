@@ -114,18 +114,18 @@ async def server(command: tuple[str, ...], *flags: object) -> AsyncIterator[Targ
         stderr=asyncio.subprocess.PIPE,
     )
     assert process.stderr is not None
-    log = b""
+    log, rest = b"", None
     try:
         while b"Connected" not in log:
             if not (line := await process.stderr.readline()):
                 raise SystemExit(f"the server did not start:\n{log.decode()}")
             log += line
-        rest = asyncio.create_task(process.stderr.read())  # or a full pipe would block it
+        rest = asyncio.create_task(process.stderr.read())  # to its end: a full pipe would block it
         (port,) = re.findall(rb"Serving .* at http://\S+:(\d+)", log)
         (pid,) = re.findall(rb"Started router, process (\d+)", log)
         yield Target(int(port), int(pid))
-        rest.cancel()
     finally:
         if process.returncode is None:
             process.terminate()
+        await (rest or process.stderr.read())
         await process.wait()

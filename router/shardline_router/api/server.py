@@ -14,6 +14,9 @@ from shardline_router.config import ApiConfig
 
 _IDLE_SECONDS = 75  # longer than a load balancer keeps a connection, so that it closes first
 _BACKLOG = 4096
+# libuv accepts one connection from each listener in a turn of the loop, and a busy turn takes
+# milliseconds. With one listener, a flood would queue in the kernel, and probes behind it.
+_ACCEPTS_PER_TURN = 32
 _POLL_SECONDS = 0.02
 
 
@@ -44,9 +47,9 @@ class HttpServer:
                 app_state={},
             )
             for bound in sockets:
-                self._listeners.append(
-                    await loop.create_server(connect, sock=bound, backlog=_BACKLOG)
-                )
+                for copy in (bound, *(bound.dup() for _ in range(_ACCEPTS_PER_TURN - 1))):
+                    listener = await loop.create_server(connect, sock=copy, backlog=_BACKLOG)
+                    self._listeners.append(listener)
 
     async def stop(self, timeout: float) -> None:  # noqa: ASYNC109
         """Stop listening, and let open replies finish for up to `timeout` seconds."""

@@ -67,13 +67,7 @@ class Group:
         if self.in_flight[-1].prefill_tokens or self._preempted or (waiting and self.free_places):
             return False
         speculating = self._speculating
-        return not any(
-            not each.decoding
-            or each.drafted
-            or each.awaits_mask
-            or (speculating and each.awaits_drafts)
-            for each in self.members
-        )
+        return all(each.can_decode(speculating) for each in self.members)
 
     @property
     def _speculating(self) -> bool:
@@ -128,9 +122,7 @@ class Group:
         self._isolate_suspect(now)
         capacity, speculating = self.capacity, self._speculating
         for sequence in self.members:
-            if not sequence.decoding or sequence.drafted or sequence.awaits_mask:
-                continue
-            if speculating and sequence.awaits_drafts:
+            if not sequence.can_decode(speculating):
                 continue
             if sequence.promised and sequence.planned + 1 == sequence.max_length:
                 continue  # the last of all is on its way

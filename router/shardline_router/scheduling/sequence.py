@@ -56,13 +56,15 @@ class Sequence(Waiter):
         return self._guided and (self.mask is None or self.promised > 0)
 
     @property
-    def awaits_drafts(self) -> bool:
-        """Drafts need its last token. That is on its way, and might give some."""
-        return self.promised > 0 and self.drafter.may_propose_next(self.tokens)
-
-    @property
     def suspect(self) -> bool:
         return self.crashes >= 2
+
+    def can_decode(self, speculating: bool) -> bool:
+        """Whether it can have a decoding row in the step that is being planned."""
+        if not self.decoding or self.drafted or self.awaits_mask:
+            return False
+        # Drafts need its last token, so it waits for one that might give some.
+        return not (speculating and self.promised and self.drafter.may_propose_next(self.tokens))
 
     def end(self, now: float) -> None:
         self.ended = True

@@ -66,7 +66,7 @@ class Dispatcher:
         """Refuse new requests, and fail the others."""
         self.refusal = reason
         for generation in self._open:
-            self._fail(generation, Unavailable(f"the server is unavailable: {reason}"))
+            self._fail(generation, Unavailable.because(reason))
 
     @contextmanager
     def reserve(self, sequences: int, visit: Visit) -> Iterator[LiveGeneration]:
@@ -78,7 +78,7 @@ class Dispatcher:
         try:
             finishing = self._decoder and (self.refusal, visit.route) == (DRAINING, PIPELINE_STEP)
             if self.refusal and not finishing:
-                raise Unavailable(f"the server is unavailable: {self.refusal}")
+                raise Unavailable.because(self.refusal)
             self._scheduler.reserve(sequences)
             generation.reserved = sequences
             yield generation

@@ -46,6 +46,10 @@ class Unavailable(RequestError):
     kind = "unavailable"
     retry_after = 1
 
+    @classmethod
+    def because(cls, reason: str) -> "Unavailable":
+        return cls(f"the server is unavailable: {reason}")
+
 
 class QueueTimeout(Unavailable):
     """The request waited longer than --queue-timeout."""

@@ -79,7 +79,7 @@ class Batching(Generic[Rows]):
         self, rows: Rows, row_tokens: Sequence[int], inference: Inference, kind: Hashable = None
     ) -> Tensors:
         if self._closed:
-            raise Unavailable(f"the server is unavailable: {self._closed}")
+            raise Unavailable.because(self._closed)
         loop = asyncio.get_running_loop()
         ticket = Ticket(rows, inference, loop.create_future())
         inference.job = job = Job(ticket, row_tokens, inference.priority, kind)
@@ -146,7 +146,7 @@ class Batching(Generic[Rows]):
     def close(self, reason: str) -> None:
         self._closed = reason
         for job in self._jobs:
-            self.fail(job, Unavailable(f"the server is unavailable: {reason}"))
+            self.fail(job, Unavailable.because(reason))
 
     def load(self) -> tuple[str | None, list[Meter]]:
         batcher, limits = self.batcher, self.batcher.limits

@@ -127,7 +127,7 @@ class Encoder(RowModel):
 
     def _loaded(self) -> RowTokenizer:
         if self._tokenizer is None:
-            raise Unavailable("the server is unavailable: loading")
+            raise Unavailable.because("loading")
         return self._tokenizer
 
     def _start(self, worker: int, batch: Batch[Ticket[list[Row]]]) -> None:

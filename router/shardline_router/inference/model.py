@@ -121,7 +121,7 @@ class RowModel(Model):
         self._open += 1
         try:
             if visit and self.refusal:
-                raise Unavailable(f"the server is unavailable: {self.refusal}")
+                raise Unavailable.because(self.refusal)
             if self._open > (limit := self._limits.max_concurrent_requests):
                 raise Overloaded(f"Model is overloaded: --max-concurrent-requests is {limit}")
             outputs = await run(inputs, inference)

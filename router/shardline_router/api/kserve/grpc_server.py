@@ -171,7 +171,7 @@ class GrpcServer:
                         finally:
                             self._reading.remove(reading)
             if reading.expired():
-                raise Unavailable("the server is unavailable: it is shutting down")
+                raise Unavailable.because("it is shutting down")
         except ExceptionGroup as errors:
             stalled = Overloaded("the client has stopped reading (--send-timeout)")
             await _abort(rpc, stalled if errors.subgroup(TimeoutError) else errors.exceptions[0])

@@ -35,7 +35,8 @@ endfunction()
 # Portable comes first, so that the linker keeps its copy of any shared inline function.
 add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  # The few processors with AVX2 that lack PREFETCHW take it as no operation.
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   target_compile_definitions(_kernels PRIVATE HAVE_AVX2)
 endif()
 

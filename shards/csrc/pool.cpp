@@ -1,5 +1,6 @@
 #include "pool.h"
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -11,6 +12,9 @@
 
 namespace shardline {
 namespace {
+
+constexpr auto kRelaxed = std::memory_order_relaxed;
+constexpr std::ptrdiff_t kMostClaimed = 8;  // tasks, at a time
 
 // A place to wait for a condition on atomics. Ringing costs nothing while nobody sleeps.
 class Bell {
@@ -26,7 +30,9 @@ class Bell {
 
   void ring() {
     if (sleepers_ == 0) return;
-    { std::lock_guard lock(mutex_); }  // a sleeper is now past its last look at the condition
+    {
+      std::lock_guard lock(mutex_);
+    }  // a sleeper is now past its last look at the condition
     woken_.notify_all();
   }
 
@@ -66,9 +72,14 @@ struct Pool::State {
     float* own = scratch(thread);
     for (std::size_t offset = 0; offset < shares.size(); ++offset) {
       Share& share = shares[(thread + offset) % shares.size()];
-      while (share.next.load(std::memory_order_relaxed) < share.end) {
-        const auto task = share.next.fetch_add(1, std::memory_order_relaxed);
-        if (task < share.end) call(body, task, own);
+      // An atomic addition waits for the last task's stores, so it claims several while many
+      // remain.
+      for (std::ptrdiff_t left; (left = share.end - share.next.load(kRelaxed)) > 0;) {
+        const auto count = std::min((left + 2) / 3, kMostClaimed);
+        const auto first = share.next.fetch_add(count, kRelaxed);
+        for (auto task = first; task < std::min(first + count, share.end); ++task) {
+          call(body, task, own);
+        }
       }
     }
   }
@@ -125,8 +136,7 @@ void Pool::dispatch(std::ptrdiff_t tasks, std::size_t scratch_floats, const void
 
   const std::ptrdiff_t threads = state.shares.size();
   for (std::ptrdiff_t thread = 0; thread < threads; ++thread) {
-    state.shares[thread].next.store((tasks * thread + threads - 1) / threads,
-                                    std::memory_order_relaxed);
+    state.shares[thread].next.store((tasks * thread + threads - 1) / threads, kRelaxed);
     state.shares[thread].end = (tasks * (thread + 1) + threads - 1) / threads;
   }
   state.body = body;

@@ -23,7 +23,7 @@ inline void relax() {
 template <class Ready>
 bool spin_until(Ready ready) {
   constexpr auto kHoldCore = std::chrono::microseconds(15);
-  constexpr auto kStayAwake = std::chrono::microseconds(300);
+  constexpr auto kStayAwake = std::chrono::milliseconds(2);  // outlasts the Python between steps
   if (ready()) return true;
   const auto start = Clock::now();
   for (;;) {

@@ -7,6 +7,14 @@
 namespace shardline::ISA {
 namespace {
 
+// Combines all lanes, in a tree.
+template <class Combine>
+INLINE float across(Floats x, Combine combine) {
+  x = combine(x, _mm256_permute2f128_ps(x, x, 1));
+  x = combine(x, _mm256_permute_ps(x, 0b01001110));
+  return combine(x, _mm256_permute_ps(x, 0b10110001))[0];
+}
+
 INLINE void round_block(const float* x, FixedBlock& block) {
   // If a block's sizes add up to no more than this before they are rounded, no sum overflows.
   constexpr int kBudget = INT32_MAX / kLargestWeight - kScaleBlock;
@@ -16,11 +24,8 @@ INLINE void round_block(const float* x, FixedBlock& block) {
     totals += sizes;
     peaks = max(peaks, sizes);
   }
-  float total = 0, peak = 0;
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-    total += totals[lane];
-    peak = max(peak, peaks[lane]);
-  }
+  const float total = across(totals, [](Floats a, Floats b) { return a + b; });
+  const float peak = across(peaks, [](Floats a, Floats b) { return max(a, b); });
   // A NaN reaches the scale through `total`. The last term keeps the inverse finite.
   const float scale = max(peak * (1.0f / INT16_MAX), total * (1.0f / kBudget)) + 0x1p-100f;
   const float inverse = 1.0f / scale;

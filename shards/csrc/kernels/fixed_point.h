@@ -18,19 +18,32 @@ struct FixedBlock {
 
 std::unique_ptr<FixedBlock[]> to_fixed_point(Pool&, const float* x, Index count);
 
+// Whether `read` gives output a + 8 with output a added to it, which saves it an instruction.
+template <class Layout>
+constexpr bool kAddsOutputs = false;
+
+// Makes each lane of a strip that Layout has read, or of sums over such strips, one output's own.
+template <class Layout, class Lanes, class Vector>
+INLINE void separate(StripOf<Vector>& strip) {
+  if constexpr (kAddsOutputs<Layout>) {  // a sum of both may have wrapped round, which this undoes
+    strip.part[1] = (Vector)((Lanes)strip.part[1] - (Lanes)strip.part[0]);
+  }
+}
+
 #if defined(__AVX2__)
 
 constexpr int kLargestShift = 6, kLargestWeight = 255 << kLargestShift;
 
 INLINE Ints factor_at(const int16_t* x) { return load<int32_t>(x) - Ints{}; }
 
-// sum += a.low * b.low + a.high * b.high, in each lane.
-INLINE void add_product(Ints& sum, Ints a, Ints b) {
-  Ints held = sum, product;
-  asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-               : "+x"(held), "=&x"(product)
-               : "x"(a), "x"(b));
-  sum = held;
+// sum += factor.low * weight.low + factor.high * weight.high, in each lane. Both products come
+// first, so that the additions seldom take a port that could multiply.
+INLINE void add_products(StripOf<Ints>& sums, Ints factor, const StripOf<Ints>& weights) {
+  Ints first = sums.part[0], second = sums.part[1], product;
+  asm volatile("vpmaddwd %4, %2, %3; vpmaddwd %5, %2, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
+               : "+x"(first), "+x"(second), "+x"(factor), "=&x"(product)
+               : "x"(weights.part[0]), "x"(weights.part[1]));
+  sums = {{first, second}};
 }
 
 // Only ever a copy of one of the formats below.
@@ -65,10 +78,13 @@ struct FixedBFloat16 {
       const auto both = (Words)_mm256_shuffle_epi8(powers, (__m256i)load_codes(from + 64, half));
       const Words even = both & 0x00ff00ff;
       use(2 * half, StripOf<Ints>{{(Ints)_mm256_maddubs_epi16(digits, (__m256i)even),
-                                   (Ints)_mm256_maddubs_epi16(digits, (__m256i)(both ^ even))}});
+                                   (Ints)_mm256_maddubs_epi16(digits, (__m256i)both)}});
     }
   }
 };
+
+template <>
+inline constexpr bool kAddsOutputs<FixedBFloat16> = true;
 
 // FourBit's bytes, with the codebook rounded to integers. Its values must lie between -1 and 1.
 struct FixedFourBit {

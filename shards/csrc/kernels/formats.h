@@ -18,6 +18,10 @@ struct StripOf {
 };
 using Strip = StripOf<Floats>;
 
+INLINE void add_products(Strip& sums, Floats factor, const Strip& weights) {
+  UNROLL for (int i = 0; i < kParts; ++i) add_product(sums.part[i], factor, weights.part[i]);
+}
+
 // The length of a panel, or of its first `inputs` inputs.
 template <class Layout>
 constexpr Index bytes_of(Index inputs) {
@@ -153,6 +157,10 @@ struct Copying {
   Layout layout;
   mutable std::byte* copy;
 };
+
+// Reads what Copying left.
+template <class Plain>
+struct Copied : Plain {};
 
 template <class Use>
 void with_float_format(Format format, Use use) {

@@ -9,7 +9,7 @@ namespace {
 
 constexpr Index kBandBytes = 256 << 10;  // of x, which stays in the L2 cache while weights pass
 constexpr Index kFewestBandRows = 24, kMostBandRows = 96;
-constexpr Index kCopyBytes = 48 << 10;                        // of decoded weights, at a time
+constexpr Index kCopyBytes = 20 << 10;  // of decoded weights, which stay in the L1 cache
 constexpr int kDecodingRows = kTileRows < 4 ? kTileRows : 4;  // decoding needs registers too
 
 // Weights that are slow to decode are decoded by the first tile, and copied for the others.
@@ -53,6 +53,7 @@ __attribute__((noinline)) void multiply_tile(const Read& read, const Operands<Fa
                       own.panel_stride, kScaleBlock, prefetch);
       Strip scales[kPanels];
       UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+        UNROLL for (int row = 0; row < kRows; ++row) separate<Stored, Words>(tile.sums[row][panel]);
         scales[panel] = scales_of<Stored>(own.stored + panel * own.panel_stride, input);
       }
       tile.each([&](auto& sum, int row, int panel, int lane) INLINE_LAMBDA {
@@ -90,6 +91,7 @@ void decode_and_multiply_panel(const Layout& layout, Operands<Factor> first, Ind
                                std::byte* copy, Prefetch& prefetch) {
   using Plain = typename Layout::Plain;
   constexpr Index kCopyInputs = kCopyBytes / Plain::kStepBytes * Plain::kStepInputs;
+  static_assert(kCopyInputs % kScaleBlock == 0);
   for (Index left = first.inputs; left > 0; left -= kCopyInputs) {
     first.inputs = min(kCopyInputs, left);
     multiply_tile<kDecodingRows, 1, Layout>(Copying<Layout>{layout, copy}, first, prefetch);
@@ -97,7 +99,7 @@ void decode_and_multiply_panel(const Layout& layout, Operands<Factor> first, Ind
     rest.x += kDecodingRows * first.x_stride;
     rest.sums += kDecodingRows * kPairWidth;
     rest.weights = copy;
-    multiply_panel<Layout>(Plain{}, rest, rows - kDecodingRows, prefetch);
+    multiply_panel<Layout>(Copied<Plain>{}, rest, rows - kDecodingRows, prefetch);
     first.x += factors_for<Factor>(kCopyInputs);
     first.stored = first.weights += bytes_of<Layout>(kCopyInputs);
   }
@@ -109,14 +111,14 @@ void multiply_pair(const Layout& layout, const Operands<Factor>& pair, Index row
                    std::byte* copy) {
   if (pair.inputs == 0) return;
   const bool copied = kDecodedOnce<Layout> && rows > kTileRows;
-  // Tiles take a step for each 64 bytes that they read. Spread the next pair evenly over those.
-  constexpr Index kStripBytes = Layout::kStepBytes / Layout::kStepInputs;
-  Index read_bytes = ceil_div(rows, kTileRows) * kStripBytes;
+  // Spread the next pair evenly over the steps that the tiles will take.
+  Index steps = ceil_div(rows, kTileRows) * fetches_over<Layout>(pair.inputs);
   if constexpr (kDecodedOnce<Layout>) {
-    constexpr Index kPlainBytes = Layout::Plain::kStepBytes / Layout::Plain::kStepInputs;
-    if (copied) read_bytes = kStripBytes + ceil_div(rows - kDecodingRows, kTileRows) * kPlainBytes;
+    const Index over_copy = fetches_over<Copied<typename Layout::Plain>>(pair.inputs);
+    const Index copy_tiles = ceil_div(rows - kDecodingRows, kTileRows);
+    if (copied) steps = fetches_over<Layout>(pair.inputs) + copy_tiles * over_copy;
   }
-  const Index advance = ceil_div(64 * pair.panel_stride, pair.inputs * read_bytes);
+  const Index advance = ceil_div(pair.panel_stride, steps);
   Prefetch prefetch{pair.weights + 2 * pair.panel_stride, pair.panel_stride,
                     advance - pair.panel_stride};
 
@@ -136,10 +138,22 @@ void multiply_pair(const Layout& layout, const Operands<Factor>& pair, Index row
   }
 }
 
+Index outputs_of_pair(const Matrix& matrix) { return matrix.gated ? kPanelWidth : kPairWidth; }
+
+// Another core often holds these lines, and can give them up while the pair is multiplied.
+void claim_outputs(const Matrix& matrix, Index pair, Index rows, float* out) {
+  const Index width = outputs_of_pair(matrix);
+  for (Index row = 0; row < rows; ++row) {
+    for (Index at = pair * width; at < (pair + 1) * width; at += kPanelWidth) {
+      __builtin_prefetch(out + row * matrix.outputs + at, 1);
+    }
+  }
+}
+
 // Turns a pair's sums into outputs. Each pass is a plain loop, so that neighbouring rows overlap.
 void finish(const Matrix& matrix, Activation activation, Index pair, float* sums, Index rows,
             float* out) {
-  const Index width = matrix.gated ? kPanelWidth : kPairWidth, outputs = matrix.outputs;
+  const Index width = outputs_of_pair(matrix), outputs = matrix.outputs;
   const auto update = [&](Index columns, auto change) INLINE_LAMBDA {
     for (float* row = sums; row < sums + rows * kPairWidth; row += kPairWidth) {
       UNROLL for (Index at = 0; at < columns; at += kLanes) {
@@ -183,7 +197,7 @@ template <class Layout, class Factor>
 void multiply(Pool& pool, const Layout& layout, const Matrix& matrix, Activation activation,
               const Factor* x, float* out, Index rows) {
   const Index inputs = matrix.inputs, panel_bytes = bytes_of<Layout>(inputs);
-  const Index pairs = ceil_div(matrix.outputs, matrix.gated ? kPanelWidth : kPairWidth);
+  const Index pairs = ceil_div(matrix.outputs, outputs_of_pair(matrix));
   const Index x_stride = factors_for<Factor>(inputs);
   const Index fitting = kBandBytes / max<Index>(x_stride * sizeof(Factor), 1);
   const Index bands = ceil_div(rows, max(kFewestBandRows, min(fitting, kMostBandRows)));
@@ -195,6 +209,7 @@ void multiply(Pool& pool, const Layout& layout, const Matrix& matrix, Activation
     const Index height = min(band_rows, rows - first);
     const std::byte* weights = matrix.panels + 2 * pair * panel_bytes;
     float* sums = scratch + kCopyFloats;
+    claim_outputs(matrix, pair, height, out + first * matrix.outputs);
     std::memset(sums, 0, height * kPairWidth * sizeof(float));
     const Operands<Factor> operands{x + first * x_stride, x_stride, sums, inputs, weights, weights,
                                     panel_bytes};

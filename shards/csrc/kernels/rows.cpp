@@ -23,6 +23,7 @@ void read_output(Layout layout, const Matrix& matrix, Index output, float* out) 
   const Index part = output % kPanelWidth / kLanes, lane = output % kLanes;
   for (Index first = 0; first < matrix.inputs; first += Layout::kStepInputs) {
     layout.read(from + bytes_of<Layout>(first), [&](int input, auto strip) {
+      separate<Layout, Shorts>(strip);
       const auto value = strip.part[part][lane];
       if constexpr (std::is_same_v<typename Layout::Sum, Floats>) {
         out[first + input] = value;

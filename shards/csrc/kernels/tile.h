@@ -27,6 +27,18 @@ struct Prefetch {
   }
 };
 
+// The weights that a tile reads for each step of its cursor. Several tiles read one copy, and
+// together they still take a step for every line that the cursor has to pass.
+template <class Layout>
+constexpr Index kBytesPerFetch = 64;
+template <class Plain>
+constexpr Index kBytesPerFetch<Copied<Plain>> = 256;
+
+template <class Layout>
+constexpr Index fetches_over(Index inputs) {
+  return ceil_div(inputs * Layout::kStepBytes, Layout::kStepInputs * kBytesPerFetch<Layout>);
+}
+
 // The sums of kRows rows with kPanels panels.
 template <int kRows, int kPanels, class Sum = Floats>
 struct Tile {
@@ -67,19 +79,16 @@ struct Tile {
       UNROLL for (int panel = 0; panel < kPanels; ++panel) {
         layout.read(weights + panel * panel_stride, [&](int input, auto strip) INLINE_LAMBDA {
           UNROLL for (int row = 0; row < kRows; ++row) {
-            const Sum factor = factor_at(x + row * x_stride + input);
-            UNROLL for (int i = 0; i < kParts; ++i) {
-              add_product(sums[row][panel].part[i], factor, strip.part[i]);
-            }
+            add_products(sums[row][panel], factor_at(x + row * x_stride + input), strip);
           }
         });
       }
       x += Layout::kStepInputs;
       weights += Layout::kStepBytes;
     };
-    // One prefetch for each 64 bytes of weights.
-    constexpr Index kSteps = 64 / std::gcd<Index>(64, kPanels * Layout::kStepBytes);
-    constexpr Index kLines = kSteps * kPanels * Layout::kStepBytes / 64;
+    constexpr Index kRoundBytes = std::lcm(kBytesPerFetch<Layout>, kPanels * Layout::kStepBytes);
+    constexpr Index kSteps = kRoundBytes / (kPanels * Layout::kStepBytes);
+    constexpr Index kLines = kRoundBytes / kBytesPerFetch<Layout>;
     Index steps = inputs / Layout::kStepInputs;
     for (; steps >= kSteps; steps -= kSteps) {
       UNROLL for (int i = 0; i < kLines; ++i) prefetch.step();

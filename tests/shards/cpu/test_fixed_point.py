@@ -79,12 +79,14 @@ def test_only_the_smallest_weights_of_a_block_are_rounded(cpu):
 def test_the_largest_sums_do_not_overflow(cpu, count):
     x = torch.zeros(2, 64)
     x[0, :count], x[1, :count] = 1, -1
-    codes = torch.zeros(1, 32, dtype=torch.uint8)
+    codes = torch.zeros(16, 32, dtype=torch.uint8)
+    # Outputs a and a + 8 are summed together, so they have every pair of signs.
+    largest = 255 * torch.tensor([1.0, 1, -1, -1] * 2 + [1, -1] * 4)[:, None]
     for weight in (
-        torch.full((1, 64), 255.0),
-        FourBit("nf4", codes, torch.full((1, 1), 255.0), torch.ones(16)),
+        largest.expand(16, 64),
+        FourBit("nf4", codes, largest, torch.ones(16)),
     ):
-        expected = 255 * x.sum(1, keepdim=True)
+        expected = x.sum(1, keepdim=True) * largest.T
         torch.testing.assert_close(cpu.linear(x, cpu.matrix(weight)), expected, atol=0, rtol=2**-11)
 
 

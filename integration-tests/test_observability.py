@@ -68,6 +68,7 @@ def stages_of(header):
 
 
 def logged(server, request_id):
+    server.wait_for_log(rf"{request_id}.*\n")
     (line,) = (line for line in server.log.splitlines() if request_id in line)
     return json.loads(line)["fields"]
 

@@ -8,7 +8,7 @@ kernel.yama.ptrace_scope=0).
 """
 
 import asyncio
-import inspect
+import linecache
 import re
 import shutil
 import sys
@@ -21,24 +21,20 @@ import uvloop
 
 from shardline_bench.router.__main__ import PROMPT, ROOMY, background, p99_ms, report
 from shardline_bench.router.target import Target, simulated_server
-from shardline_router import dispatcher
 
-SECONDS = 15
+SECONDS = 60
 STREAMS = 256
 SCRAPE_PERIOD = 0.05  # the Kubernetes inference gateway's
 CASES = {"long": (512, False), "short": (32, False), "scraped": (512, True)}  # tokens, scrapes
 
-# A sample counts if any frame of its stack matches. The timeline includes the log line.
-_PER_TOKEN = "|".join(
-    str(number)
-    for number, line in enumerate(inspect.getsource(dispatcher).splitlines(), 1)
-    if "last_token_at" in line
-)
+# A sample counts if any frame of its stack matches: by its file, its function or its line of code.
+# The timeline includes the log line.
 _TIMELINE = (
-    r"/(visit|journal|recorder|token_times|timeline)\.py|\b(spent|note_step) \("
-    rf"|dispatcher\.py:({_PER_TOKEN})\)"
+    r"telemetry/(batches|journal|recorder|request_log|token_times|visit)\.py|timeline"
+    r"|\b(spent|explain_queue|_time_prefills) \(|\bStage\.|_readings|\.hold\("
+    r"|last_token_at|last_step_at|\bunwanted\b|\.tracing\b"
 )
-_LOG_LINE = r"_write_line \("
+_LOG_LINE = r"telemetry/request_log\.py"
 _SCRAPE = r"api/operations\.py"
 
 
@@ -92,7 +88,13 @@ async def _profile(pid: int) -> dict[str, int]:
         if await spy.wait():
             raise SystemExit("py-spy failed")
         lines = (line.rpartition(" ") for line in output if "run_router" in line)
-        return {stack: int(count) for stack, _, count in lines}
+        return {_with_code(stack): int(count) for stack, _, count in lines}
+
+
+def _with_code(stack: str) -> str:
+    """py-spy writes a frame as `function (file:line)`."""
+    places = re.findall(r"\(([^()]+/shardline_router/[^()]+):(\d+)\)", stack)
+    return stack + "".join(linecache.getline(file, int(line)) for file, line in places)
 
 
 def _share(stacks: dict[str, int], pattern: str) -> float:

@@ -19,13 +19,12 @@ from shardline_router.masks import Masks
 from shardline_router.messages import top_tokens
 from shardline_router.output import Decoder, Output, TextStream
 from shardline_router.request import Request
-from shardline_router.scheduling.group import Group
 from shardline_router.scheduling.plan import Plan, Sampled
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.recorder import Recorder
-from shardline_router.telemetry.token_times import count_first, count_gaps
+from shardline_router.telemetry.token_times import TokenTimes
 from shardline_router.telemetry.visit import PIPELINE_STEP, SUCCESS, Batch, Visit
 
 LOADING, DRAINING = "loading", "draining"
@@ -42,7 +41,7 @@ class Dispatcher:
         self._scheduler = scheduler
         self._metrics = metrics
         self._recorder = recorder
-        self._batches: dict[Group, tuple[Plan, Batch]] = {}  # each group's latest
+        self.tracing = recorder.tracing
         self.wake = wake
         self._decoder: Decoder | None = None
         self._open: set[LiveGeneration] = set()
@@ -111,21 +110,9 @@ class Dispatcher:
             self.wake()  # they may have gone to another group
         return any(admission.concat for admission in admissions)
 
-    def note_step(self, group: Group, plan: Plan, began: float, ended: float) -> None:
-        """For traces: lengthen the group's batch, or begin another and tell its members."""
-        if not self._recorder.tracing:
-            return
-        if group in self._batches:
-            first, batch = self._batches[group]
-            if (first.method, first.sequences) == (plan.method, plan.sequences) and not batch.span:
-                batch.ended = ended
-                batch.steps += 1
-                return
-        replica = self._scheduler.groups.index(group)
-        facts = {"method": plan.method, "sequences": len(plan.sequences), "replica": replica}
-        batch = Batch(facts, began, ended)
-        self._batches[group] = plan, batch
-        for sequence in plan.sequences:
+    def link(self, batch: Batch, sequences: list[Sequence]) -> None:
+        """Have their requests' traces link to the batch."""
+        for sequence in sequences:
             if output := self._outputs.get(sequence):
                 output.generation.batches[batch] = None
 
@@ -135,7 +122,9 @@ class Dispatcher:
             if not (sequence := plan.sequences[row]).ended:
                 self.masks.request(sequence, self._outputs[sequence])
 
-    def deliver(self, plan: Plan, result: pb.StepResult, sampled: list[Sampled]) -> None:
+    def deliver(
+        self, plan: Plan, result: pb.StepResult, sampled: list[Sampled], times: TokenTimes
+    ) -> None:
         details = {each.row: each for each in result.details}
         for row, detail in details.items():
             sequence = plan.sequences[row]
@@ -144,10 +133,11 @@ class Dispatcher:
             elif detail.prompt_logprobs and sequence in self._outputs:
                 self._outputs[sequence].add_scores(plan.starts[row], detail)
         token_ids, logprobs = list(result.token_ids), list(result.logprobs)
-        now, earlier = monotonic(), []
+        now, last_step_at, unwanted = monotonic(), times.last_step_at, 0
         for sequence, row, offset, nth, reason in sampled:
             output = self._outputs.get(sequence)
             if output is None:
+                unwanted += 1
                 continue
             top = top_tokens(details[row].top[nth]) if row in details and details[row].top else ()
             try:
@@ -155,12 +145,10 @@ class Dispatcher:
                     self._end(sequence)
             except Exception as error:
                 self.fail_sequence(sequence, error)
-            if last_token_at := output.last_token_at:
-                earlier.append(last_token_at)
-            else:
-                count_first(output.generation, now, self._metrics.requests)
+            if output.last_token_at != last_step_at:
+                times.count_other(output, now)
             output.last_token_at = now
-        count_gaps(earlier, now, self._metrics.requests)
+        times.end_step(len(sampled) - unwanted, now)
 
     def fail_sequence(self, sequence: Sequence, error: Exception) -> None:
         """Fail its whole request, and no other."""

@@ -19,7 +19,9 @@ from shardline_router.scheduling.recovery import Recovery
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.shard_link import ShardLink, ShardsLost
 from shardline_router.shard_loop import ShardLoop
+from shardline_router.telemetry.batches import Batches
 from shardline_router.telemetry.metrics import Metrics
+from shardline_router.telemetry.token_times import TokenTimes
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,8 @@ class Engine(ShardLoop):
         self._longest = scheduler.limits.max_total_tokens  # before a small cache lowers it
         self._sent_at: deque[float] = deque()  # of the steps in flight
         self._last_result_at = 0.0
+        self._token_times = TokenTimes(metrics.requests)
+        self._batches = Batches(scheduler.groups.index(group))
 
     def _bounds(self) -> pb.Start:
         limits, group = self._scheduler.limits, self._group
@@ -82,7 +86,7 @@ class Engine(ShardLoop):
             self._send_steps(link, epoch)
             await asyncio.sleep(0)
             began = monotonic()
-            self._dispatcher.deliver(plan, result, sampled)
+            self._dispatcher.deliver(plan, result, sampled, self._token_times)
             self._metrics.steps[plan.method].decode.observe(monotonic() - began)
 
     def _send_steps(self, link: ShardLink, epoch: int) -> None:
@@ -106,7 +110,8 @@ class Engine(ShardLoop):
         steps = self._metrics.steps[plan.method]
         steps.success.value += 1
         began = max(self._sent_at.popleft(), self._last_result_at)
-        self._dispatcher.note_step(self._group, plan, began, now)
+        if self._dispatcher.tracing and (batch := self._batches.note_step(plan, began, now)):
+            self._dispatcher.link(batch, plan.sequences)
         steps.duration.observe(now - began)
         steps.forward.observe(result.forward_seconds)
         steps.filter.observe(monotonic() - now)

@@ -136,6 +136,8 @@ class LiveGeneration:
 
     def _last_to_end(self, now: float) -> Sequence:
         """A request's stages are those of this sequence. Of several that run, the newest."""
+        if len(self.sequences) == 1:
+            return self.sequences[0]
         return min(
             reversed(self.sequences),
             key=lambda sequence: sequence.timeline.seconds(now).get(Stage.DELIVERY, 0.0),

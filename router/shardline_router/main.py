@@ -66,7 +66,7 @@ async def serve(
         catalog.close(reason)
         seconds = max(deadline - monotonic(), LAST_REPLIES_SECONDS)
         await asyncio.gather(*(stop(seconds) for stop in stops))
-        await asyncio.to_thread(journal.close)
+        await journal.close()
 
 
 def _first(error: BaseException) -> BaseException:

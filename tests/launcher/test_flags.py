@@ -1,6 +1,7 @@
 import argparse
 import json
 import logging
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -162,6 +163,21 @@ def test_text_cannot_forge_a_log_line():
     assert logs.Formatter("router", as_json=False).format(record).isprintable()
     line = logs.Formatter("router", as_json=True).format(record)
     assert line.isprintable() and json.loads(line)["fields"] == {"message": text, "id": text}
+
+
+@pytest.mark.parametrize("value", [1, 0.25, True, None, 'é"\n', [1], {"a\n": {2: 1e-7}}, {}])
+def test_a_field_is_written_as_json(value):
+    record = logging.makeLogRecord({"msg": "", "levelname": "INFO", "fields": {"x": value}})
+    assert logs.Formatter("router", as_json=False).format(record).endswith(f"x={json.dumps(value)}")
+
+
+def test_a_line_has_the_time_of_its_event():
+    formatter = logs.Formatter("router", as_json=True)
+    for moment in (0.0, 1798761599.0625, 1798761599.875, 1798761600.0, 1798761599.5):
+        expected = datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")
+        for name in ("created", "happened"):
+            line = formatter.format(logging.makeLogRecord({name: moment}))
+            assert json.loads(line)["timestamp"] == expected
 
 
 def test_the_manual_has_the_current_flags():

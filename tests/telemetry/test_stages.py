@@ -173,6 +173,7 @@ def test_requests_that_fail_or_leave_are_timed_and_logged(caplog):
             await times_out
             leaves.cancel()
             await asyncio.wait([leaves])
+            await until(lambda: caplog.messages.count("Request") == 3)
             return rig.metrics()
 
     with caplog.at_level(logging.INFO, "shardline_router"):

@@ -66,7 +66,7 @@ class Endpoint:
         http = HttpRequest(scope, receive)
         operation = self._operations.get("GET" if http.method == "HEAD" else http.method)
         nearest = operation or next(iter(self._operations.values()))
-        visit = Visit.of(f"{nearest.method} {nearest.path}", http.headers)
+        visit = Visit.of(f"{nearest.method} {nearest.path}", scope["headers"])
         try:
             response = await self._handle(operation, http, visit)
         except ClientDisconnect:

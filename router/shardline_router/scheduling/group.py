@@ -96,7 +96,7 @@ class Group:
             return Stage.QUEUE_RESTART
         if len(newcomers) > self.free_places:
             return Stage.QUEUE_BATCH_SIZE
-        if self._preempted or sum(map(self.cache.demand, newcomers)) > self.cache.pool.available:
+        if self._preempted or not self.cache.has_room(newcomers):
             return Stage.QUEUE_KV_MEMORY
         return None
 
@@ -134,13 +134,14 @@ class Group:
             plan.draft_ids += drafts
             sequence.drafted = len(drafts)
             self._advance(sequence, 1, samples=True)
+        plan.decoding_rows = len(plan.sequences)
 
     def resume(self) -> None:
         """Give blocks back to preempted sequences, in order, as far as they go."""
         for sequence in self._suspects[:1] or list(self._preempted):
             if sequence.blocks or sequence.rows_in_flight:  # a row may yet add to its tokens
                 return
-            if self.cache.demand(sequence) > self.cache.pool.available:
+            if not self.cache.has_room([sequence]):
                 return
             self._preempted.remove(sequence)
             self.cache.attach(sequence)
@@ -177,21 +178,15 @@ class Group:
     def record(self, token_counts: list[int], token_ids: list[int], now: float) -> list[Sampled]:
         """Take the result of the oldest step in flight. A row that failed ends its sequence."""
         plan = self.in_flight.popleft()
+        _time_prefills(plan, now)
         sampled: list[Sampled] = []
         end = 0
         for row, (sequence, count) in enumerate(zip(plan.sequences, token_counts, strict=True)):
             start, end = end, end + count
             sequence.rows_in_flight -= 1
-            if sequence.ended:
-                continue
-            stage = sequence.timeline.stage
-            if not plan.sample_counts[row]:
-                if stage is Stage.PREFILL and not sequence.rows_in_flight:
-                    sequence.timeline.enter(Stage.PREFILL_WAIT, now)
+            if sequence.ended or not plan.sample_counts[row]:
                 continue
             sequence.promised -= 1
-            if stage is not Stage.DECODE and sequence.decoding:
-                sequence.timeline.enter(Stage.DECODE, now)
             if sequence.drafted and count:
                 self._settle_drafts(sequence, accepted=count - 1)
             reason = None
@@ -259,3 +254,16 @@ class Group:
             sequence.cached_tokens = sequence.planned
             self.tally.prompt_tokens += sequence.prompt_length
             self.tally.cached_tokens += sequence.planned
+
+
+def _time_prefills(plan: Plan, now: float) -> None:
+    """A step has ended. Its decoding rows change no stage: every way to decoding is a prefill."""
+    for row in range(plan.decoding_rows, len(plan.sequences)):
+        sequence = plan.sequences[row]
+        if sequence.ended:
+            continue
+        if plan.sample_counts[row]:
+            if sequence.decoding:  # and not preempted since
+                sequence.timeline.enter(Stage.DECODE, now)
+        elif sequence.timeline.stage is Stage.PREFILL and sequence.rows_in_flight == 1:
+            sequence.timeline.enter(Stage.PREFILL_WAIT, now)

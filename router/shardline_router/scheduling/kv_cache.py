@@ -21,11 +21,11 @@ class KvCache:
     def blocks_for(self, positions: int) -> int:
         return -(-positions // self.block_size)
 
-    def demand(self, sequence: Sequence) -> int:
-        """The most by which `attach` would lower the pool's available blocks."""
-        # An idle block may be evicted first, which would cut off all that follow it.
-        shared = list(takewhile(self.pool.is_in_use, self._cached_prefix(sequence)))
-        return self.blocks_for(len(sequence.tokens)) - len(shared)
+    def has_room(self, sequences: list[Sequence]) -> bool:
+        """Whether all can be attached. Their prefixes are looked up only if that could matter."""
+        unshared = sum([self.blocks_for(len(each.tokens)) for each in sequences])
+        available = self.pool.available
+        return unshared <= available or sum(map(self._demand, sequences)) <= available
 
     def attach(self, sequence: Sequence) -> None:
         """Give a sequence without blocks enough for all its tokens, cached ones first."""
@@ -68,6 +68,12 @@ class KvCache:
     def serves(self, sequence: Sequence) -> bool:
         """Whether it may start from cached blocks. Scoring a prompt needs all its logits."""
         return self._share_prefixes and not sequence.scores_prompt
+
+    def _demand(self, sequence: Sequence) -> int:
+        """The most by which `attach` would lower the pool's available blocks."""
+        # An idle block may be evicted first, which would cut off all that follow it.
+        shared = list(takewhile(self.pool.is_in_use, self._cached_prefix(sequence)))
+        return self.blocks_for(len(sequence.tokens)) - len(shared)
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         blocks: list[int] = []

@@ -31,6 +31,7 @@ class Plan:
     sample_counts: list[int] = field(default_factory=list)
     draft_ids: list[int] = field(default_factory=list)
     masks: dict[int, bytes] = field(default_factory=dict)  # by row
+    decoding_rows: int = 0  # they come first
     prefill_tokens: int = 0
 
     @property

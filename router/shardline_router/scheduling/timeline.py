@@ -23,9 +23,8 @@ class Stage(StrEnum):
     OVERHEAD = "overhead"  # a declared pipeline's time between its steps
     DELIVERY = "delivery"
 
-    @property
-    def in_queue(self) -> bool:
-        return self.startswith("queue_")
+    def __init__(self, name: str) -> None:
+        self.in_queue = name.startswith("queue_")
 
 
 GENERATION_STAGES = tuple(each for each in Stage if each not in (Stage.COMPUTE, Stage.OVERHEAD))

@@ -1,17 +1,16 @@
 """The requests of every model in one router: those in progress, and the last that ended."""
 
-import logging
+import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
-from shardline_router.telemetry.visit import RUNNING, SUCCESS, Progress, Report, Visit, summary
+from shardline_router.telemetry.request_log import RequestLog
+from shardline_router.telemetry.visit import RUNNING, SUCCESS, Progress, Report, Visit
 
 if TYPE_CHECKING:
     from shardline_router.telemetry.traces import Traces
-
-log = logging.getLogger(__name__)
 
 KEPT = 1024  # successes, and as many failures: a storm of refusals must not push out the rest
 
@@ -38,6 +37,7 @@ class Status(NamedTuple):
 class Journal:
     def __init__(self, traces: "Traces | None" = None) -> None:
         self.traces = traces
+        self._log = RequestLog()
         self.models: list[Callable[[], Status]] = []
         self._running: dict[str, tuple[Visit, str, Callable[[], Progress]]] = {}
         self._succeeded: OrderedDict[str, Visit] = OrderedDict()
@@ -51,10 +51,11 @@ class Journal:
 
         return cls(Traces(otlp_endpoint, service_name))
 
-    def close(self) -> None:
-        """Send the last spans. This blocks."""
+    async def close(self) -> None:
+        """Write the last lines, and send the last spans."""
+        self._log.close()
         if self.traces:
-            self.traces.close()
+            await asyncio.to_thread(self.traces.close)
 
     def begin(self, visit: Visit, model: str, progress: Callable[[], Progress]) -> None:
         self._running[visit.id] = visit, model, progress
@@ -70,8 +71,7 @@ class Journal:
         kept[visit.id] = visit
         if len(kept) > KEPT:
             kept.popitem(last=False)
-        if log.isEnabledFor(logging.INFO):
-            _write_line(visit, report, trace_id)
+        self._log.add(visit, report, trace_id)
         return progress
 
     def find(self, id: str) -> tuple[Visit, Report] | None:
@@ -86,9 +86,3 @@ class Journal:
         newest = (reversed(each) for each in (self._running, self._succeeded, self._failed))
         ids = dict.fromkeys(id for end in (self._running, *newest) for id in islice(end, count))
         return filter(None, map(self.find, ids))
-
-
-def _write_line(visit: Visit, report: Report, trace_id: str | None) -> None:
-    others = {"trace_id": trace_id, "caller_id": visit.caller.get("x-request-id")}
-    fields = summary(visit, report) | {name: id for name, id in others.items() if id}
-    log.info("Request", extra={"fields": fields})

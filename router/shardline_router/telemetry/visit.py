@@ -1,8 +1,8 @@
 """One request as operators see it: where it came from and where its time went, never its text."""
 
-import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from random import Random
 from time import monotonic
 from typing import NamedTuple
 
@@ -10,8 +10,9 @@ RUNNING = "running"
 PIPELINE_STEP = "pipeline step"  # the route of a call that a pipeline makes
 SUCCESS = "success"  # any other outcome is an `err` of tgi_request_failure
 
-_KEPT = ("traceparent", "tracestate", "x-request-id")  # of a caller's headers
+_KEPT = {b"traceparent", b"tracestate", b"x-request-id"}  # of a caller's headers
 _HEADER_CHARACTERS = 512
+_IDS = Random()  # ids are no secret, but a pipeline that seeds `random` must not repeat them
 
 
 @dataclass(eq=False, slots=True)
@@ -51,14 +52,16 @@ class Visit:
     route: str = ""  # as declared, not as the client spelled it
     caller: Mapping[str, str] = field(default_factory=dict)  # the headers that it passed on
     arrived: float = field(default_factory=monotonic)
-    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    id: str = field(default_factory=lambda: _IDS.randbytes(12).hex())
     report: Report | None = None  # set at its end, if a model took it in
 
     @classmethod
-    def of(cls, route: str, headers: Mapping[str, str]) -> "Visit":
-        caller = {
-            name: text[:_HEADER_CHARACTERS] for name, text in headers.items() if name in _KEPT
-        }
+    def of(cls, route: str, headers: Iterable[tuple[bytes, bytes]]) -> "Visit":
+        """`headers` are as ASGI gives them, with names in lower case."""
+        caller = {}
+        for name, text in headers:
+            if name in _KEPT:
+                caller[name.decode()] = text[:_HEADER_CHARACTERS].decode("latin-1")
         return cls(route, caller)
 
     def headers(self) -> dict[str, str]:
@@ -87,11 +90,11 @@ def summary(visit: Visit, report: Report) -> dict[str, object]:
         "model": report.model,
         "outcome": report.outcome,
         **progress.counts,
-        "total_ms": round(1000 * progress.total, 3),
+        "total_ms": round(1e6 * progress.total) / 1000,
         "stages_ms": milliseconds(progress.stages),
     }
     if progress.first_token is not None:
-        fields["first_token_ms"] = round(1000 * progress.first_token, 3)
+        fields["first_token_ms"] = round(1e6 * progress.first_token) / 1000
     if report.reason:
         fields["reason"] = report.reason
     if report.outcome == RUNNING:

@@ -126,7 +126,7 @@ class GrpcServer:
 
     async def _infer(self, data: bytes, rpc: Rpc) -> bytes:
         try:
-            visit = Visit.of("gRPC ModelInfer", self._admit(rpc))
+            visit = _visit("ModelInfer", self._admit(rpc))
             response = await self._run(_parse(pb.InferRequest, data), len(data), visit)
         except Exception as error:
             await _abort(rpc, error)
@@ -147,7 +147,7 @@ class GrpcServer:
             request = pb.InferRequest()
             try:
                 request = _parse(pb.InferRequest, data)
-                visit = Visit.of("gRPC ModelStreamInfer", headers)
+                visit = _visit("ModelStreamInfer", headers)
                 response = await self._run(request, len(data), visit, partial(write, final=False))
             except Exception as error:
                 if headers.get("triton_grpc_error") == "true" or isinstance(error, TimeoutError):
@@ -206,6 +206,11 @@ class GrpcServer:
             inference.on_part = lambda part: on_part(respond(part))
         outputs = await model.infer(inputs, inference)
         return await workers.in_proportion(tensors.size_of(outputs), lambda: respond(outputs))
+
+
+def _visit(method: str, headers: dict[str, str]) -> Visit:
+    pairs = ((name.encode(), text.encode(errors="replace")) for name, text in headers.items())
+    return Visit.of(f"gRPC {method}", pairs)
 
 
 def _parse(kind: type[Message], data: bytes) -> Any:

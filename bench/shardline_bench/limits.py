@@ -9,7 +9,7 @@ from shardline_bench.workloads import Workload
 from shardline_shards import _kernels
 from shardline_shards.backends.cpu.memory import untouched
 from shardline_shards.config import ModelConfig
-from shardline_shards.hardware.host import usable_cores
+from shardline_shards.hardware.host import spin_seconds, usable_cores
 from shardline_shards.models.describe import describe_model
 
 _PROBE_BYTES = 1 << 30  # far more than any cache holds
@@ -25,7 +25,7 @@ class Machine:
     def __init__(self) -> None:
         self.cores = usable_cores()
         self.instruction_set = _kernels.instruction_sets()[0]
-        self._kernels = _kernels.Kernels(self.instruction_set, self.cores)
+        self._kernels = _kernels.Kernels(self.instruction_set, self.cores, spin_seconds())
         self._memory = untouched(_PROBE_BYTES, huge_pages=True).fill_(1)
 
     def limits(self) -> Work:

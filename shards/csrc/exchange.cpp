@@ -48,8 +48,12 @@ struct Exchange::Mailbox {
 
 std::size_t Exchange::region_bytes(int size) { return size * sizeof(Mailbox); }
 
-Exchange::Exchange(void* region, int rank, int size, double seconds)
-    : timeout(seconds), mailboxes_(static_cast<Mailbox*>(region)), rank_(rank), size_(size) {
+Exchange::Exchange(void* region, int rank, int size, double seconds, double spin_seconds)
+    : timeout(seconds),
+      mailboxes_(static_cast<Mailbox*>(region)),
+      rank_(rank),
+      size_(size),
+      spin_seconds_(spin_seconds) {
   if (rank < 0 || rank >= size) throw std::invalid_argument("the rank is not in the group");
 }
 
@@ -64,9 +68,9 @@ void Exchange::post_and_wait(uint64_t label) {
   const auto start = Clock::now();
   for (int rank = 0; rank < size_; ++rank) {
     Mailbox& peer = mailboxes_[rank];
-    spin_until([&] { return peer.has_posted(round_); });
+    spin_until([&] { return peer.has_posted(round_); }, Seconds(spin_seconds_));
     while (!peer.has_posted(round_)) {
-      if (std::chrono::duration<double>(Clock::now() - start).count() > timeout) {
+      if (Seconds(Clock::now() - start).count() > timeout) {
         std::ostringstream message;
         message << "rank " << rank;
         for (int later = rank + 1; later < size_; ++later) {

@@ -19,7 +19,7 @@ class Exchange {
  public:
   static std::size_t region_bytes(int size);
 
-  Exchange(void* region, int rank, int size, double timeout);
+  Exchange(void* region, int rank, int size, double timeout, double spin_seconds);
 
   void sum(float* x, std::size_t count);
   void gather(const std::byte* x, std::byte* out, std::size_t bytes);
@@ -39,6 +39,7 @@ class Exchange {
   Mailbox* mailboxes_;
   int rank_;
   int size_;
+  double spin_seconds_;
   uint32_t round_ = 0;
   bool broken_ = false;  // a round failed, so the ranks are no longer in step
 };

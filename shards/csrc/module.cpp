@@ -49,8 +49,8 @@ std::vector<Named> instruction_sets() {
 
 class Kernels {
  public:
-  Kernels(const std::string& instruction_set, int threads)
-      : pool_(std::make_shared<Pool>(threads)) {
+  Kernels(const std::string& instruction_set, int threads, double spin_seconds)
+      : pool_(std::make_shared<Pool>(threads, spin_seconds)) {
     for (const auto& [name, set] : instruction_sets()) {
       if (name == instruction_set) set_ = set;
     }
@@ -159,7 +159,7 @@ void bind_kernels(nb::module_& m) {
     }};
   });
   nb::class_<Kernels>(m, "Kernels")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, double>())
       .def("embed", &Kernels::embed)
       .def("add_norm", &Kernels::add_norm)
       .def("linear", &Kernels::linear)
@@ -174,8 +174,10 @@ void bind_exchange(nb::module_& m) {
   nb::exception<DeadlinePassed>(m, "DeadlinePassed", PyExc_TimeoutError);
   nb::class_<Exchange>(m, "Exchange")
       .def_static("region_bytes", &Exchange::region_bytes)
-      .def("__init__", [](Exchange* self, uintptr_t region, int rank, int size,
-                          double timeout) { new (self) Exchange(at(region), rank, size, timeout); })
+      .def("__init__",
+           [](Exchange* self, uintptr_t region, int rank, int size, double timeout, double spin) {
+             new (self) Exchange(at(region), rank, size, timeout, spin);
+           })
       .def_rw("timeout", &Exchange::timeout)
       .def("sum",
            [](Exchange* self, uintptr_t x, Index width) {

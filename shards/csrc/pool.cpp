@@ -20,8 +20,8 @@ constexpr std::ptrdiff_t kMostClaimed = 8;  // tasks, at a time
 class Bell {
  public:
   template <class Ready>
-  void wait(Ready ready) {
-    if (spin_until(ready)) return;
+  void wait(Ready ready, Seconds spin) {
+    if (spin_until(ready, spin)) return;
     std::unique_lock lock(mutex_);
     ++sleepers_;
     woken_.wait(lock, ready);
@@ -30,9 +30,9 @@ class Bell {
 
   void ring() {
     if (sleepers_ == 0) return;
-    {
-      std::lock_guard lock(mutex_);
-    }  // a sleeper is now past its last look at the condition
+    // Once the lock has been free, a sleeper is past its last look at the condition.
+    mutex_.lock();
+    mutex_.unlock();
     woken_.notify_all();
   }
 
@@ -56,7 +56,7 @@ struct alignas(kCacheLine) Share {
 }  // namespace
 
 struct Pool::State {
-  explicit State(int threads) : shares(threads) {}
+  State(int threads, double spin_seconds) : spin(spin_seconds), shares(threads) {}
 
   ~State() {
     stopping = true;
@@ -72,8 +72,7 @@ struct Pool::State {
     float* own = scratch(thread);
     for (std::size_t offset = 0; offset < shares.size(); ++offset) {
       Share& share = shares[(thread + offset) % shares.size()];
-      // An atomic addition waits for the last task's stores, so it claims several while many
-      // remain.
+      // An atomic addition waits for the last task's stores, so one claims several tasks.
       for (std::ptrdiff_t left; (left = share.end - share.next.load(kRelaxed)) > 0;) {
         const auto count = std::min((left + 2) / 3, kMostClaimed);
         const auto first = share.next.fetch_add(count, kRelaxed);
@@ -87,7 +86,7 @@ struct Pool::State {
   void work(std::size_t thread) {
     for (uint64_t done = 0;;) {
       uint64_t job = 0;
-      opened.wait([&] { return ((job = epoch) % 2 == 1 && job != done) || stopping; });
+      opened.wait([&] { return ((job = epoch) % 2 == 1 && job != done) || stopping; }, spin);
       if (stopping) return;
       ++inside;
       if (epoch == job) drain(thread);  // or it closed before this worker was counted
@@ -103,15 +102,16 @@ struct Pool::State {
   const void* body = nullptr;
   Call call = nullptr;
 
+  const Seconds spin;
   Bell opened, emptied;
   std::vector<Share> shares;
   std::vector<std::thread> workers;
   alignas(kCacheLine) std::mutex one_caller;
 };
 
-Pool::Pool(int threads) {
+Pool::Pool(int threads, double spin_seconds) {
   if (threads < 1) throw std::invalid_argument("a pool needs at least one thread");
-  state_ = std::make_unique<State>(threads);
+  state_ = std::make_unique<State>(threads, spin_seconds);
   for (int thread = 1; thread < threads; ++thread) {
     state_->workers.emplace_back(&State::work, state_.get(), thread);
   }
@@ -145,7 +145,7 @@ void Pool::dispatch(std::ptrdiff_t tasks, std::size_t scratch_floats, const void
   state.opened.ring();
   state.drain(0);
   ++state.epoch;
-  state.emptied.wait([&] { return state.inside == 0; });
+  state.emptied.wait([&] { return state.inside == 0; }, state.spin);
 }
 
 }  // namespace shardline

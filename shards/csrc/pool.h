@@ -12,7 +12,7 @@ namespace shardline {
 // core lost to another process costs only its share.
 class Pool {
  public:
-  explicit Pool(int threads);
+  Pool(int threads, double spin_seconds);  // a waiting thread spins that long before it sleeps
   ~Pool();
 
   // Calls `body(task, scratch)` for every task below `tasks`. `scratch` is the thread's own,

@@ -6,6 +6,7 @@
 namespace shardline {
 
 using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
 
 constexpr std::size_t kCacheLine = 64;
 
@@ -17,13 +18,12 @@ inline void relax() {
 #endif
 }
 
-// Polls `ready` for a short while; on false the caller should sleep. Most waits end sooner than a
+// Polls `ready` for at most `limit`; on false the caller should sleep. Most waits end sooner than a
 // sleeping thread could be woken. One that goes on offers its core to whoever else can run, who
 // may be the very thread that it waits for.
 template <class Ready>
-bool spin_until(Ready ready) {
+bool spin_until(Ready ready, Seconds limit) {
   constexpr auto kHoldCore = std::chrono::microseconds(15);
-  constexpr auto kStayAwake = std::chrono::milliseconds(2);  // outlasts the Python between steps
   if (ready()) return true;
   const auto start = Clock::now();
   for (;;) {
@@ -32,7 +32,7 @@ bool spin_until(Ready ready) {
       relax();
     }
     const auto waited = Clock::now() - start;
-    if (waited > kStayAwake) return false;
+    if (waited > limit) return false;
     if (waited > kHoldCore) std::this_thread::yield();
   }
 }

@@ -17,6 +17,7 @@ from shardline_shards import _kernels
 from shardline_shards.backends.cpu.replay import submit
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.errors import SetupError
+from shardline_shards.hardware.host import spin_seconds
 
 
 class SharedMemory(Collectives):
@@ -31,7 +32,9 @@ class SharedMemory(Collectives):
         file = _create(store, length) if rank == 0 else _open(store, timeout)
         try:
             self._region = torch.frombuffer(mmap.mmap(file, length), dtype=torch.uint8)
-            self._exchange = _kernels.Exchange(self._region.data_ptr(), rank, size, timeout)
+            self._exchange = _kernels.Exchange(
+                self._region.data_ptr(), rank, size, timeout, spin_seconds()
+            )
             self.sum(torch.zeros(1))  # rank 0 keeps the file open until every rank has it
         finally:
             os.close(file)

@@ -39,13 +39,26 @@ def usable_cores(root: Path = Path("/")) -> int:
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = [len({_text(root / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})]
+    cores = len({_text(root / siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    return max(min([cores, *_quotas(root)]), 1)
+
+
+def spin_seconds(root: Path = Path("/")) -> float:
+    """How long a waiting thread stays awake.
+
+    Long enough to outlast the Python between two steps, since waking is slow. But under a quota a
+    spinning thread spends what the router needs, and cannot give it back by yielding.
+    """
+    return 0.0003 if list(_quotas(root)) else 0.002
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    """In whole cores."""
     for group in _cgroups(root, "cpu"):
         files = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         match [number for name in files for number in _numbers(group / name)]:
             case [quota, period]:
-                cores.append(quota // period)
-    return max(min(cores), 1)
+                yield quota // period
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

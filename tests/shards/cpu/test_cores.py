@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardline_shards.backends.cpu import CpuBackend, backend
-from shardline_shards.hardware.host import usable_cores
+from shardline_shards.hardware.host import spin_seconds, usable_cores
 
 V1, V2 = "sys/fs/cgroup/cpu/", "sys/fs/cgroup/"
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -34,6 +34,16 @@ def test_usable_cores(tmp_path, groups, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert usable_cores(tmp_path) == expected
+
+
+def test_threads_spin_less_under_a_quota(tmp_path):
+    def spin_under(limit):
+        for name, text in {"proc/self/cgroup": "0::/", V2 + "cpu.max": f"{limit} 100000"}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        return spin_seconds(tmp_path)
+
+    assert spin_under(50000) == spin_under(200000) < spin_under("max")
 
 
 @pytest.mark.parametrize(("usable", "shares"), [(8, [3, 3, 2]), (2, [1, 1, 1]), (2, [2])])

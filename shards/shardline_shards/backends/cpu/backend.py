@@ -27,7 +27,7 @@ from shardline_shards.backends.cpu.packing import (
 )
 from shardline_shards.backends.cpu.replay import new_rows, replaying, submit
 from shardline_shards.batch import Batch
-from shardline_shards.hardware.host import usable_cores
+from shardline_shards.hardware.host import spin_seconds, usable_cores
 
 
 class CpuBackend(Backend[PackedMatrix, PagedCache]):
@@ -49,7 +49,7 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         share, spare = divmod(usable_cores(), world_size)
         self.threads = threads or max(1, share + (rank < spare))
         self.instruction_set = instruction_set or _kernels.instruction_sets()[0]
-        self._kernels = _kernels.Kernels(self.instruction_set, self.threads)
+        self._kernels = _kernels.Kernels(self.instruction_set, self.threads, spin_seconds())
         self.fixed_point = self._kernels.has_fixed_point
         self._arena = Arena()
 

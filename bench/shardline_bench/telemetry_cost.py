@@ -1,6 +1,6 @@
 """What telemetry takes of the router's time, and so of its ceiling in tokens a second.
 
-    python -m shardline_bench.telemetry_cost [long short scraped]
+    python -m shardline_bench.telemetry_cost [long short whole scraped]
 
 Two runs of one server differ by more than this, so py-spy samples a single run: 256 streams, on
 simulated shards. It needs py-spy on the PATH, and the right to trace the router (root, or
@@ -25,27 +25,28 @@ from shardline_bench.router.target import Target, simulated_server
 SECONDS = 60
 STREAMS = 256
 SCRAPE_PERIOD = 0.05  # the Kubernetes inference gateway's
-CASES = {"long": (512, False), "short": (32, False), "scraped": (512, True)}  # tokens, scrapes
+CASES = {"long": 512, "short": 32, "whole": 512, "scraped": 512}  # tokens; `whole` is not streamed
 
 # A sample counts if any frame of its stack matches: by its file, its function or its line of code.
 # The timeline includes the log line.
 _TIMELINE = (
     r"telemetry/(batches|journal|recorder|request_log|token_times|visit)\.py|timeline"
     r"|\b(spent|explain_queue|_time_prefills) \(|\bStage\.|_readings|\.hold\("
-    r"|last_token_at|last_step_at|\bunwanted\b|\.tracing\b"
+    r"|last_token_at|last_step_at|\bunwanted\b|\.tracing\b|visit\.headers|_recorder\."
 )
 _LOG_LINE = r"telemetry/request_log\.py"
 _SCRAPE = r"api/operations\.py"
 
 
 async def measure(case: str) -> None:
-    tokens, is_scraped = CASES[case]
+    tokens, is_scraped = CASES[case], case == "scraped"
     scrapes: list[float] = []
 
     async def client(target: Target, index: int) -> None:
         lengths = chain([1 + tokens * index // STREAMS], repeat(tokens))  # out of step
+        ask = target.complete if case == "whole" else target.stream
         for turn, length in enumerate(lengths):
-            await target.stream(f"{index} {turn} {PROMPT}", length)
+            await ask(f"{index} {turn} {PROMPT}", length)
 
     async def scrape(target: Target) -> None:
         while is_scraped:

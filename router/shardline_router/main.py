@@ -65,8 +65,10 @@ async def serve(
     finally:
         catalog.close(reason)
         seconds = max(deadline - monotonic(), LAST_REPLIES_SECONDS)
-        await asyncio.gather(*(stop(seconds) for stop in stops))
-        await journal.close()
+        try:
+            await asyncio.gather(*(stop(seconds) for stop in stops))
+        finally:
+            await journal.close()
 
 
 def _first(error: BaseException) -> BaseException:

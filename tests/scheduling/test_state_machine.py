@@ -139,6 +139,7 @@ class History(RuleBasedStateMachine):
         self.rig.now += 1
         for each, _, offset, _, finish_reason in group.record(*result, self.rig.now):
             assert each not in self.endings
+            assert each.timeline.stage == "decode" or not each.decoding
             self.outputs[each].append(result[1][offset])
             if finish_reason:
                 self.end(each, finish_reason)

@@ -6,7 +6,8 @@ from shardline_router.telemetry.metrics import Series
 from shardline_router.telemetry.visit import Progress, Visit
 
 
-def test_a_storm_of_refusals_is_bounded_and_leaves_the_successes():
+def test_a_storm_of_refusals_is_bounded_and_leaves_the_successes(caplog):
+    caplog.set_level("WARNING", "shardline_router")  # log lines need an event loop
     journal, visits = Journal(), [Visit() for _ in range(KEPT + 2)]
     for index, visit in enumerate(visits):
         journal.begin(visit, "model", lambda: Progress({"validation": 0.5}, "validation", {}))

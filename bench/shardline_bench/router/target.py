@@ -61,6 +61,10 @@ class Target:
         reply = await self._call("POST /v1/completions", json.dumps(body).encode(), keep=False)
         return int(reply[9:12])
 
+    async def complete(self, prompt: str, tokens: int) -> None:
+        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True}
+        await self._call("POST /v1/completions", json.dumps(body).encode(), keep=False)
+
     async def metric(self, *names: str) -> list[float]:
         """Each one summed over its labels."""
         text = (await self.get("/metrics")).decode()

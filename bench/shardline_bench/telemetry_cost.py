@@ -44,9 +44,8 @@ async def measure(case: str) -> None:
 
     async def client(target: Target, index: int) -> None:
         lengths = chain([1 + tokens * index // STREAMS], repeat(tokens))  # out of step
-        ask = target.complete if case == "whole" else target.stream
         for turn, length in enumerate(lengths):
-            await ask(f"{index} {turn} {PROMPT}", length)
+            await target.complete(f"{index} {turn} {PROMPT}", length, stream=case != "whole")
 
     async def scrape(target: Target) -> None:
         while is_scraped:

@@ -48,7 +48,7 @@ async def closed_loop(target: Target, clients: int, tokens: int, prompt: str = P
         # The first replies differ in length, so that the clients do not stay in step.
         length = 1 + tokens * index // clients
         for turn in count():
-            if (status := await target.stream(f"{index} {turn} {prompt}", length)) != 200:
+            if (status := await target.complete(f"{index} {turn} {prompt}", length)) != 200:
                 raise SystemExit(f"HTTP {status}")
             length = tokens
 
@@ -85,7 +85,7 @@ async def overload_with(tokens: int, batch: int = 32) -> None:
         rng, due = random.Random(0), perf_counter()
 
         async def request(planned: float) -> None:
-            status = await target.stream(PROMPT, tokens)
+            status = await target.complete(PROMPT, tokens)
             waits[status].append(perf_counter() - planned)
 
         async with asyncio.TaskGroup() as requests:
@@ -127,7 +127,7 @@ async def backlog() -> None:
 
             async def hold(index: int, rng: random.Random = rng, size: int = prompt_length) -> None:
                 await asyncio.sleep(index / 2000)
-                await target.stream(rng.choices(range(300, 30_000), k=size), 1700)
+                await target.complete(rng.choices(range(300, 30_000), k=size), 1700)
 
             async with background(*map(hold, range(32 + queued))):
                 while await target.metric(ACCEPTED) != [32 + queued]:  # noqa: ASYNC110

@@ -55,15 +55,11 @@ class Target:
     async def get(self, path: str) -> bytearray:
         return await self._call(f"GET {path}", b"", keep=True)
 
-    async def stream(self, prompt: str | list[int], tokens: int) -> int:
-        """Stream a completion to its end, and return the status."""
-        body = {"prompt": prompt, "max_tokens": tokens, "stream": True, "ignore_eos": True}
+    async def complete(self, prompt: str | list[int], tokens: int, *, stream: bool = True) -> int:
+        """Read a completion to its end, and return the status."""
+        body = {"prompt": prompt, "max_tokens": tokens, "stream": stream, "ignore_eos": True}
         reply = await self._call("POST /v1/completions", json.dumps(body).encode(), keep=False)
         return int(reply[9:12])
-
-    async def complete(self, prompt: str, tokens: int) -> None:
-        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True}
-        await self._call("POST /v1/completions", json.dumps(body).encode(), keep=False)
 
     async def metric(self, *names: str) -> list[float]:
         """Each one summed over its labels."""

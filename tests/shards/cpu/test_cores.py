@@ -10,6 +10,12 @@ V1, V2 = "sys/fs/cgroup/cpu/", "sys/fs/cgroup/"
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 
 
+def write_files(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
 @pytest.fixture(autouse=True)
 def eight_processors(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
@@ -30,17 +36,13 @@ def eight_processors(monkeypatch):
     ],
 )
 def test_usable_cores(tmp_path, groups, files, expected):
-    for name, text in {"proc/self/cgroup": groups, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write_files(tmp_path, {"proc/self/cgroup": groups, **files})
     assert usable_cores(tmp_path) == expected
 
 
 def test_threads_spin_less_under_a_quota(tmp_path):
     def spin_under(limit):
-        for name, text in {"proc/self/cgroup": "0::/", V2 + "cpu.max": f"{limit} 100000"}.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
+        write_files(tmp_path, {"proc/self/cgroup": "0::/", V2 + "cpu.max": f"{limit} 100000"})
         return spin_seconds(tmp_path)
 
     assert spin_under(50000) == spin_under(200000) < spin_under("max")

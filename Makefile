@@ -57,7 +57,7 @@ bench-rows: .venv/.dev
 	python -m shardline_bench.rows $(ARGS)
 
 docs: install
-	python -m shardline_launcher.manual docs/flags.md
+	python -m shardline_launcher.config.manual docs/flags.md
 
 # tests/test_proto.py passes OUT, to check that the committed stubs are current.
 OUT ?= proto

@@ -4,7 +4,7 @@ import pytest
 from servers import SMOL, Server
 from transformers import AutoTokenizer
 
-from shardline_launcher.checkpoint import download_weights, locate
+from shardline_checkpoint.hub import download_weights, locate
 from tests.checkpoints import (
     BITSANDBYTES,
     make_checkpoint,

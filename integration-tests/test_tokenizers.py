@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from servers import SMOL
 from transformers import AutoTokenizer
 
-from shardline_router.text.codec import Codec
+from shardline_router.chat.codec import Codec
 
 TEXT = "The  cat sat,\n\tdidn't it ? Crème 🦊猫 12345 <|im_end|> </s> "
 

@@ -10,7 +10,7 @@ import yaml
 from torch.distributed.run import get_args_parser
 
 from shardline_launcher.cli import shardline_parser
-from shardline_launcher.parsing import read_flags
+from shardline_launcher.config.parsing import read_flags
 
 DEPLOY = Path(__file__).parents[1] / "deploy"
 KUBERNETES = "1.33"

@@ -18,14 +18,15 @@ from typing import get_args
 import torch
 from safetensors.torch import save_file
 
-from shardline_launcher.checkpoint import download_weights, locate
+from shardline_checkpoint.config import DType, ModelConfig, Quantize
+from shardline_checkpoint.hub import download_weights, locate
 from shardline_proto import shard_pb2
+from shardline_proto.shard_config import ShardConfig
 from shardline_shards.backends.base import AnyBackend
-from shardline_shards.config import DType, ModelConfig, Quantize, ShardConfig
 from shardline_shards.hardware.base import Hardware
-from shardline_shards.results import Launched
-from shardline_shards.runner import Runner
-from shardline_shards.shard import Shard
+from shardline_shards.worker.results import Launched
+from shardline_shards.worker.runner import Runner
+from shardline_shards.worker.shard import Shard
 
 _LLAMA_3_8B = {
     "hidden_size": 4096,

@@ -21,8 +21,8 @@ from shardline_bench.limits import Machine, ModelSize, Work
 from shardline_bench.load import Measurement, measure
 from shardline_bench.traffic.sample import LoadError
 from shardline_bench.workloads import WORKLOADS, Workload
-from shardline_launcher.checkpoint import locate
-from shardline_shards.config import ModelConfig
+from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.hub import locate
 
 _ROW = "{:<9} {:<12} {:>9} {:>6} {:>13} {:>15} {:>10} {:>6}"
 _HEADINGS = ("workload", "server", "tokens/s", "ratio", "first token", "longest pause")

@@ -6,11 +6,11 @@ import timeit
 from dataclasses import dataclass, replace
 
 from shardline_bench.workloads import Workload
+from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.describe import describe_model
+from shardline_checkpoint.host import spin_seconds, usable_cores
 from shardline_shards import _kernels
 from shardline_shards.backends.cpu.memory import untouched
-from shardline_shards.config import ModelConfig
-from shardline_shards.hardware.host import spin_seconds, usable_cores
-from shardline_shards.models.describe import describe_model
 
 _PROBE_BYTES = 1 << 30  # far more than any cache holds
 

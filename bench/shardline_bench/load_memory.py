@@ -18,12 +18,12 @@ from typing import get_args
 import torch
 from safetensors.torch import save_file
 
+from shardline_checkpoint.config import ModelConfig, Quantize
+from shardline_checkpoint.layout import Layout
+from shardline_checkpoint.resolve import resolve
 from shardline_shards.backends.cpu import CpuBackend
 from shardline_shards.collectives.base import Alone
-from shardline_shards.config import ModelConfig, Quantize
-from shardline_shards.models.layout import Layout
 from shardline_shards.models.load import load_model
-from shardline_shards.models.resolve import resolve
 
 CONFIG = {
     "model_type": "llama",

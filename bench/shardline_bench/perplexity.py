@@ -11,12 +11,12 @@ from tokenizers import Tokenizer
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from shardline_launcher.checkpoint import download_weights, locate
+from shardline_checkpoint.config import ModelConfig, Quantize
+from shardline_checkpoint.describe import describe_model
+from shardline_checkpoint.hub import download_weights, locate
 from shardline_shards.backends.cpu import CpuBackend
-from shardline_shards.batch import Batch
 from shardline_shards.collectives.base import Alone
-from shardline_shards.config import ModelConfig, Quantize
-from shardline_shards.models.describe import describe_model
+from shardline_shards.inputs.batch import Batch
 from shardline_shards.models.load import load_model
 
 

@@ -10,10 +10,10 @@ from functools import partial
 from importlib.metadata import version
 from typing import NoReturn
 
+from shardline_checkpoint.errors import SetupError
 from shardline_launcher import commands, logs
-from shardline_launcher.flags import Command
-from shardline_launcher.parsing import add_flags
-from shardline_shards.errors import SetupError
+from shardline_launcher.config.flags import Command
+from shardline_launcher.config.parsing import add_flags
 
 log = logging.getLogger(__name__)
 

@@ -9,16 +9,18 @@ import socket
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib.metadata import version
+from pkgutil import resolve_name
 
-from shardline_launcher import hardware, logs, supervision
-from shardline_launcher.config_file import ConfigFile
-from shardline_launcher.flags import Flags
-from shardline_launcher.jobs import ShardJob
-from shardline_launcher.listeners import authority, bind_address, listen, url
-from shardline_launcher.parsing import read_flags
-from shardline_launcher.run_folder import run_folder
-from shardline_launcher.settings import Settings, settle, settle_file
-from shardline_shards.errors import SetupError
+from shardline_checkpoint.errors import SetupError
+from shardline_launcher import entry_points, logs
+from shardline_launcher.config import hardware
+from shardline_launcher.config.config_file import ConfigFile
+from shardline_launcher.config.flags import Flags
+from shardline_launcher.config.parsing import read_flags
+from shardline_launcher.config.settings import Settings, settle, settle_file
+from shardline_launcher.processes import supervision
+from shardline_launcher.processes.listeners import authority, bind_address, listen, url
+from shardline_launcher.processes.run_folder import run_folder
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ LOOPBACK = "127.0.0.1"
 def serve(
     arguments: argparse.Namespace,
     default_host: str = LOOPBACK,
-    shard_job: type[ShardJob] = ShardJob,
+    shard_entry_point: str = entry_points.SHARD,
 ) -> None:
     path = read_flags(arguments, os.environ).server.config
     file = ConfigFile(path) if path else None
@@ -37,14 +39,15 @@ def serve(
         settings = settle_file(flags, file, os.environ)
     else:
         settings = settle(flags, hardware.place(flags.shards, os.environ))
-    settings, http, metrics = _open_ports(replace(settings, shard_job=shard_job), default_host)
+    settings = replace(settings, shard_entry_point=shard_entry_point)
+    settings, http, metrics = _open_ports(settings, default_host)
     with run_folder(flags.server.shard_uds_path) as folder:
         asyncio.run(supervision.supervise(settings, http, metrics, folder, _log_settings(flags)))
     log.info("Stopped")
 
 
 def router(arguments: argparse.Namespace) -> None:
-    from shardline_launcher.hosts import join_shards
+    from shardline_launcher.processes.hosts import join_shards
 
     flags = _begin("router", arguments)
     if not flags.hosts.shard_addresses:
@@ -54,21 +57,17 @@ def router(arguments: argparse.Namespace) -> None:
 
 
 def shard(arguments: argparse.Namespace) -> None:
-    from shardline_launcher.hosts import run_shard
+    from shardline_launcher.processes.hosts import run_shard
 
     run_shard(_begin(f"shard-{os.environ.get('RANK', 0)}", arguments), os.environ)
 
 
 def doctor(arguments: argparse.Namespace) -> int:
-    from shardline_shards.doctor import run
-
-    return run(arguments.num_shard)
+    return int(resolve_name(entry_points.DOCTOR)(arguments.num_shard))
 
 
 def bench(arguments: argparse.Namespace) -> int:
-    from shardline_bench.cli import main
-
-    return main(arguments.arguments)
+    return int(resolve_name(entry_points.BENCH)(arguments.arguments))
 
 
 def _begin(process: str, arguments: argparse.Namespace, saved: Mapping[str, object] = {}) -> Flags:

@@ -9,7 +9,13 @@ from time import gmtime, strftime
 
 # Users' text may reach a message; it must not be able to start a line or move a cursor.
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160), 0x2028, 0x2029)}
-_OWN = ("shardline_launcher", "shardline_router", "shardline_shards", "__main__")
+_OWN = (
+    "shardline_checkpoint",
+    "shardline_launcher",
+    "shardline_router",
+    "shardline_shards",
+    "__main__",
+)
 
 
 @dataclass(frozen=True)

@@ -514,19 +514,19 @@ class TokenMask(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    ROW_FIELD_NUMBER: _builtins.int
+    CHUNK_FIELD_NUMBER: _builtins.int
     ALLOWED_FIELD_NUMBER: _builtins.int
-    row: _builtins.int
+    chunk: _builtins.int
     allowed: _builtins.bytes
     def __init__(
         self,
         *,
-        row: _builtins.int = ...,
+        chunk: _builtins.int = ...,
         allowed: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "row", b"row"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "chunk", b"chunk"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -603,7 +603,7 @@ class StepResult(_message.Message):
         """one for each of token_ids; meaningless under LOGPROBS_NONE"""
 
     @_builtins.property
-    def details(self) -> _containers.RepeatedCompositeFieldContainer[Global___RowDetails]:
+    def details(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChunkDetails]:
         """only for the rows that have any"""
 
     def __init__(
@@ -614,7 +614,7 @@ class StepResult(_message.Message):
         token_counts: _abc.Iterable[_builtins.int] | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
-        details: _abc.Iterable[Global___RowDetails] | None = ...,
+        details: _abc.Iterable[Global___ChunkDetails] | None = ...,
         forward_seconds: _builtins.float = ...,
         values: _builtins.bytes = ...,
         padding_tokens: _builtins.int = ...,
@@ -628,15 +628,15 @@ class StepResult(_message.Message):
 Global___StepResult: _TypeAlias = StepResult  # noqa: Y015
 
 @_typing.final
-class RowDetails(_message.Message):
+class ChunkDetails(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    ROW_FIELD_NUMBER: _builtins.int
+    CHUNK_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_TOP_FIELD_NUMBER: _builtins.int
-    row: _builtins.int
+    chunk: _builtins.int
     error: _builtins.str
     """fails this sequence alone"""
     @_builtins.property
@@ -654,7 +654,7 @@ class RowDetails(_message.Message):
     def __init__(
         self,
         *,
-        row: _builtins.int = ...,
+        chunk: _builtins.int = ...,
         error: _builtins.str = ...,
         top: _abc.Iterable[Global___TopTokens] | None = ...,
         prompt_logprobs: _abc.Iterable[_builtins.float] | None = ...,
@@ -662,11 +662,11 @@ class RowDetails(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "prompt_logprobs", b"prompt_logprobs", "prompt_top", b"prompt_top", "row", b"row", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "error", b"error", "prompt_logprobs", b"prompt_logprobs", "prompt_top", b"prompt_top", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RowDetails: _TypeAlias = RowDetails  # noqa: Y015
+Global___ChunkDetails: _TypeAlias = ChunkDetails  # noqa: Y015
 
 @_typing.final
 class TopTokens(_message.Message):

@@ -9,22 +9,22 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from shardline_router.api.context import Context
-from shardline_router.api.generating_model import GeneratingModel
-from shardline_router.api.site import Site
+from shardline_router.api.registry import ModelRegistry
+from shardline_router.api.text_to_text import TextToTextModel
+from shardline_router.chat.codec import Codec
 from shardline_router.config import EncoderConfig, GeneratorConfig, RouterConfig, ServedModel
-from shardline_router.dispatcher import DRAINING
-from shardline_router.generator import Generator
+from shardline_router.engine.dispatcher import DRAINING
+from shardline_router.engine.engine import Engine
+from shardline_router.errors import CannotServe
 from shardline_router.inference.encoder import Encoder
 from shardline_router.inference.model import RowModel, Telemetry
 from shardline_router.inference.pipeline import Pipeline
 from shardline_router.inference.statistics import Statistics
-from shardline_router.shard_link import Supervisor
-from shardline_router.shard_loop import CannotServe
-from shardline_router.telemetry.instruments import Registry
+from shardline_router.telemetry.instruments import MetricRegistry
 from shardline_router.telemetry.journal import Journal
 from shardline_router.telemetry.metrics import Series
-from shardline_router.text.codec import Codec
 from shardline_router.text.rows import RowTokenizer
+from shardline_router.transport.link import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -38,26 +38,26 @@ class Catalog:
     def __init__(
         self, config: RouterConfig, supervisors: Sequence[Supervisor], journal: Journal
     ) -> None:
-        registry = Registry()
-        self.site = Site(config.api, registry.render)
-        self._generators: list[Generator] = []
+        metrics = MetricRegistry()
+        self.registry = ModelRegistry(config.api, metrics.render)
+        self._engines: list[Engine] = []
         self._row_models: list[RowModel] = []
         self._runs: list[tuple[Run, asyncio.Event]] = []  # each with the sign that it is ready
         self._loading = asyncio.Lock()  # transformers' lazy imports are not safe in two threads
 
         def telemetry(name: str, labelled: bool = True) -> Telemetry:
-            return Telemetry(journal, Series(registry, **{"model": name} if labelled else {}))
+            return Telemetry(journal, Series(metrics, **{"model": name} if labelled else {}))
 
         remaining = iter(supervisors)
         for name, model in config.models.items():
             own = list(islice(remaining, len(model.shard_addresses)))
-            self.site.checkpoints[name] = model.model
+            self.registry.checkpoints[name] = model.model
             if isinstance(model, EncoderConfig):
                 self._add_encoder(name, model, own, telemetry(name))
             else:  # alone, its series are exactly TGI's
                 self._add_generator(name, model, own, telemetry(name, len(config.models) > 1))
         for name, pipeline in config.pipelines.items():
-            self._add(Pipeline(name, pipeline, self.site.models, telemetry(name)))
+            self._add(Pipeline(name, pipeline, self.registry.models, telemetry(name)))
 
     async def run(self) -> None:
         """Serve until cancelled, or raise CannotServe in an exception group."""
@@ -72,30 +72,30 @@ class Catalog:
         """Pipelines end first, since they may yet call a generator."""
         for model in self._row_models:
             model.refusal = DRAINING
-        for generator in self._generators:
-            generator.dispatcher.refusal = DRAINING
+        for engine in self._engines:
+            engine.dispatcher.refusal = DRAINING
         for model in self._row_models:
             if isinstance(model, Pipeline):
                 await model.drained()
         await asyncio.gather(
             *(model.drained() for model in self._row_models),
-            *(generator.dispatcher.drain() for generator in self._generators),
+            *(engine.dispatcher.drain() for engine in self._engines),
         )
 
     def close(self, reason: str) -> None:
         for model in self._row_models:
             model.close(reason)
-        for generator in self._generators:
-            generator.dispatcher.close(reason)
+        for engine in self._engines:
+            engine.dispatcher.close(reason)
 
     def _add(self, model: RowModel) -> None:
-        self.site.models[model.name] = model
+        self.registry.models[model.name] = model
         self._row_models.append(model)
 
     def _add_encoder(
         self, name: str, config: EncoderConfig, supervisors: list[Supervisor], telemetry: Telemetry
     ) -> None:
-        self._add(encoder := Encoder(name, config, self.site.workers, telemetry))
+        self._add(encoder := Encoder(name, config, self.registry.workers, telemetry))
         tokenizer = asyncio.create_task(self._load(config.model, partial(RowTokenizer, config)))
         self._runs.append((partial(encoder.run, supervisors, tokenizer), encoder.ready))
 
@@ -106,17 +106,17 @@ class Catalog:
         supervisors: list[Supervisor],
         telemetry: Telemetry,
     ) -> None:
-        site, served = self.site, config.model
-        generator = Generator(
+        registry, served = self.registry, config.model
+        engine = Engine(
             config.limits, config.engine, config.shard_addresses, served.name, *telemetry
         )
         codec = asyncio.create_task(self._load(served, partial(Codec.load, served)))
         statistics = Statistics()
-        generator.recorder.listeners += statistics.count, statistics.count_as_batch
-        site.contexts[name] = Context(served, site.api, site.workers, generator, codec)
-        site.models[name] = GeneratingModel(name, site.contexts[name], statistics)
-        self._generators.append(generator)
-        self._runs.append((partial(generator.run, supervisors, codec), generator.ready))
+        engine.recorder.listeners += statistics.count, statistics.count_as_batch
+        registry.contexts[name] = Context(served, registry.api, registry.workers, engine, codec)
+        registry.models[name] = TextToTextModel(name, registry.contexts[name], statistics)
+        self._engines.append(engine)
+        self._runs.append((partial(engine.run, supervisors, codec), engine.ready))
 
     async def _load(self, model: ServedModel, load: Callable[[], T]) -> T:
         try:

@@ -58,7 +58,7 @@ class Limits(QueueLimits):
 
     @property
     def places(self) -> int:
-        """The most sequences that one shard group can hold."""
+        """The most sequences that one replica can hold."""
         return min(
             self.max_batch_size or self.max_concurrent_requests, self.max_concurrent_requests
         )

@@ -61,6 +61,10 @@ class GenerationError(RequestError):
     """The model could not produce this request's next token."""
 
 
+class CannotServe(Exception):
+    """The server has to stop. The message says why, and is shown without a traceback."""
+
+
 def log_defect(error: Exception) -> None:
     """For any other exception. Its message may quote the prompt, so only its place is logged."""
     frames = "".join(format_tb(error.__traceback__))

@@ -10,13 +10,13 @@ from contextlib import suppress
 from time import monotonic
 
 from shardline_router.api.app import create_app
-from shardline_router.api.server import HttpServer
 from shardline_router.catalog import Catalog
 from shardline_router.config import RouterConfig
-from shardline_router.shard_link import Supervisor
-from shardline_router.shard_loop import CannotServe
+from shardline_router.errors import CannotServe
+from shardline_router.http.server import HttpServer
 from shardline_router.telemetry.journal import Journal
-from shardline_router.text.codec import prepare_process
+from shardline_router.text.tokenizer import prepare_process
+from shardline_router.transport.link import Supervisor
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +38,13 @@ async def serve(
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     journal = Journal.open(config.otlp_endpoint, config.otlp_service_name)
     catalog = Catalog(config, supervisors, journal)
-    http = HttpServer(create_app(catalog.site, journal), config.api, sockets, metrics_sockets)
+    http = HttpServer(create_app(catalog.registry, journal), config.api, sockets, metrics_sockets)
     stops: list[Callable[[float], Awaitable[None]]] = [http.stop]
     await http.start()
     if config.grpc_address:
         from shardline_router.api.kserve.grpc_server import GrpcServer
 
-        await (grpc := GrpcServer(catalog.site)).start(config.grpc_address)
+        await (grpc := GrpcServer(catalog.registry)).start(config.grpc_address)
         stops.append(grpc.stop)
     reason, deadline = "it is shutting down", 0.0
     try:

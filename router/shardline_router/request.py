@@ -1,8 +1,9 @@
 """The one validated request type, which every dialect translates into."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from dataclasses import dataclass
+from typing import Protocol
+
+from shardline_proto.sampling import Sampling
 
 
 class Guide(Protocol):
@@ -20,26 +21,6 @@ class Grammar(Protocol):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Sampling:
-    """How a token is chosen and what is reported about it. shard.proto defines each field."""
-
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    share_penalty: float = 0.0
-    min_new_tokens: int = 0
-    end_ids: frozenset[int] = frozenset()  # any of these ends a sequence; empty under ignore_eos
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    typical_p: float = 1.0
-    logprobs: Literal["none", "raw", "processed"] = "none"
-    top_n: int = 0
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
 class Candidate:
     """One sequence to generate: a request has one for each prompt and each of `n` or `best_of`."""
 
@@ -51,7 +32,7 @@ class Candidate:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     candidates: tuple[Candidate, ...]
-    sampling: Sampling = Sampling()
+    sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
     stop: tuple[str, ...] = ()
     keep_stop_text: bool = False  # TGI leaves the stop string in the output; OpenAI cuts it
     skip_special_tokens: bool = True

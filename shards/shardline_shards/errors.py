@@ -1,12 +1,4 @@
-"""Failures that an operator can put right."""
-
-
-class SetupError(Exception):
-    """The model, the flags and the machine do not go together.
-
-    The message names the cause and the remedy, and is shown without a traceback.
-    """
-
+"""Tells running out of memory from other failures."""
 
 # torch raises a plain RuntimeError for most of these.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "alloc_failed", "bad_alloc")

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from shardline_launcher import hardware
-from shardline_launcher.config_file import ConfigFile
-from shardline_launcher.parsing import add_flags, read_flags
-from shardline_launcher.settings import settle_file
+from shardline_checkpoint.errors import SetupError
+from shardline_launcher.config import hardware
+from shardline_launcher.config.config_file import ConfigFile
+from shardline_launcher.config.parsing import add_flags, read_flags
+from shardline_launcher.config.settings import settle_file
 from shardline_router.signature import TensorSpec
-from shardline_shards.errors import SetupError
 from tests.checkpoints import make_checkpoint
 from tests.encoder_checkpoints import make_embedder
 

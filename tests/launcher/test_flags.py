@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from shardline_launcher import logs, manual
-from shardline_launcher.files import read_pem
-from shardline_launcher.hardware import place
-from shardline_launcher.listeners import bind_address
-from shardline_launcher.parsing import add_flags, read_flags
-from shardline_launcher.settings import settle
-from shardline_shards.errors import SetupError
+from shardline_checkpoint.errors import SetupError
+from shardline_launcher import logs
+from shardline_launcher.config import manual
+from shardline_launcher.config.files import read_pem
+from shardline_launcher.config.hardware import place
+from shardline_launcher.config.parsing import add_flags, read_flags
+from shardline_launcher.config.settings import settle
+from shardline_launcher.processes.listeners import bind_address
 from tests.checkpoints import make_checkpoint
 
 # Every flag of TGI 3.3.7, with a value that TGI accepts. None marks a switch.

@@ -3,12 +3,12 @@ from unittest.mock import patch
 
 import pytest
 
-from shardline_launcher.fit import check_fit
-from shardline_launcher.flags import ShardFlags
-from shardline_launcher.hardware import Gpu, Placement, installed_gpus, place
-from shardline_launcher.run_folder import LOCK, run_folder
-from shardline_shards.config import ModelConfig
-from shardline_shards.errors import SetupError
+from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.errors import SetupError
+from shardline_launcher.config.fit import check_fit
+from shardline_launcher.config.flags import ShardFlags
+from shardline_launcher.config.hardware import Gpu, Placement, installed_gpus, place
+from shardline_launcher.processes.run_folder import LOCK, run_folder
 
 FOUR = {str(index): Gpu(f"GPU-{index}abc", "H100", 80 << 30) for index in range(4)}
 LLAMA_3_70B = {
@@ -26,7 +26,7 @@ LLAMA_3_70B = {
 
 
 def placed(environment, **flags):
-    with patch("shardline_launcher.hardware.installed_gpus", return_value=FOUR):
+    with patch("shardline_launcher.config.hardware.installed_gpus", return_value=FOUR):
         return place(ShardFlags(device="cuda", **flags), environment)
 
 

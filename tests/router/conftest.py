@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from shardline_router.text.codec import Codec
+from shardline_router.chat.codec import Codec
 from tests.router.fake_engine import Site
 from tests.router.tokenizers_for_tests import byte_level, sentence_piece, write_model
 
@@ -28,7 +28,7 @@ def shared_site(tiny):
 
 @pytest.fixture
 def site(shared_site):
-    shared_site.service.reset()
+    shared_site.engine.reset()
     return shared_site
 
 

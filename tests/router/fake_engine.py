@@ -12,17 +12,17 @@ from dataclasses import replace
 import httpx
 import uvloop
 
-from shardline_router.api import site
 from shardline_router.api.app import create_app
 from shardline_router.api.context import Context
-from shardline_router.api.generating_model import GeneratingModel
-from shardline_router.api.server import HttpServer
+from shardline_router.api.registry import ModelRegistry
+from shardline_router.api.text_to_text import TextToTextModel
 from shardline_router.config import ApiConfig, Limits
 from shardline_router.errors import Overloaded, RequestError
 from shardline_router.events import PromptReport, Token
+from shardline_router.http.server import HttpServer
 from shardline_router.inference.statistics import Statistics
-from shardline_router.service import Timing
 from shardline_router.telemetry.journal import Journal
+from shardline_router.telemetry.request_trace import Timing
 from tests.router.tokenizers_for_tests import EOS
 
 LIMITS = Limits(
@@ -77,7 +77,7 @@ class FakeService:
         self.outcomes = []
 
     @contextmanager
-    def reserve(self, sequences, visit=None):
+    def reserve(self, sequences, trace=None):
         if self.places + sequences > self.limits.max_concurrent_requests:
             raise Overloaded("Model is overloaded: no place")
         generation, outcome = FakeGeneration(self), "dropped"
@@ -99,27 +99,27 @@ class FakeService:
 class FakeGeneration:
     timing = Timing(validation=0.0025, queue=0.0305, inference=0.4)
 
-    def __init__(self, service):
-        self.service = service
+    def __init__(self, engine):
+        self.engine = engine
 
     def submit(self, request):
-        self.service.requests.append(request)
+        self.engine.requests.append(request)
         self.sequences = [self.tokens(request, i) for i in range(len(request.candidates))]
         self.count = 0
 
     async def admitted(self):
-        if self.service.admission_error:
-            raise self.service.admission_error
+        if self.engine.admission_error:
+            raise self.engine.admission_error
 
     def __aiter__(self):
         return self
 
     async def __anext__(self):
         await asyncio.sleep(0)
-        while self.service.pause_at == self.count:  # noqa: ASYNC110
+        while self.engine.pause_at == self.count:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
-        if self.service.fail_at and self.service.fail_at[0] == self.count:
-            raise self.service.fail_at[1]
+        if self.engine.fail_at and self.engine.fail_at[0] == self.count:
+            raise self.engine.fail_at[1]
         self.count += 1
         if tokens := [token for sequence in self.sequences if (token := next(sequence, None))]:
             return tokens
@@ -127,7 +127,7 @@ class FakeGeneration:
 
     def tokens(self, request, index):
         candidate, top_n = request.candidates[index], request.sampling.top_n
-        stream = self.service.codec.stream(request, candidate)
+        stream = self.engine.codec.stream(request, candidate)
         for count, id in enumerate(self.ids(request, candidate), 1):
             finish = "length" if count == candidate.max_new_tokens else None
             finish = "eos_token" if id in request.sampling.end_ids else finish
@@ -142,9 +142,9 @@ class FakeGeneration:
 
     def ids(self, request, candidate):
         guide, id = request.grammar and request.grammar.start(), None
-        script, rng = self.service.script, random.Random(candidate.seed)
+        script, rng = self.engine.script, random.Random(candidate.seed)
         if isinstance(script, str):
-            script = self.service.codec.encode(script, add_special_tokens=False).ids
+            script = self.engine.codec.encode(script, add_special_tokens=False).ids
         planned = iter(script or ())
         while True:
             allowed = allowed_ids(guide.next_mask(id)) if guide else range(256)
@@ -167,7 +167,7 @@ class Site:
     """A running server. `service` steers the engine behind it."""
 
     def __init__(self, model, codec, loaded=True, **api):
-        self.service = FakeService(codec)
+        self.engine = FakeService(codec)
         self.sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
         self.address, metrics_address = (bound.getsockname() for bound in self.sockets)
         self.url, self.metrics_url = (
@@ -177,10 +177,10 @@ class Site:
         future = self.loop.create_future()
         if loaded:
             future.set_result(codec)
-        offer = site.Site(replace(API, **api), self.service.render_metrics)
-        context = Context(model, offer.api, offer.workers, self.service, future)
+        offer = ModelRegistry(replace(API, **api), self.engine.render_metrics)
+        context = Context(model, offer.api, offer.workers, self.engine, future)
         offer.contexts["tiny"], offer.checkpoints["tiny"] = context, model
-        offer.models["tiny"] = GeneratingModel("tiny", context, Statistics())
+        offer.models["tiny"] = TextToTextModel("tiny", context, Statistics())
         app = create_app(offer, Journal())
         self.server = HttpServer(app, offer.api, self.sockets[:1], self.sockets[1:])
         self.thread = threading.Thread(target=self.loop.run_forever, daemon=True)
@@ -225,7 +225,7 @@ class Site:
 
     @property
     def request(self):
-        return self.service.requests[-1]
+        return self.engine.requests[-1]
 
 
 def raw_post(path, headers="", **body):

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from shardline_bench.router.simulated_shard import SimulatedJob
 from shardline_launcher import cli, commands
 
 if __name__ == "__main__":
-    cli.execute(cli.serve_parser("simulated", partial(commands.serve, shard_job=SimulatedJob)))
+    serve = partial(commands.serve, shard_entry_point="shardline_bench.router.simulated_shard:run")
+    cli.execute(cli.serve_parser("simulated", serve))

@@ -2,15 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from time import monotonic
 
 import grpc
 
-from shardline_launcher.jobs import ShardJob
+from shardline_checkpoint.describe import describe_model
 from shardline_proto import shard_pb2 as pb
+from shardline_proto.shard_config import ShardConfig
 from shardline_proto.shard_pb2_grpc import ShardServicer, add_ShardServicer_to_server
-from shardline_shards.models.describe import describe_model
 
 STEP_SECONDS = 0.010
 BLOCK_SIZE = 16
@@ -92,12 +91,9 @@ class SimulatedShard(ShardServicer):
         )
 
 
-@dataclass(frozen=True)
-class SimulatedJob(ShardJob):
-    def serve(self) -> None:
-        async def serve() -> None:
-            vocab_size = describe_model(self.config.model, 1).vocab_size
-            shard = SimulatedShard(vocab_size, rank=self.config.rank)
-            await (await shard.listen(self.config.address)).wait_for_termination()
+def run(config: ShardConfig) -> None:
+    async def serve() -> None:
+        shard = SimulatedShard(describe_model(config.model, 1).vocab_size, rank=config.rank)
+        await (await shard.listen(config.address)).wait_for_termination()
 
-        asyncio.run(serve())
+    asyncio.run(serve())

@@ -6,29 +6,34 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shardline_router.api import bridges, debug, docs, operations, rerank
+from shardline_router.api.admin import debug
+from shardline_router.api.admin import routes as admin
 from shardline_router.api.endpoint import Endpoint, Operation
 from shardline_router.api.kserve import routes as kserve
 from shardline_router.api.openai import embeddings
 from shardline_router.api.openai import routes as openai
-from shardline_router.api.site import Site
+from shardline_router.api.registry import ModelRegistry
+from shardline_router.api.rerank import routes as rerank
+from shardline_router.api.tgi import bridges
 from shardline_router.api.tgi import routes as tgi
-from shardline_router.api.wire import HttpError
+from shardline_router.api.ui import docs
+from shardline_router.api.ui import routes as ui
+from shardline_router.http.wire import HttpError
 from shardline_router.telemetry.journal import Journal
 
 
-def create_app(site: Site, journal: Journal) -> ASGIApp:
-    modules = (tgi, openai, embeddings, rerank, bridges, operations, kserve)
+def create_app(registry: ModelRegistry, journal: Journal) -> ASGIApp:
+    modules = (tgi, openai, embeddings, rerank, bridges, admin, kserve, ui)
     served = [operation for module in modules for operation in module.OPERATIONS]
     served += debug.operations_for(journal)
     by_path: defaultdict[str, list[Operation]] = defaultdict(list)
     for operation in [*served, *docs.operations_for(served)]:
         by_path[operation.path].append(operation)
-    routes = [Route(path, Endpoint(site, group)) for path, group in by_path.items()]
+    routes = [Route(path, Endpoint(registry, group)) for path, group in by_path.items()]
     # A bare router: each layer of middleware would add a call to every streamed token.
     return CORSMiddleware(
         Router(routes, redirect_slashes=False, default=_not_found),
-        allow_origins=site.api.cors_allow_origin or ("*",),
+        allow_origins=registry.api.cors_allow_origin or ("*",),
         allow_methods=("GET", "POST"),
         allow_headers=("*",),
         expose_headers=("*",),

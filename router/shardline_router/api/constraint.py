@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from shardline_router.api.body import Fields
 from shardline_router.api.context import schema_rule
 from shardline_router.errors import InvalidRequest
+from shardline_router.http.body import Fields
 from shardline_router.text.grammar import regex_rule
 
 _ANY_OBJECT = {"type": "object"}

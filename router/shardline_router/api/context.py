@@ -5,13 +5,13 @@ import secrets
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from shardline_router.api import bounds
-from shardline_router.api.body import given, parse_json
+from shardline_router.chat.codec import Codec
 from shardline_router.config import ApiConfig, ServedModel
+from shardline_router.engine.client import EngineClient
 from shardline_router.errors import ContextTooLong, InvalidRequest, Unavailable
+from shardline_router.http import bounds
+from shardline_router.http.body import given, parse_json
 from shardline_router.request import Candidate, Grammar
-from shardline_router.service import Service
-from shardline_router.text.codec import Codec
 from shardline_router.text.grammar import json_rule
 from shardline_router.workers import Workers
 
@@ -27,12 +27,12 @@ class Context:
         model: ServedModel,
         api: ApiConfig,
         workers: Workers,
-        service: Service,
+        engine: EngineClient,
         codec: "asyncio.Future[Codec]",
     ) -> None:
         self.model = model
         self.api = api
-        self.service = service
+        self.engine = engine
         self.off_loop = workers.off_loop
         self._codec = codec
 
@@ -55,7 +55,7 @@ class Context:
         )
         length, limit = (
             min(len(tokens), truncate or len(tokens)),
-            self.service.limits.max_input_tokens,
+            self.engine.limits.max_input_tokens,
         )
         if length > limit:
             raise ContextTooLong(
@@ -104,7 +104,7 @@ class Context:
         )
 
     def room_after(self, prompt_ids: Sequence[int]) -> int:
-        return self.service.limits.max_total_tokens - len(prompt_ids)
+        return self.engine.limits.max_total_tokens - len(prompt_ids)
 
     def top_k(self, value: int) -> int:
         return value if 0 < value < self.model.vocab_size else 0

@@ -9,13 +9,13 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shardline_router.api.body import Fields, parse_object
-from shardline_router.api.connection import OVER_LIMIT
 from shardline_router.api.context import Context
-from shardline_router.api.site import Site
-from shardline_router.api.wire import Dialect, HttpError
+from shardline_router.api.registry import ModelRegistry
 from shardline_router.errors import RequestError, Unavailable, log_defect
-from shardline_router.telemetry.visit import Visit
+from shardline_router.http.body import Fields, parse_object
+from shardline_router.http.connection import OVER_LIMIT
+from shardline_router.http.wire import Dialect, HttpError
+from shardline_router.telemetry.request_trace import RequestTrace
 from shardline_router.workers import HEAVY_BYTES
 
 
@@ -23,16 +23,16 @@ from shardline_router.workers import HEAVY_BYTES
 class Call:
     """One HTTP request, with its body read."""
 
-    site: Site
+    registry: ModelRegistry
     http: HttpRequest
     data: dict[str, Any]  # empty for a GET, and unless the operation takes JSON
     raw: bytes
-    visit: Visit
+    trace: RequestTrace
 
     @property
     def context(self) -> Context:
         """Of the generator that the body names, or else of the first."""
-        return self.site.context(self.data.get("model"))
+        return self.registry.context(self.data.get("model"))
 
     @property
     def size(self) -> int:
@@ -58,27 +58,27 @@ class Operation:
 class Endpoint:
     """The ASGI application of the operations that share a path."""
 
-    def __init__(self, site: Site, operations: list[Operation]) -> None:
-        self._site = site
+    def __init__(self, registry: ModelRegistry, operations: list[Operation]) -> None:
+        self._registry = registry
         self._operations = {str(operation.method): operation for operation in operations}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive)
         operation = self._operations.get("GET" if http.method == "HEAD" else http.method)
         nearest = operation or next(iter(self._operations.values()))
-        visit = Visit.of(f"{nearest.method} {nearest.path}", scope["headers"])
+        trace = RequestTrace.of(f"{nearest.method} {nearest.path}", scope["headers"])
         try:
-            response = await self._handle(operation, http, visit)
+            response = await self._handle(operation, http, trace)
         except ClientDisconnect:
             return
         except Exception as error:
             response = nearest.dialect.refusal(as_request_error(error))
-        if visit.report and isinstance(response, Response):
-            response.headers.update(visit.headers())
+        if trace.report and isinstance(response, Response):
+            response.headers.update(trace.headers())
         await response(scope, receive, send)
 
     async def _handle(
-        self, operation: Operation | None, http: HttpRequest, visit: Visit
+        self, operation: Operation | None, http: HttpRequest, trace: RequestTrace
     ) -> ASGIApp:
         if operation is None:
             allowed = ", ".join(self._operations)
@@ -88,14 +88,14 @@ class Endpoint:
         raw = await self._read(http) if operation.method == "POST" else b"{}"
         data = {}
         if operation.takes_json:
-            data = await self._site.workers.in_proportion(len(raw), lambda: parse_object(raw))
-        return await operation.handle(Call(self._site, http, data, raw, visit))
+            data = await self._registry.workers.in_proportion(len(raw), lambda: parse_object(raw))
+        return await operation.handle(Call(self._registry, http, data, raw, trace))
 
     def _admit(self, http: HttpRequest) -> None:
         if http.scope.get(OVER_LIMIT):
-            limit = self._site.api.max_connections
+            limit = self._registry.api.max_connections
             raise Unavailable(f"the server has {limit} open connections (--max-connections)")
-        self._site.check_key(http.headers.get("authorization", ""))
+        self._registry.check_key(http.headers.get("authorization", ""))
 
     async def _read(self, http: HttpRequest) -> bytes:
         self._check_size(int(http.headers.get("content-length", 0)))
@@ -106,7 +106,7 @@ class Endpoint:
         return bytes(raw)
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := self._site.api.payload_limit):
+        if size > (limit := self._registry.api.payload_limit):
             message = f"the body is limited to {limit} bytes (--payload-limit). Given: {size}"
             raise HttpError(413, "payload_too_large", message)
 

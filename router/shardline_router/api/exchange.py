@@ -8,16 +8,18 @@ from typing import TypeVar
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from shardline_router.api.attendance import Attended, EventStream
-from shardline_router.api.body import Fields, validate
 from shardline_router.api.context import Context
+from shardline_router.api.disconnect import CancelOnDisconnect
 from shardline_router.api.endpoint import Call
-from shardline_router.api.wire import Dialect, dump, json_response
 from shardline_router.config import ApiConfig
+from shardline_router.engine.client import TokenStream
 from shardline_router.errors import InvalidRequest
 from shardline_router.events import Token
+from shardline_router.http.body import Fields, validate
+from shardline_router.http.sse import EventStream
+from shardline_router.http.wire import Dialect, dump, json_response
 from shardline_router.request import Request
-from shardline_router.service import Generation, Timing
+from shardline_router.telemetry.request_trace import Timing
 
 _INLINE_TOKENS = 256
 
@@ -85,12 +87,12 @@ def generating(
     async def handle(call: Call) -> ASGIApp:
         context = call.context
         try:
-            body = await call.site.workers.in_proportion(
+            body = await call.registry.workers.in_proportion(
                 call.size, lambda: validate(shape, call.data)
             )
             sequences = body.sequences(context.api)
         except InvalidRequest:
-            with context.service.reserve(1, call.visit):  # counts it as one that failed validation
+            with context.engine.reserve(1, call.trace):  # counts it as one that failed validation
                 raise
         heavy = call.is_heavy or body.has_grammar
         exchange = Exchange(
@@ -99,7 +101,7 @@ def generating(
             sequences,
             lambda: context.off_loop(lambda: translate(body, context), heavy),
         )
-        return Attended(dialect, call, exchange.answer)
+        return CancelOnDisconnect(dialect, call, exchange.answer)
 
     return handle
 
@@ -115,14 +117,14 @@ class Exchange:
         translate: Callable[[], Awaitable[Reply]],
     ) -> None:
         self._context = call.context
-        self._visit = call.visit
+        self._trace = call.trace
         self._dialect = dialect
         self._sequences = sequences
         self._translate = translate
 
     async def answer(self, stream: EventStream) -> Response | bytes:
         """Return the whole response, or the last bytes of a stream."""
-        with self._context.service.reserve(self._sequences, self._visit) as generation:
+        with self._context.engine.reserve(self._sequences, self._trace) as generation:
             reply = await self._translate()
             generation.submit(reply.request)
             if reply.streamed:
@@ -134,7 +136,7 @@ class Exchange:
                     outputs[token.index].append(token)
             return await self._respond(reply, outputs, generation.timing)
 
-    async def _relay(self, generation: Generation, reply: Reply, stream: EventStream) -> None:
+    async def _relay(self, generation: TokenStream, reply: Reply, stream: EventStream) -> None:
         await generation.admitted()  # so that a queue timeout is a status, not an event
         await stream.open(self._compute_headers(reply))
         async for tokens in generation:
@@ -168,7 +170,7 @@ class Exchange:
         return json_response(content, headers=headers)
 
     def _compute_headers(self, reply: Reply) -> dict[str, str]:
-        facts = self._context.service.facts
+        facts = self._context.engine.facts
         device = facts.get("device_name") or facts.get("model_device_type", "unknown")
         kind = self._context.api.compute_type or f"{facts.get('num_shard', 1)}-{device}"
         return {

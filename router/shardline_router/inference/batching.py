@@ -13,10 +13,10 @@ from shardline_router.inference.model import Telemetry
 from shardline_router.inference.request import Inference
 from shardline_router.inference.statistics import Statistics
 from shardline_router.inference.tensors import Tensors, join, take
-from shardline_router.scheduling.batcher import Batch, Batcher, Job, Reason
+from shardline_router.scheduling.batcher import Batcher, Job, Reason, RowBatch
 from shardline_router.scheduling.timeline import Stage
-from shardline_router.telemetry import visit
 from shardline_router.telemetry.journal import Meter
+from shardline_router.telemetry.request_trace import BatchSpan
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _SIZES = tuple(lead * 10**power for power in range(4) for lead in (1, 2, 5))
 _CAUSES = {
     Stage.QUEUE_BATCH_SIZE: "batches are full: raise --max-batch-size or --num-replicas",
     Stage.QUEUE_STEP: "a batch is running: --num-replicas runs more at once",
-    Stage.QUEUE_DELAY: "a batch gathers company: lower --max-queue-delay-ms to start sooner",
+    Stage.QUEUE_DELAY: "a batch waits to fill: lower --max-queue-delay-ms to start sooner",
 }
 
 
@@ -49,7 +49,7 @@ class Batching(Generic[Rows]):
         name: str,
         limits: RowLimits,
         workers: int,
-        start: Callable[[int, Batch[Ticket[Rows]]], None],
+        start: Callable[[int, RowBatch[Ticket[Rows]]], None],
         statistics: Statistics,
         telemetry: Telemetry,
     ) -> None:
@@ -57,7 +57,7 @@ class Batching(Generic[Rows]):
         self._name = name
         self._start = start
         self._statistics = statistics
-        self._tracing = telemetry.journal.traces is not None
+        self._tracing = telemetry.journal.tracer is not None
         self._jobs: set[Job[Ticket[Rows]]] = set()
         self._closed: str | None = None
         self._soon: asyncio.Handle | None = None
@@ -128,7 +128,7 @@ class Batching(Generic[Rows]):
         done = self.batcher.finish(worker, now)
         self.plan()  # the worker gets its next batch before the callers get their rows
         self._statistics.batches[batch.rows].add(now - batch.began)
-        spans = [visit.Batch(_facts(worker, batch), batch.began, now)] if self._tracing else []
+        spans = [BatchSpan(_facts(worker, batch), batch.began, now)] if self._tracing else []
         for part, rows in done:
             ticket = part.job.payload
             ticket.outputs[part.rows.start] = take(outputs, rows)
@@ -166,7 +166,7 @@ class Batching(Generic[Rows]):
             self.fail(job, QueueTimeout(f"the request waited for {timeout:g} s ({source})"))
 
 
-def _facts(worker: int, batch: Batch[Ticket[Rows]]) -> dict[str, str | int]:
+def _facts(worker: int, batch: RowBatch[Ticket[Rows]]) -> dict[str, str | int]:
     return {
         "rows": batch.rows,
         "requests": batch.requests,

@@ -14,15 +14,15 @@ from shardline_router.inference.batching import Batching, Ticket
 from shardline_router.inference.model import RowModel, Telemetry
 from shardline_router.inference.request import Inference
 from shardline_router.inference.tensors import Tensors, same_rows
-from shardline_router.messages import shard_facts
-from shardline_router.scheduling.batcher import Batch
+from shardline_router.scheduling.batcher import RowBatch
 from shardline_router.scheduling.recovery import Recovery
 from shardline_router.scheduling.timeline import Stage
-from shardline_router.shard_link import ShardLink, ShardsLost, Supervisor
-from shardline_router.shard_loop import ShardLoop
 from shardline_router.signature import RERANKING
 from shardline_router.telemetry.journal import Meter
 from shardline_router.text.rows import Row, RowTokenizer
+from shardline_router.transport.link import ShardLink, ShardsLost, Supervisor
+from shardline_router.transport.messages import shard_facts
+from shardline_router.transport.shard_loop import ShardLoop
 from shardline_router.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -51,11 +51,11 @@ class Encoder(RowModel):
         self.ready = asyncio.Event()
         self.recovery = Recovery(config.max_restarts)
         counter = telemetry.series.counter
-        self.restarts = counter("shardline_restarts_total", "Restarts of a shard group")
+        self.restarts = counter("shardline_restarts_total", "Restarts of a replica")
         self.tokens = counter("shardline_row_tokens_total", "Tokens of the rows computed")
         self.padding = counter("shardline_padding_tokens_total", "Padding computed beside them")
         self._workers = workers
-        self._replicas = [_Replica(self, index) for index in range(replicas)]
+        self._replicas = [EncoderLoop(self, index) for index in range(replicas)]
         self._tokenizer: RowTokenizer | None = None
 
     @property
@@ -130,12 +130,12 @@ class Encoder(RowModel):
             raise Unavailable.because("loading")
         return self._tokenizer
 
-    def _start(self, worker: int, batch: Batch[Ticket[list[Row]]]) -> None:
+    def _start(self, worker: int, batch: RowBatch[Ticket[list[Row]]]) -> None:
         rows = [row for part in batch.parts for row in part.job.payload.rows[part.rows]]
         self._replicas[worker].send(rows)
 
 
-class _Replica(ShardLoop):
+class EncoderLoop(ShardLoop):
     """One shard process at a time, which runs one batch at a time."""
 
     def __init__(self, encoder: Encoder, index: int) -> None:

@@ -15,7 +15,7 @@ from shardline_router.signature import Signature
 from shardline_router.telemetry.journal import Journal, Meter, Status
 from shardline_router.telemetry.metrics import Series
 from shardline_router.telemetry.recorder import Recorder
-from shardline_router.telemetry.visit import SUCCESS, Progress, Report
+from shardline_router.telemetry.request_trace import SUCCESS, Progress, Report
 
 
 class Model(ABC):
@@ -115,12 +115,12 @@ class RowModel(Model):
     ) -> Tensors:
         final: Progress | None = None
         inference.model = self.name
-        if visit := inference.visit:
-            self._recorder.begin(visit, lambda: final or inference.progress(monotonic()))
+        if trace := inference.trace:
+            self._recorder.begin(trace, lambda: final or inference.progress(monotonic()))
         outcome, error = "dropped", None
         self._open += 1
         try:
-            if visit and self.refusal:
+            if trace and self.refusal:
                 raise Unavailable.because(self.refusal)
             if self._open > (limit := self._limits.max_concurrent_requests):
                 raise Overloaded(f"Model is overloaded: --max-concurrent-requests is {limit}")
@@ -141,9 +141,9 @@ class RowModel(Model):
             inference.stages = final.stages
             # The log and the metrics wait a turn of the loop, so that the reply does not.
             soon = asyncio.get_running_loop().call_soon
-            if visit:
-                visit.report = Report(self.name, outcome, final)
-                soon(self._recorder.end, visit, outcome, error)
+            if trace:
+                trace.report = Report(self.name, outcome, final)
+                soon(self._recorder.end, trace, outcome, error)
             else:
                 soon(self._recorder.count, outcome, final, error)
 

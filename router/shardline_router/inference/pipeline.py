@@ -13,15 +13,20 @@ from traceback import format_tb
 from types import ModuleType
 
 from shardline_router.config import Function, PipelineConfig
-from shardline_router.errors import GenerationError, Overloaded, RequestError, Unavailable
+from shardline_router.errors import (
+    CannotServe,
+    GenerationError,
+    Overloaded,
+    RequestError,
+    Unavailable,
+)
 from shardline_router.inference.batching import Batching, Ticket
 from shardline_router.inference.model import Model, RowModel, Telemetry
 from shardline_router.inference.request import Inference
 from shardline_router.inference.steps import Caller, PipelineFunction, declared
 from shardline_router.inference.tensors import Tensors, conform, join, row_count, same_rows, take
-from shardline_router.scheduling.batcher import Batch
+from shardline_router.scheduling.batcher import RowBatch
 from shardline_router.scheduling.timeline import Stage
-from shardline_router.shard_loop import CannotServe
 from shardline_router.telemetry.journal import Meter
 
 log = logging.getLogger(__name__)
@@ -118,11 +123,11 @@ class Pipeline(RowModel):
         log.debug("Its message, which may quote a request: %s", error)
         return GenerationError(f"{self.name} raised {kind}; the server's log says where")
 
-    def _start(self, worker: int, batch: Batch[Ticket[Tensors]]) -> None:
+    def _start(self, worker: int, batch: RowBatch[Ticket[Tensors]]) -> None:
         self._tasks[worker] = task = asyncio.create_task(self._run_batch(worker, batch))
         task.add_done_callback(partial(self._release, worker, batch))
 
-    async def _run_batch(self, worker: int, batch: Batch[Ticket[Tensors]]) -> None:
+    async def _run_batch(self, worker: int, batch: RowBatch[Ticket[Tensors]]) -> None:
         assert self._batching is not None
         members = [part.job.payload.inference for part in batch.parts]
         inside = max((each.inside for each in members), key=len)
@@ -150,7 +155,7 @@ class Pipeline(RowModel):
             self._batching.finish(worker, outputs, shared.calls)
 
     def _release(
-        self, worker: int, batch: Batch[Ticket[Tensors]], task: asyncio.Task[None]
+        self, worker: int, batch: RowBatch[Ticket[Tensors]], task: asyncio.Task[None]
     ) -> None:
         """Free the worker of a batch that has failed or was cancelled."""
         assert self._batching is not None

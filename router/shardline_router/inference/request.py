@@ -9,7 +9,7 @@ from shardline_router.inference.tensors import Tensors
 from shardline_router.scheduling.batcher import Job
 from shardline_router.scheduling.critical_path import critical_path
 from shardline_router.scheduling.timeline import Stage
-from shardline_router.telemetry.visit import Batch, Progress, Visit
+from shardline_router.telemetry.request_trace import BatchSpan, Progress, RequestTrace
 
 Stages = dict[str, float]  # seconds
 
@@ -18,7 +18,7 @@ Stages = dict[str, float]  # seconds
 class Inference:
     """The caller sets the first group of fields, and the model the rest."""
 
-    visit: Visit | None = None  # None for a pipeline's step
+    trace: RequestTrace | None = None  # None for a pipeline's step
     parameters: Mapping[str, Any] = field(default_factory=dict)
     priority: int = 0
     queue_timeout: float | None = None  # seconds; it can only shorten the model's
@@ -32,12 +32,12 @@ class Inference:
     counts: dict[str, int] = field(default_factory=dict)
     job: Job[Any] | None = None
     calls: list["Inference"] = field(default_factory=list)
-    batches: list[Batch] = field(default_factory=list)
+    batches: list[BatchSpan] = field(default_factory=list)
     stages: Mapping[str, float] | None = None  # set at its end
 
     def __post_init__(self) -> None:
-        if self.visit:
-            self.arrived = self.visit.arrived
+        if self.trace:
+            self.arrived = self.trace.arrived
 
     @property
     def prompt_tokens(self) -> int:

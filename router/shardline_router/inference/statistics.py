@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from shardline_router.scheduling.timeline import Stage
-from shardline_router.telemetry.visit import SUCCESS, Progress
+from shardline_router.telemetry.request_trace import SUCCESS, Progress
 
 OWN = ""
 # Triton's four parts of a request's time, and the rest under a name. Any wait is `queue`.

@@ -64,7 +64,7 @@ class Part(Waiter, Generic[Payload]):
 
 
 @dataclass(eq=False)
-class Batch(Generic[Payload]):
+class RowBatch(Generic[Payload]):
     began: float
     parts: list[Part[Payload]] = field(default_factory=list)
     rows: int = 0
@@ -85,7 +85,7 @@ class Batcher(Generic[Payload]):
         self.queue: WaitQueue[Part[Payload]] = WaitQueue()
         self.waiting = 0  # requests of which no part has started
         self.up = [False] * workers
-        self.running: dict[int, Batch[Payload]] = {}
+        self.running: dict[int, RowBatch[Payload]] = {}
         self.delay_ends: float | None = None  # when to call `plan` though nothing has happened
         self._most_rows = limits.max_batch_size or inf
         self._retries: list[Part[Payload]] = []  # they go first
@@ -118,7 +118,7 @@ class Batcher(Generic[Payload]):
                 self._retries.remove(part)
             part.timeline.enter(Stage.DELIVERY, now)
 
-    def plan(self, now: float) -> list[tuple[int, Batch[Payload]]]:
+    def plan(self, now: float) -> list[tuple[int, RowBatch[Payload]]]:
         """The batches to start, each with its worker."""
         self._assign(now, waive=False)
         workers, self._unannounced = self._unannounced, []
@@ -191,9 +191,9 @@ class Batcher(Generic[Payload]):
                 batch.reason = Reason.QUEUE_FULL if now < due else batch.reason
             self._start(worker, batch, now)
 
-    def _gather(self, now: float) -> Batch[Payload]:
+    def _gather(self, now: float) -> RowBatch[Payload]:
         """The most urgent part, and those of its kind behind it, until one is too big."""
-        batch: Batch[Payload] = Batch(now)
+        batch: RowBatch[Payload] = RowBatch(now)
         for part in self._retries or self.queue:
             if batch.parts:
                 first = batch.parts[0]
@@ -215,7 +215,7 @@ class Batcher(Generic[Payload]):
             batch.reason = Reason.RETRY
         return batch
 
-    def _start(self, worker: int, batch: Batch[Payload], now: float) -> None:
+    def _start(self, worker: int, batch: RowBatch[Payload], now: float) -> None:
         for part in batch.parts:
             if batch.reason is Reason.RETRY:
                 self._retries.remove(part)

@@ -1,9 +1,9 @@
-"""What follows when a shard group dies: whom to blame, and whether to try again."""
+"""What follows when a replica dies: whom to blame, and whether to try again."""
 
 from typing import NamedTuple
 
 from shardline_router.scheduling.batcher import Batcher, Job, Payload
-from shardline_router.scheduling.group import Group
+from shardline_router.scheduling.replica import Replica
 from shardline_router.scheduling.sequence import Sequence
 
 RESTART_WINDOW = 600.0  # seconds
@@ -29,27 +29,29 @@ class Recovery:
     """
 
     def __init__(self, max_restarts: int) -> None:
-        self.epoch = 0  # counts the groups that have died
+        self.epoch = 0  # counts the replicas that have died
         self._max_restarts = max_restarts
         self._crashes: list[Crash] = []
 
-    def judge(self, group: Group, now: float, *, out_of_memory: bool) -> Verdict:
-        """Close a group whose shards last worked at `now`."""
-        chunks = max((plan.prefill_tokens for plan in group.in_flight), default=0)
-        present = {sequence for plan in group.in_flight for sequence in plan.sequences}
+    def judge(self, replica: Replica, now: float, *, out_of_memory: bool) -> Verdict:
+        """Close a replica whose shards last worked at `now`."""
+        chunks = max((plan.prefill_tokens for plan in replica.in_flight), default=0)
+        present = {sequence for plan in replica.in_flight for sequence in plan.sequences}
         culprit = None
         if out_of_memory and chunks > SMALLEST_PREFILL:
             # One small step that fails by bad luck must not cripple all that follow.
-            group.prefill_tokens = max(chunks // 2, group.prefill_tokens // 8, SMALLEST_PREFILL)
+            replica.prefill_tokens = max(chunks // 2, replica.prefill_tokens // 8, SMALLEST_PREFILL)
         else:
-            self._crashes.append(Crash(now, group, [sequence.request for sequence in present]))
+            self._crashes.append(Crash(now, replica, [sequence.request for sequence in present]))
             culprit = self._blame(present)
         if culprit:
-            group.remove(culprit)
+            replica.remove(culprit)
             culprit.end(now)
-        group.close(now)
-        suspects: list[object] = [member.request for member in group.members if member.suspect]
-        return Verdict(self._end_epoch(group, now, suspects, culprit and culprit.request), culprit)
+        replica.close(now)
+        suspects: list[object] = [member.request for member in replica.members if member.suspect]
+        return Verdict(
+            self._end_epoch(replica, now, suspects, culprit and culprit.request), culprit
+        )
 
     def judge_batch(
         self, batcher: Batcher[Payload], worker: int, now: float, *, out_of_memory: bool
@@ -97,6 +99,6 @@ class Recovery:
             if sequence.suspect and len(present) == 1:
                 culprit = sequence
             sequence.crashes += 1
-            reached = len(sequence.tokens) + max(sequence.promised + sequence.drafted, 1)
+            reached = len(sequence.tokens) + max(sequence.scheduled + sequence.drafted, 1)
             sequence.cleared_at = max(sequence.cleared_at, reached)
         return culprit

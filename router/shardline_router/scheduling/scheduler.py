@@ -1,6 +1,6 @@
 """The state machine whose invariants are the limits.
 
-Sequences go from being validated (`reserve`), to the queue (`submit`), to a place in a group
+Sequences go from being validated (`reserve`), to the queue (`submit`), to a place on a replica
 (`plan`), and out (`Group.record`, `cancel`). Each limit is tested at the one door that it guards,
 before anything passes, and every gauge is read from this state.
 """
@@ -10,27 +10,27 @@ from itertools import accumulate, islice
 
 from shardline_router.config import Limits
 from shardline_router.errors import InvalidRequest, Overloaded
-from shardline_router.scheduling.admission import Admission
-from shardline_router.scheduling.group import Group
+from shardline_router.scheduling.concat_policy import Admission
 from shardline_router.scheduling.placement import choose
 from shardline_router.scheduling.plan import Plan
 from shardline_router.scheduling.queue import WaitQueue
+from shardline_router.scheduling.replica import Replica
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.timeline import Stage
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, groups: int = 1) -> None:
+    def __init__(self, limits: Limits, replicas: int = 1) -> None:
         self.limits = limits
         self.queue: WaitQueue[Sequence] = WaitQueue()
-        self.groups = [Group(limits) for _ in range(groups)]
+        self.replicas = [Replica(limits) for _ in range(replicas)]
         self.validating = 0
         self._admissions: list[Admission] = []
         self._steps = 0
 
     @property
     def placed(self) -> int:
-        return sum(len(group.members) for group in self.groups)
+        return sum(len(replica.members) for replica in self.replicas)
 
     @property
     def concurrent(self) -> int:
@@ -55,7 +55,7 @@ class Scheduler:
         queue_limit = self.limits.max_queued_requests
         # Spares an overloaded router the validating of what `submit` would refuse as overload.
         hopeless = len(self.queue) == queue_limit and count <= len(self.queue) + 1
-        if hopeless and not any(group.free_places for group in self.groups):
+        if hopeless and not any(replica.free_places for replica in self.replicas):
             raise self._queue_full()
         self.validating += count
 
@@ -87,7 +87,7 @@ class Scheduler:
     def explain_queue(self, now: float) -> None:
         """Note what holds back its head, after a change that no admission has yet seen."""
         if self.queue:
-            obstacles = [group.obstacle([self.queue.head]) for group in self.groups]
+            obstacles = [replica.obstacle([self.queue.head]) for replica in self.replicas]
             self.queue.hold(_chief(obstacles) or Stage.QUEUE_STEP, now)
 
     def cancel(self, sequence: Sequence, now: float) -> None:
@@ -97,24 +97,24 @@ class Scheduler:
         if sequence.slot is None:
             self.queue.remove(sequence, now)
         else:
-            next(group for group in self.groups if sequence in group).remove(sequence)
+            next(replica for replica in self.replicas if sequence in replica).remove(sequence)
         sequence.end(now)
 
-    def plan(self, group: Group, now: float) -> Plan | None:
-        """A group's next step, if it has work and may be sent another."""
-        if not group.takes_a_step(len(self.queue)):
+    def plan(self, replica: Replica, now: float) -> Plan | None:
+        """A replica's next step, if it has work and may be sent another."""
+        if not replica.takes_a_step(len(self.queue)):
             return None
         plan = Plan(self._steps)
         # Blocks go to those that run, then to those that were interrupted, then to newcomers.
-        group.plan_decodes(plan, now)
-        group.resume()
-        self._rescue(group)
+        replica.plan_decodes(plan, now)
+        replica.resume()
+        self._rescue(replica)
         self._admit(now, waive=False)
-        group.plan_prefills(plan, now)
+        replica.plan_prefills(plan, now)
         if not plan.sequences:
             return None
-        group.in_flight.append(plan)
-        group.policy.steps_since_admission += 1
+        replica.in_flight.append(plan)
+        replica.policy.steps_since_admission += 1
         self._steps += 1
         return plan
 
@@ -131,17 +131,17 @@ class Scheduler:
         limit = self.limits.max_queued_requests
         return Overloaded(f"Model is overloaded: --max-queued-requests is {limit}")
 
-    def _stranded(self) -> list[tuple[Group, Sequence]]:
-        """On groups that are down. Suspects stay there, so as not to take another down."""
-        lost = (group for group in self.groups if not group.up)
-        return [(group, each) for group in lost for each in group.members if not each.suspect]
+    def _stranded(self) -> list[tuple[Replica, Sequence]]:
+        """On replicas that are down. Suspects stay there, so as not to take another down."""
+        lost = (replica for replica in self.replicas if not replica.up)
+        return [(replica, each) for replica in lost for each in replica.members if not each.suspect]
 
-    def _rescue(self, group: Group) -> None:
+    def _rescue(self, replica: Replica) -> None:
         for lost, sequence in self._stranded():
-            if group.obstacle([sequence]):
+            if replica.obstacle([sequence]):
                 return
             lost.remove(sequence)
-            group.place(sequence)
+            replica.place(sequence)
 
     def _admit(self, now: float, *, waive: bool) -> None:
         if not self.queue:
@@ -149,51 +149,53 @@ class Scheduler:
         if self._stranded():  # they come first, and may need the blocks that a newcomer would get
             self.queue.hold(Stage.QUEUE_RESTART, now)
             return
-        admissions: dict[Group, Admission] = {}
-        # A group's policy is asked once, before any of these newcomers has joined it.
-        policy = cache(lambda group: None if waive else self._policy_obstacle(group, now))
+        admissions: dict[Replica, Admission] = {}
+        # A replica's policy is asked once, before any of these newcomers has joined it.
+        policy = cache(lambda replica: None if waive else self._policy_obstacle(replica, now))
         while self.queue:
             head = self.queue.head
-            obstacles = {group: group.obstacle([head]) for group in self.groups}
+            obstacles = {replica: replica.obstacle([head]) for replica in self.replicas}
             reason = _chief(list(obstacles.values()))
             if not reason:
-                roomy = [group for group, obstacle in obstacles.items() if not obstacle]
-                group = choose(roomy, head, lambda group: not policy(group))
-                reason = policy(group)
+                roomy = [replica for replica, obstacle in obstacles.items() if not obstacle]
+                replica = choose(roomy, head, lambda replica: not policy(replica))
+                reason = policy(replica)
             if reason:
                 self.queue.hold(reason, now)
                 break
-            if group not in admissions:
-                admissions[group] = Admission([], group.policy.reason if group.members else None)
-                group.policy.steps_since_admission = 0
+            if replica not in admissions:
+                admissions[replica] = Admission(
+                    [], replica.policy.reason if replica.members else None
+                )
+                replica.policy.steps_since_admission = 0
             self.queue.remove(head, now)
             head.timeline.enter(Stage.PREFILL_WAIT, now)
-            group.place(head)
-            admissions[group].sequences.append(head)
+            replica.place(head)
+            admissions[replica].sequences.append(head)
         self._admissions += admissions.values()
 
-    def _policy_obstacle(self, group: Group, now: float) -> Stage | None:
-        """Why a group that has room should wait for more company."""
-        if not group.members:
+    def _policy_obstacle(self, replica: Replica, now: float) -> Stage | None:
+        """Why a replica that has room should wait to fill a batch."""
+        if not replica.members:
             gathering = now < self.queue.head.submitted + self.limits.max_queue_delay
-            full = len(self.queue) >= group.free_places or not gathering
-            return None if full or group.obstacle(list(self.queue)) else Stage.QUEUE_DELAY
-        minimum = group.policy.minimum(len(group.members), group.free_places)
-        if len(self.queue) < minimum or group.obstacle(list(islice(self.queue, minimum))):
+            full = len(self.queue) >= replica.free_places or not gathering
+            return None if full or replica.obstacle(list(self.queue)) else Stage.QUEUE_DELAY
+        minimum = replica.policy.minimum(len(replica.members), replica.free_places)
+        if len(self.queue) < minimum or replica.obstacle(list(islice(self.queue, minimum))):
             return Stage.QUEUE_CONCAT_POLICY
         return None
 
     def _room_when_idle(self, sequences: list[Sequence]) -> int:
         room = 0
-        for group in self.groups:
-            needs = (group.cache.blocks_for(each.prompt_length) for each in sequences[room:])
-            fitting = sum(total <= group.capacity.block_count for total in accumulate(needs))
-            room += min(fitting, group.places)
+        for replica in self.replicas:
+            needs = (replica.cache.blocks_for(each.prompt_length) for each in sequences[room:])
+            fitting = sum(total <= replica.capacity.block_count for total in accumulate(needs))
+            room += min(fitting, replica.places)
         return room
 
 
 def _chief(obstacles: list[Stage | None]) -> Stage | None:
-    """None if any group has room; else a reason, from a group that is up if there is one."""
+    """None if any replica has room; else a reason, from a replica that is up if there is one."""
     if None in obstacles:
         return None
     return min(obstacles, key=lambda obstacle: obstacle is Stage.QUEUE_RESTART)

@@ -37,7 +37,7 @@ class Sequence(Waiter):
         self.decoding = False
 
         self.rows_in_flight = 0
-        self.promised = 0  # tokens that steps in flight are sure to sample
+        self.scheduled = 0  # tokens that steps in flight are sure to sample
         self.drafted = 0  # guesses that a step in flight is checking
 
         self.crashes = 0  # that it has been in since it last got further
@@ -53,7 +53,7 @@ class Sequence(Waiter):
 
     @property
     def awaits_mask(self) -> bool:
-        return self._guided and (self.mask is None or self.promised > 0)
+        return self._guided and (self.mask is None or self.scheduled > 0)
 
     @property
     def suspect(self) -> bool:
@@ -64,7 +64,7 @@ class Sequence(Waiter):
         if not self.decoding or self.drafted or self.awaits_mask:
             return False
         # Drafts need its last token, so it waits for one that might give some.
-        return not (speculating and self.promised and self.drafter.may_propose_next(self.tokens))
+        return not (speculating and self.scheduled and self.drafter.may_propose_next(self.tokens))
 
     def end(self, now: float) -> None:
         self.ended = True

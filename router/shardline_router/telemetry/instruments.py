@@ -115,7 +115,7 @@ class Family:
         return self._text
 
 
-class Registry:
+class MetricRegistry:
     def __init__(self) -> None:
         self.families: dict[str, Family] = {}
 

@@ -7,10 +7,16 @@ from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardline_router.telemetry.request_log import RequestLog
-from shardline_router.telemetry.visit import RUNNING, SUCCESS, Progress, Report, Visit
+from shardline_router.telemetry.request_trace import (
+    RUNNING,
+    SUCCESS,
+    Progress,
+    Report,
+    RequestTrace,
+)
 
 if TYPE_CHECKING:
-    from shardline_router.telemetry.traces import Traces
+    from shardline_router.telemetry.tracer import Tracer
 
 KEPT = 1024  # successes, and as many failures: a storm of refusals must not push out the rest
 
@@ -35,53 +41,53 @@ class Status(NamedTuple):
 
 
 class Journal:
-    def __init__(self, traces: "Traces | None" = None) -> None:
-        self.traces = traces
+    def __init__(self, tracer: "Tracer | None" = None) -> None:
+        self.tracer = tracer
         self._log = RequestLog()
         self.models: list[Callable[[], Status]] = []
-        self._running: dict[str, tuple[Visit, str, Callable[[], Progress]]] = {}
-        self._succeeded: OrderedDict[str, Visit] = OrderedDict()
-        self._failed: OrderedDict[str, Visit] = OrderedDict()
+        self._running: dict[str, tuple[RequestTrace, str, Callable[[], Progress]]] = {}
+        self._succeeded: OrderedDict[str, RequestTrace] = OrderedDict()
+        self._failed: OrderedDict[str, RequestTrace] = OrderedDict()
 
     @classmethod
     def open(cls, otlp_endpoint: str | None, service_name: str) -> "Journal":
         if not otlp_endpoint:
             return cls()
-        from shardline_router.telemetry.traces import Traces  # slow to import
+        from shardline_router.telemetry.tracer import Tracer
 
-        return cls(Traces(otlp_endpoint, service_name))
+        return cls(Tracer(otlp_endpoint, service_name))
 
     async def close(self) -> None:
         """Write the last lines, and send the last spans."""
         self._log.close()
-        if self.traces:
-            await asyncio.to_thread(self.traces.close)
+        if self.tracer:
+            await asyncio.to_thread(self.tracer.close)
 
-    def begin(self, visit: Visit, model: str, progress: Callable[[], Progress]) -> None:
-        self._running[visit.id] = visit, model, progress
+    def begin(self, trace: RequestTrace, model: str, progress: Callable[[], Progress]) -> None:
+        self._running[trace.id] = trace, model, progress
 
-    def end(self, visit: Visit, outcome: str, reason: str | None) -> Progress:
-        _, model, read = self._running.pop(visit.id)
+    def end(self, trace: RequestTrace, outcome: str, reason: str | None) -> Progress:
+        _, model, read = self._running.pop(trace.id)
         progress = read()
-        visit.report = report = Report(model, outcome, progress, reason)
-        trace_id = self.traces.export(visit, report) if self.traces else None
+        trace.report = report = Report(model, outcome, progress, reason)
+        trace_id = self.tracer.export(trace, report) if self.tracer else None
         if progress.batches:  # too many to keep
-            visit.report = report._replace(progress=progress._replace(batches=()))
+            trace.report = report._replace(progress=progress._replace(batches=()))
         kept = self._succeeded if outcome == SUCCESS else self._failed
-        kept[visit.id] = visit
+        kept[trace.id] = trace
         if len(kept) > KEPT:
             kept.popitem(last=False)
-        self._log.add(visit, report, trace_id)
+        self._log.add(trace, report, trace_id)
         return progress
 
-    def find(self, id: str) -> tuple[Visit, Report] | None:
+    def find(self, id: str) -> tuple[RequestTrace, Report] | None:
         if id in self._running:
-            visit, model, progress = self._running[id]
-            return visit, Report(model, RUNNING, progress())
+            trace, model, progress = self._running[id]
+            return trace, Report(model, RUNNING, progress())
         ended = self._succeeded.get(id) or self._failed.get(id)
         return (ended, ended.report) if ended and ended.report else None
 
-    def recent(self, count: int) -> Iterator[tuple[Visit, Report]]:
+    def recent(self, count: int) -> Iterator[tuple[RequestTrace, Report]]:
         """`count` each of the oldest and newest in progress, the last successes and failures."""
         newest = (reversed(each) for each in (self._running, self._succeeded, self._failed))
         ids = dict.fromkeys(id for end in (self._running, *newest) for id in islice(end, count))

@@ -7,21 +7,21 @@ from operator import attrgetter, mul
 from typing import TypeVar, get_args
 
 from shardline_router.config import Limits
-from shardline_router.scheduling.admission import Admission
-from shardline_router.scheduling.group import Group
+from shardline_router.scheduling.concat_policy import Admission
 from shardline_router.scheduling.plan import Method, Plan
+from shardline_router.scheduling.replica import Replica
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.timeline import Stage
-from shardline_router.service import Timing
 from shardline_router.telemetry.instruments import (
     Counter,
     Histogram,
     Instrument,
     Labels,
+    MetricRegistry,
     Reading,
-    Registry,
 )
+from shardline_router.telemetry.request_trace import Timing
 
 # Multiplied step by step, as TGI does, so that the `le` labels carry the same rounding.
 DURATIONS = tuple(accumulate(repeat(1.5, 35), mul, initial=0.0001))[1:]
@@ -53,7 +53,7 @@ def hundredths(limit: int) -> Iterable[float]:
 class Series:
     """Declares instruments that share a registry and some labels."""
 
-    def __init__(self, registry: Registry, **labels: str) -> None:
+    def __init__(self, registry: MetricRegistry, **labels: str) -> None:
         self._registry = registry
         self._labels = labels
 
@@ -170,12 +170,12 @@ class Metrics:
             "Sequences in each step sent",
             sorted({*(2**power for power in range(11)), limits.max_batch_size or 1}),
         )
-        self.restarts = series.counter("shardline_restarts_total", "Restarts of a shard group")
+        self.restarts = series.counter("shardline_restarts_total", "Restarts of a replica")
         _declare_load(series, scheduler)
         _declare_waits(series, scheduler)
         _declare_for_gateways(series.labelled(model_name=model), scheduler)
-        for index, group in enumerate(scheduler.groups):
-            _declare_replica(series.labelled(replica=str(index)), group)
+        for index, replica in enumerate(scheduler.replicas):
+            _declare_replica(series.labelled(replica=str(index)), replica)
 
     def sent(self, plan: Plan) -> None:
         self.steps[plan.method].count.value += 1
@@ -194,12 +194,12 @@ class Metrics:
 def _declare_load(series: Series, scheduler: Scheduler) -> None:
     """With several replicas, each of these is their sum."""
 
-    def summed(read: Callable[[Group], float]) -> Callable[[], float]:
-        return lambda: sum(map(read, scheduler.groups))
+    def summed(read: Callable[[Replica], float]) -> Callable[[], float]:
+        return lambda: sum(map(read, scheduler.replicas))
 
-    used = summed(lambda group: group.cache.pool.in_use * group.capacity.block_size)
-    size = summed(lambda group: group.capacity.block_count * group.capacity.block_size)
-    held = summed(lambda group: sum(len(sequence.tokens) for sequence in group.members))
+    used = summed(lambda replica: replica.cache.pool.in_use * replica.capacity.block_size)
+    size = summed(lambda replica: replica.capacity.block_count * replica.capacity.block_size)
+    held = summed(lambda replica: sum(len(sequence.tokens) for sequence in replica.members))
     gauge = series.gauge
     gauge("tgi_queue_size", "Sequences that wait", lambda: len(scheduler.queue))
     gauge("tgi_batch_current_size", "Sequences that hold a place", lambda: scheduler.placed)
@@ -234,33 +234,33 @@ def _declare_waits(series: Series, scheduler: Scheduler) -> None:
 
 def _declare_for_gateways(series: Series, scheduler: Scheduler) -> None:
     """The Kubernetes inference gateway routes by these names unless it is told others."""
-    groups = scheduler.groups
+    replicas = scheduler.replicas
 
     def blocks() -> int:
-        return sum(group.capacity.block_count for group in groups)
+        return sum(replica.capacity.block_count for replica in replicas)
 
     def shape() -> Labels:
-        return {"block_size": str(groups[0].capacity.block_size), "num_gpu_blocks": str(blocks())}
+        return {"block_size": str(replicas[0].capacity.block_size), "num_gpu_blocks": str(blocks())}
 
     series.gauge("vllm:num_requests_waiting", "As tgi_queue_size", lambda: len(scheduler.queue))
     series.gauge("vllm:num_requests_running", "As tgi_batch_current_size", lambda: scheduler.placed)
     series.gauge(
         "vllm:kv_cache_usage_perc",
         "The share of the cache in use, from 0 to 1",
-        lambda: sum(group.cache.pool.in_use for group in groups) / max(blocks(), 1),
+        lambda: sum(replica.cache.pool.in_use for replica in replicas) / max(blocks(), 1),
     )
     series.info("vllm:cache_config_info", "The shape of the cache", shape)
 
 
-def _declare_replica(series: Series, group: Group) -> None:
-    series.gauge("shardline_replica_up", "1 while a replica's shards serve", lambda: group.up)
+def _declare_replica(series: Series, replica: Replica) -> None:
+    series.gauge("shardline_replica_up", "1 while a replica's shards serve", lambda: replica.up)
     series.gauge(
         "shardline_replica_batch_size",
         "Sequences that hold a place on a replica",
-        lambda: len(group.members),
+        lambda: len(replica.members),
     )
     series.gauge(
         "shardline_replica_prefill_budget_tokens",
         "The most prompt tokens in its steps; running out of memory lowers it",
-        lambda: group.prefill_tokens,
+        lambda: replica.prefill_tokens,
     )

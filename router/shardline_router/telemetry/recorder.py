@@ -7,7 +7,7 @@ from time import monotonic
 from shardline_router.errors import Overloaded, RequestError, Unavailable
 from shardline_router.telemetry.journal import Journal
 from shardline_router.telemetry.metrics import FAILURES, LATENCIES, Series
-from shardline_router.telemetry.visit import SUCCESS, Progress, Visit
+from shardline_router.telemetry.request_trace import SUCCESS, Progress, RequestTrace
 
 _REFUSAL_SECONDS = 5.0  # how long a refusal counts as news
 
@@ -17,7 +17,7 @@ class Recorder:
 
     def __init__(self, journal: Journal, series: Series, model: str, stages: Iterable[str]) -> None:
         self.model = model
-        self.tracing = journal.traces is not None
+        self.tracing = journal.tracer is not None
         self._journal = journal
         self._totals = {
             outcome: series.labelled(outcome=outcome).histogram(
@@ -41,13 +41,13 @@ class Recorder:
         message, when = self._refusal
         return message if monotonic() - when < _REFUSAL_SECONDS else None
 
-    def begin(self, visit: Visit, progress: Callable[[], Progress]) -> None:
-        self._journal.begin(visit, self.model, progress)
+    def begin(self, trace: RequestTrace, progress: Callable[[], Progress]) -> None:
+        self._journal.begin(trace, self.model, progress)
 
-    def end(self, visit: Visit, outcome: str, error: RequestError | None = None) -> None:
+    def end(self, trace: RequestTrace, outcome: str, error: RequestError | None = None) -> None:
         """Sets `visit.report`. Only the messages that cannot quote a client are kept."""
         reason = error.message if isinstance(error, Overloaded | Unavailable) else None
-        self.count(outcome, self._journal.end(visit, outcome, reason), error)
+        self.count(outcome, self._journal.end(trace, outcome, reason), error)
 
     def count(self, outcome: str, progress: Progress, error: RequestError | None = None) -> None:
         """The metrics alone, for a call that is part of another request."""

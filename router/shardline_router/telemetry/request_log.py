@@ -4,7 +4,7 @@ import asyncio
 import logging
 from time import time
 
-from shardline_router.telemetry.visit import Report, Visit, summary
+from shardline_router.telemetry.request_trace import Report, RequestTrace, summary
 
 log = logging.getLogger(__name__)
 
@@ -18,14 +18,14 @@ class RequestLog:
     """
 
     def __init__(self) -> None:
-        self._held: list[tuple[float, Visit, Report, str | None]] = []
+        self._held: list[tuple[float, RequestTrace, Report, str | None]] = []
         self._holding = False
         self._closed = False
 
-    def add(self, visit: Visit, report: Report, trace_id: str | None) -> None:
+    def add(self, trace: RequestTrace, report: Report, trace_id: str | None) -> None:
         if not log.isEnabledFor(logging.INFO):
             return
-        self._held.append((time(), visit, report, trace_id))
+        self._held.append((time(), trace, report, trace_id))
         if self._closed or len(self._held) == MOST_HELD:
             self._write()
         elif not self._holding:
@@ -44,7 +44,7 @@ class RequestLog:
 
     def _write(self) -> None:
         held, self._held = self._held, []
-        for ended, visit, report, trace_id in held:
-            ids = {"trace_id": trace_id, "caller_id": visit.caller.get("x-request-id")}
-            fields = summary(visit, report) | {name: id for name, id in ids.items() if id}
+        for ended, trace, report, trace_id in held:
+            ids = {"trace_id": trace_id, "caller_id": trace.caller.get("x-request-id")}
+            fields = summary(trace, report) | {name: id for name, id in ids.items() if id}
             log.info("Request", extra={"fields": fields, "happened": ended})

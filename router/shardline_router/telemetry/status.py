@@ -17,7 +17,7 @@ _QUEUE = {
         "newcomers join a running batch in groups: "
         "lower --waiting-served-ratio or --max-waiting-tokens to admit them sooner"
     ),
-    Stage.QUEUE_DELAY: "an idle batch gathers company: lower --max-queue-delay-ms to start sooner",
+    Stage.QUEUE_DELAY: "an idle batch waits to fill: lower --max-queue-delay-ms to start sooner",
     Stage.QUEUE_RESTART: "the shards are recovering from a crash, which the log describes",
 }
 
@@ -41,7 +41,7 @@ def sentence(scheduler: Scheduler, unready: str | None, refusal: str | None) -> 
 
 
 def _cause(scheduler: Scheduler) -> str | None:
-    stages = [each.timeline.stage for group in scheduler.groups for each in group.members]
+    stages = [each.timeline.stage for replica in scheduler.replicas for each in replica.members]
     if preempted := stages.count(Stage.PREEMPTED):
         return f"{_waiting(preempted)} in mid-reply because the cache is full: {_MORE_MEMORY}"
     if scheduler.queue.reason in _QUEUE:
@@ -66,11 +66,11 @@ def _waiting(count: int) -> str:
 
 
 def meters(scheduler: Scheduler) -> list[Meter]:
-    limits, groups = scheduler.limits, scheduler.groups
+    limits, replicas = scheduler.limits, scheduler.replicas
     batch_flag = "--max-batch-size" if limits.max_batch_size else "--max-concurrent-requests"
-    places = min(sum(group.places for group in groups), limits.max_concurrent_requests)
-    used = sum(group.cache.pool.in_use * group.capacity.block_size for group in groups)
-    size = sum(group.capacity.block_count * group.capacity.block_size for group in groups)
+    places = min(sum(replica.places for replica in replicas), limits.max_concurrent_requests)
+    used = sum(replica.cache.pool.in_use * replica.capacity.block_size for replica in replicas)
+    size = sum(replica.capacity.block_count * replica.capacity.block_size for replica in replicas)
     return [
         Meter("Batch", scheduler.placed, places, batch_flag),
         Meter("Queue", len(scheduler.queue), limits.max_queued_requests, "--max-queued-requests"),

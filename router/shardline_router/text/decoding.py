@@ -11,7 +11,7 @@ from shardline_router.text.vocabulary import Vocabulary
 _LONGEST_PARTIAL_CHARACTER = 3  # bytes, and so tokens
 
 
-class Decoder:
+class Detokenizer:
     """The texts of successive tokens. A character comes with the token that completes it."""
 
     __slots__ = ("_at_start", "_partial", "_vocabulary")
@@ -49,15 +49,22 @@ class Decoder:
 class TextStream:
     """One sequence's output: what each token says, and what the reply grows by."""
 
-    __slots__ = ("_decoder", "_keep_stop", "_skip_special", "_stops", "_unstoppable", "_vocabulary")
+    __slots__ = (
+        "_detokenizer",
+        "_keep_stop",
+        "_skip_special",
+        "_stops",
+        "_unstoppable",
+        "_vocabulary",
+    )
 
     def __init__(self, vocabulary: Vocabulary, request: Request, candidate: Candidate) -> None:
         self._vocabulary = vocabulary
         # A grammar has matched every byte of the output, a leading space included.
         is_free = request.grammar is None or request.allows_prose
-        self._decoder = Decoder(vocabulary, at_start=is_free)
+        self._detokenizer = Detokenizer(vocabulary, at_start=is_free)
         if request.continues_prompt:
-            self._decoder.follow(candidate.prompt_ids)
+            self._detokenizer.follow(candidate.prompt_ids)
         self._skip_special = request.skip_special_tokens
         self._stops = Finder(request.stop) if request.stop else None
         self._keep_stop = request.keep_stop_text
@@ -69,11 +76,11 @@ class TextStream:
         hidden = finish_reason == "eos_token" or (piece.special and self._skip_special)
         if hidden:
             text = piece.data.decode(errors="replace")
-            delta = self._decoder.flush() if finish_reason else ""
+            delta = self._detokenizer.flush() if finish_reason else ""
         else:
-            text = self._decoder.step(token_id)
+            text = self._detokenizer.step(token_id)
             if finish_reason:
-                text += self._decoder.flush()
+                text += self._detokenizer.flush()
             delta = text
         if self._stops is None:
             return text, delta, False

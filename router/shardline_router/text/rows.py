@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, normalizers
 
 from shardline_router.config import EncoderConfig
 from shardline_router.errors import ContextTooLong, InvalidRequest
-from shardline_router.text.codec import load_tokenizer
+from shardline_router.text.tokenizer import load_tokenizer
 
 
 class Row(NamedTuple):

@@ -8,34 +8,11 @@ from typing import Any, Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from shardline_shards.batch import Batch
+from shardline_shards.backends.packed import Weight
+from shardline_shards.inputs.batch import Batch
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 Forward = Callable[[Batch], Tensor]
-
-QUANTIZATION_BLOCK = 64
-
-
-@dataclass(frozen=True)
-class FourBit:
-    """bitsandbytes' 4-bit form: a weight is `codebook[code] * scales[row, column // 64]`."""
-
-    kind: Literal["nf4", "fp4"]
-    codes: Tensor  # uint8 [outputs, inputs / 2]; the even column is in the high half of a byte
-    scales: Tensor  # float32 [outputs, inputs / 64]
-    codebook: Tensor  # float32 [16]
-
-
-@dataclass(frozen=True)
-class EightBit:
-    """bitsandbytes' int8 form: a weight is `code * scales[row] / 127`."""
-
-    codes: Tensor  # int8 [outputs, inputs]
-    scales: Tensor  # float32 [outputs]
-
-
-# A plain tensor is [outputs, inputs], of any float type. The backend converts and moves it.
-Weight = Tensor | FourBit | EightBit
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline_shards.backends.base import (
-    QUANTIZATION_BLOCK,
-    Activation,
-    Attention,
-    Backend,
-    EightBit,
-    FourBit,
-    Norm,
-    Rotary,
+from shardline_shards.backends.base import Activation, Attention, Backend, Norm, Rotary
+from shardline_shards.backends.packed import (
     Weight,
+    dequantize,
 )
-from shardline_shards.batch import Batch
+from shardline_shards.inputs.batch import Batch
 
 _TILE_ROWS = 32  # queries of one sequence that share one copy of its context
 _ELEMENTS_AT_ONCE = 1 << 23  # bounds the scratch memory of attention and of widened weights
@@ -129,18 +123,6 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
         positions = torch.minimum(torch.arange(length, device=last.device), last)
         blocks = batch.block_tables.long().gather(1, positions // self.block_size)
         return blocks * self.block_size + positions % self.block_size
-
-
-def dequantize(weight: Weight) -> Tensor:
-    """The [outputs, inputs] tensor that a weight stands for; float32 if it was quantised."""
-    if isinstance(weight, FourBit):
-        codes = torch.stack([weight.codes >> 4, weight.codes & 15], dim=-1)
-        values = weight.codebook.index_select(0, codes.flatten().int())
-        blocks = values.view(len(codes), -1, QUANTIZATION_BLOCK)
-        return (blocks * weight.scales.unsqueeze(-1)).flatten(1)
-    if isinstance(weight, EightBit):
-        return weight.codes.float() * weight.scales.unsqueeze(1) / 127
-    return weight
 
 
 def activate(x: Tensor, activation: Activation | None) -> Tensor:

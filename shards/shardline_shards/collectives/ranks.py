@@ -9,10 +9,10 @@ import torch
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
+from shardline_checkpoint.errors import SetupError
+from shardline_proto.shard_config import ShardConfig
 from shardline_shards.collectives.base import Alone, Collectives
 from shardline_shards.collectives.distributed import Distributed
-from shardline_shards.config import ShardConfig
-from shardline_shards.errors import SetupError
 
 # Ranks load and compile at their own pace. One that dies meanwhile is the launcher's to notice.
 START_UP_SECONDS = 3600.0

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.distributed import Store  # type: ignore[attr-defined]
 
+from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.host import spin_seconds
 from shardline_shards import _kernels
 from shardline_shards.backends.cpu.replay import submit
 from shardline_shards.collectives.base import Collectives
-from shardline_shards.errors import SetupError
-from shardline_shards.hardware.host import spin_seconds
 
 
 class SharedMemory(Collectives):

@@ -8,10 +8,10 @@ import transformers
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from shardline_shards.config import ModelConfig
-from shardline_shards.encoders.layout import Dense, EncoderLayout
-from shardline_shards.errors import SetupError
-from shardline_shards.models.files import first_line, local_weight_files
+from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.encoders import Dense, EncoderLayout
+from shardline_checkpoint.errors import SetupError, first_line
+from shardline_checkpoint.files import local_weight_files
 
 
 def _total(states: Tensor, weights: Tensor) -> Tensor:

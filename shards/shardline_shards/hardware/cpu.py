@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardline_checkpoint.host import available_memory
 from shardline_shards.hardware.base import Array, Hardware, Mark
-from shardline_shards.hardware.host import available_memory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline_shards.errors import SetupError
+from shardline_checkpoint.errors import SetupError
 from shardline_shards.hardware.base import Array, Hardware, Mark
 
 # For what the largest step does not show: CUDA graphs and their buffers, kernels that are loaded

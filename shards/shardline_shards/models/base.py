@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from shardline_shards.batch import Batch
+from shardline_shards.inputs.batch import Batch
 
 
 class Model(ABC):

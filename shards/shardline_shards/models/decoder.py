@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardline_checkpoint.families.rope import Rope
+from shardline_checkpoint.families.spec import DecoderSpec, LayerSpec
+from shardline_checkpoint.layout import LayerLayout, Layout
 from shardline_shards.backends.base import Attention, Norm, Rotary
-from shardline_shards.batch import Batch
 from shardline_shards.collectives.base import Collectives
+from shardline_shards.inputs.batch import Batch
+from shardline_shards.layers.gather import gather_columns
+from shardline_shards.layers.mlp import Mixture, Mlp
 from shardline_shards.models.base import Model
-from shardline_shards.models.gather import gather_columns
-from shardline_shards.models.layout import LayerLayout, Layout
-from shardline_shards.models.loader import Loader
-from shardline_shards.models.mlp import Mixture, Mlp
-from shardline_shards.models.rope import Rope
-from shardline_shards.models.spec import DecoderSpec, LayerSpec
+from shardline_shards.weights.loader import Loader
 
 
 @dataclass(slots=True, kw_only=True)

@@ -1,15 +1,15 @@
 """From a checkpoint's folder to this rank's share of the model."""
 
+from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.resolve import resolve
 from shardline_shards.backends.base import AnyBackend
 from shardline_shards.collectives.base import Collectives
-from shardline_shards.config import ModelConfig
 from shardline_shards.models.base import Model
 from shardline_shards.models.decoder import Decoder
-from shardline_shards.models.experts import separate_experts
-from shardline_shards.models.loader import Loader
-from shardline_shards.models.quantized import check_saved_form
-from shardline_shards.models.resolve import resolve
-from shardline_shards.models.tensors import Tensors, refuse_leftovers
+from shardline_shards.weights.experts import separate_experts
+from shardline_shards.weights.loader import Loader
+from shardline_shards.weights.quantized import check_saved_form
+from shardline_shards.weights.tensors import Tensors, refuse_leftovers
 
 
 def load_model(config: ModelConfig, backend: AnyBackend, collectives: Collectives) -> Model:
@@ -18,7 +18,7 @@ def load_model(config: ModelConfig, backend: AnyBackend, collectives: Collective
     check_saved_form(tensors, resolved.quantize if resolved.saved_quantized else None)
     if resolved.spec is None:
         # transformers takes seconds and hundreds of megabytes to import.
-        from shardline_shards.models.adapter.model import load_with_transformers
+        from shardline_shards.models.transformers_backend.model import load_with_transformers
 
         return load_with_transformers(config, resolved, tensors, backend, collectives)
     separate_experts(tensors, resolved.spec)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from shardline_shards.hardware.base import Array, Hardware
-from shardline_shards.rows import Points
+from shardline_shards.inputs.chunks import Points
+from shardline_shards.inputs.slots import Slots
 from shardline_shards.sampling.settings import Settings
 from shardline_shards.sampling.subset import Subset
-from shardline_shards.slots import Slots
 
 _LARGEST = torch.finfo(torch.float32).max
 

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from shardline_proto import shard_pb2
 from shardline_shards.hardware.base import Array, Hardware
-from shardline_shards.rows import Points
+from shardline_shards.inputs.chunks import Points
+from shardline_shards.inputs.slots import Slots
 from shardline_shards.sampling import groups
 from shardline_shards.sampling.adjustments import Adjuster
 from shardline_shards.sampling.draws import draw
 from shardline_shards.sampling.filters import filtered, surviving
 from shardline_shards.sampling.settings import Settings
 from shardline_shards.sampling.subset import Subset
-from shardline_shards.slots import Slots
 
 Table = TypeVar("Table", Tensor, Array)
 

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from shardline_shards.models.adapter import model as adapter
+from shardline_shards.models.transformers_backend import model as adapter
 from tests.checkpoints import make_checkpoint, oracle
 from tests.shards.models.harness import expected_logits
 

@@ -6,10 +6,10 @@ from itertools import accumulate
 
 import torch
 
+from shardline_checkpoint.config import ModelConfig
 from shardline_shards.backends.reference import ReferenceBackend
-from shardline_shards.batch import Batch
 from shardline_shards.collectives.base import Collectives
-from shardline_shards.config import ModelConfig
+from shardline_shards.inputs.batch import Batch
 from shardline_shards.models.load import load_model
 from tests.checkpoints import VOCAB_SIZE, oracle_logits
 

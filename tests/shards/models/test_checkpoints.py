@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from shardline_shards.config import ModelConfig
-from shardline_shards.errors import SetupError
-from shardline_shards.models import tensors as reader
-from shardline_shards.models.describe import describe_model
+from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.describe import describe_model
+from shardline_checkpoint.errors import SetupError
+from shardline_shards.weights import tensors as reader
 from tests.checkpoints import edit_config, make_checkpoint, oracle
 from tests.shards.models.harness import Group, assert_close, expected_logits
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 from transformers import AutoConfig, Gemma3Config, Gemma3ForConditionalGeneration
 
-from shardline_shards.config import ModelConfig
-from shardline_shards.models.defaults import DEFAULTS
-from shardline_shards.models.describe import describe_model
-from shardline_shards.models.resolve import resolve
+from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.describe import describe_model
+from shardline_checkpoint.families.defaults import DEFAULTS
+from shardline_checkpoint.resolve import resolve
 from tests.checkpoints import NATIVE_FAMILIES, OTHER_FAMILIES, make_checkpoint, oracle, randomize
 from tests.shards.models.harness import BACKENDS, PROMPTS, Group, assert_close, expected_logits
 

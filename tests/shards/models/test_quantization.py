@@ -7,9 +7,9 @@ import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from safetensors.torch import load_file, save_file
 
-from shardline_shards.config import ModelConfig
-from shardline_shards.errors import SetupError
-from shardline_shards.models.describe import describe_model
+from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.describe import describe_model
+from shardline_checkpoint.errors import SetupError
 from tests.checkpoints import (
     BITSANDBYTES,
     edit_config,

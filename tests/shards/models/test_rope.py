@@ -1,8 +1,8 @@
 import pytest
 
-from shardline_shards.config import ModelConfig
-from shardline_shards.errors import SetupError
-from shardline_shards.models.describe import describe_model
+from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.describe import describe_model
+from shardline_checkpoint.errors import SetupError
 from tests.checkpoints import edit_config, oracle, oracle_logits
 from tests.shards.models.harness import PROMPTS, Group, assert_close, expected_logits
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from shardline_router.api.body import given
-from shardline_router.api.site import Site
+from shardline_router.api.registry import ModelRegistry
 from shardline_router.api.version import VERSION
-from shardline_router.api.wire import HttpError
 from shardline_router.config import Function
+from shardline_router.http.body import given
+from shardline_router.http.wire import HttpError
 from shardline_router.inference.model import Model
 from shardline_router.inference.pipeline import Pipeline
 from shardline_router.inference.statistics import Breakdown, Tally
@@ -25,15 +25,15 @@ SERVER = {
 }
 
 
-def find(site: Site, name: str, version: str) -> Model:
-    model = site.find(name)
+def find(registry: ModelRegistry, name: str, version: str) -> Model:
+    model = registry.find(name)
     if version not in ("", MODEL_VERSION):
         raise HttpError(404, "model_not_found", f"the only version is 1. {given(version)}")
     return model
 
 
-def index(site: Site, only_ready: bool) -> list[Json]:
-    reasons = {name: model.unready_reason for name, model in site.models.items()}
+def index(registry: ModelRegistry, only_ready: bool) -> list[Json]:
+    reasons = {name: model.unready_reason for name, model in registry.models.items()}
     return [
         {"name": name, "version": MODEL_VERSION, "state": "UNAVAILABLE" if reason else "READY"}
         | {"reason": reason or ""}

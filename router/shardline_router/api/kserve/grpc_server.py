@@ -14,14 +14,13 @@ from google.protobuf.message import DecodeError, Message
 from shardline_proto import kserve_pb2 as pb
 from shardline_router.api.endpoint import as_request_error
 from shardline_router.api.kserve import facts, tensors
-from shardline_router.api.site import Site
-from shardline_router.api.wire import HttpError
-from shardline_router.errors import InvalidRequest, Overloaded, Unavailable
+from shardline_router.api.registry import ModelRegistry
+from shardline_router.errors import CannotServe, InvalidRequest, Overloaded, Unavailable
+from shardline_router.http.wire import HttpError
 from shardline_router.inference.model import Model
 from shardline_router.inference.tensors import Tensors
-from shardline_router.shard_loop import CannotServe
 from shardline_router.signature import TEXT
-from shardline_router.telemetry.visit import Visit
+from shardline_router.telemetry.request_trace import RequestTrace
 
 log = logging.getLogger(__name__)
 
@@ -39,18 +38,20 @@ _MOST_IN_STREAM = 1024  # requests in progress; past that the stream is not read
 
 
 class GrpcServer:
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, registry: ModelRegistry) -> None:
+        self._registry = registry
         self._reading: set[asyncio.Timeout] = set()  # one for each open stream
         options = (
-            ("grpc.max_receive_message_length", site.api.payload_limit),
+            ("grpc.max_receive_message_length", registry.api.payload_limit),
             ("grpc.max_send_message_length", -1),
-            ("grpc.max_allowed_incoming_connections", site.api.max_connections),
+            ("grpc.max_allowed_incoming_connections", registry.api.max_connections),
             ("grpc.so_reuseport", 0),
         )
         handler = grpc.method_handlers_generic_handler(SERVICE, self._methods())
         self._server = grpc.aio.server(
-            handlers=[handler], options=options, maximum_concurrent_rpcs=site.api.max_connections
+            handlers=[handler],
+            options=options,
+            maximum_concurrent_rpcs=registry.api.max_connections,
         )
 
     async def start(self, address: str) -> None:
@@ -68,10 +69,10 @@ class GrpcServer:
         await self._server.stop(seconds)
 
     def _methods(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
-        site = self._site
+        registry = self._registry
 
         def model(named: pb.ModelName) -> Model:
-            return facts.find(site, named.name, named.version)
+            return facts.find(registry, named.name, named.version)
 
         def is_ready(named: pb.ModelName) -> bool:
             try:
@@ -80,12 +81,12 @@ class GrpcServer:
                 return False
 
         def statistics(named: pb.ModelName) -> facts.Json:
-            models = [model(named)] if named.name else site.models.values()
+            models = [model(named)] if named.name else registry.models.values()
             return {"model_stats": [facts.statistics(each) for each in models]}
 
         readings: dict[str, tuple[type[Message], type[Message], Callable[[Any], facts.Json]]] = {
             "ServerLive": (pb.Empty, pb.Verdict, lambda _: {"yes": True}),
-            "ServerReady": (pb.Empty, pb.Verdict, lambda _: {"yes": not site.unready_reason}),
+            "ServerReady": (pb.Empty, pb.Verdict, lambda _: {"yes": not registry.unready_reason}),
             "ModelReady": (pb.ModelName, pb.Verdict, lambda named: {"yes": is_ready(named)}),
             "ServerMetadata": (pb.Empty, pb.ServerMetadata, lambda _: facts.SERVER),
             "ModelMetadata": (pb.ModelName, pb.ModelMetadata, lambda n: facts.metadata(model(n))),
@@ -96,7 +97,7 @@ class GrpcServer:
             "ModelStatistics": (pb.ModelName, pb.Statistics, statistics),
             "RepositoryIndex": (
                 *(pb.IndexRequest, pb.Index),
-                lambda asked: {"models": facts.index(site, asked.ready)},
+                lambda asked: {"models": facts.index(registry, asked.ready)},
             ),
         }
         unary = {name: partial(self._read, name, *row) for name, row in readings.items()}
@@ -126,11 +127,11 @@ class GrpcServer:
 
     async def _infer(self, data: bytes, rpc: Rpc) -> bytes:
         try:
-            visit = _visit("ModelInfer", self._admit(rpc))
-            response = await self._run(_parse(pb.InferRequest, data), len(data), visit)
+            trace = _trace("ModelInfer", self._admit(rpc))
+            response = await self._run(_parse(pb.InferRequest, data), len(data), trace)
         except Exception as error:
             await _abort(rpc, error)
-        rpc.set_trailing_metadata(tuple(visit.headers().items()))
+        rpc.set_trailing_metadata(tuple(trace.headers().items()))
         return response.SerializeToString()
 
     async def _stream(self, messages: AsyncIterator[bytes], rpc: Rpc) -> None:
@@ -140,15 +141,15 @@ class GrpcServer:
         async def write(response: pb.InferResponse, final: bool, error: str = "") -> None:
             response.parameters["triton_final_response"].bool_param = final
             message = pb.StreamResponse(error_message=error, infer_response=response)
-            async with writing, asyncio.timeout(self._site.api.send_timeout):
+            async with writing, asyncio.timeout(self._registry.api.send_timeout):
                 await rpc.write(message.SerializeToString())
 
         async def serve(data: bytes) -> None:
             request = pb.InferRequest()
             try:
                 request = _parse(pb.InferRequest, data)
-                visit = _visit("ModelStreamInfer", headers)
-                response = await self._run(request, len(data), visit, partial(write, final=False))
+                trace = _trace("ModelStreamInfer", headers)
+                response = await self._run(request, len(data), trace, partial(write, final=False))
             except Exception as error:
                 if headers.get("triton_grpc_error") == "true" or isinstance(error, TimeoutError):
                     raise
@@ -181,18 +182,18 @@ class GrpcServer:
     def _admit(self, rpc: Rpc) -> dict[str, str]:
         pairs = rpc.invocation_metadata() or ()
         headers = {key: value for key, value in pairs if isinstance(value, str)}
-        self._site.check_key(headers.get("authorization", ""))
+        self._registry.check_key(headers.get("authorization", ""))
         return headers
 
     async def _run(
         self,
         request: pb.InferRequest,
         size: int,
-        visit: Visit,
+        trace: RequestTrace,
         on_part: Callable[[pb.InferResponse], Awaitable[None]] | None = None,
     ) -> pb.InferResponse:
-        model = facts.find(self._site, request.model_name, request.model_version)
-        workers = self._site.workers
+        model = facts.find(self._registry, request.model_name, request.model_version)
+        workers = self._registry.workers
         inputs = await workers.in_proportion(
             size, lambda: tensors.read_inputs(model, _inputs(request))
         )
@@ -200,7 +201,7 @@ class GrpcServer:
             raise InvalidRequest("`classification` is not supported")
         names = tensors.check_outputs(model, [output.name for output in request.outputs])
         parameters = {name: _value(each) for name, each in request.parameters.items()}
-        inference = tensors.read_parameters(parameters, visit)
+        inference = tensors.read_parameters(parameters, trace)
         respond = partial(_response, model, request.id, names)
         if on_part:
             inference.on_part = lambda part: on_part(respond(part))
@@ -208,9 +209,9 @@ class GrpcServer:
         return await workers.in_proportion(tensors.size_of(outputs), lambda: respond(outputs))
 
 
-def _visit(method: str, headers: dict[str, str]) -> Visit:
+def _trace(method: str, headers: dict[str, str]) -> RequestTrace:
     pairs = ((name.encode(), text.encode(errors="replace")) for name, text in headers.items())
-    return Visit.of(f"gRPC {method}", pairs)
+    return RequestTrace.of(f"gRPC {method}", pairs)
 
 
 def _parse(kind: type[Message], data: bytes) -> Any:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from pydantic import Field
 from starlette.responses import Response
 
-from shardline_router.api.body import Fields, Integer, Items, given, parse_object, validate
 from shardline_router.api.kserve.facts import MODEL_VERSION
 from shardline_router.api.kserve.tensors import (
     Input,
@@ -17,8 +16,9 @@ from shardline_router.api.kserve.tensors import (
     texts,
     unpack,
 )
-from shardline_router.api.wire import HttpError, dump, json_response
 from shardline_router.errors import InvalidRequest
+from shardline_router.http.body import Fields, Integer, Items, given, parse_object, validate
+from shardline_router.http.wire import HttpError, dump, json_response
 from shardline_router.inference.model import Model
 from shardline_router.inference.tensors import Tensors
 from shardline_router.signature import TEXT

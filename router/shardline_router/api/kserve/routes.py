@@ -8,13 +8,14 @@ from pydantic import ConfigDict, Field
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from shardline_router.api.attendance import Attended, EventStream
-from shardline_router.api.body import Fields, parse_object, validate
+from shardline_router.api.disconnect import CancelOnDisconnect
 from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.kserve import facts
 from shardline_router.api.kserve.infer import InferBody, envelope, read_infer, write_infer
 from shardline_router.api.kserve.tensors import read_parameters, size_of, status_of
-from shardline_router.api.wire import Dialect, dump, event, json_response
+from shardline_router.http.body import Fields, parse_object, validate
+from shardline_router.http.sse import EventStream
+from shardline_router.http.wire import Dialect, dump, event, json_response
 from shardline_router.inference.model import Model
 from shardline_router.inference.tensors import Tensors
 from shardline_router.workers import HEAVY_BYTES
@@ -34,7 +35,7 @@ class TextBody(Fields):
 
 def _model(call: Call) -> Model:
     name, _, version = call.http.path_params["model"].partition("/versions/")
-    return facts.find(call.site, name, version)
+    return facts.find(call.registry, name, version)
 
 
 def _readiness(reason: str | None) -> Response:
@@ -42,19 +43,19 @@ def _readiness(reason: str | None) -> Response:
 
 
 async def infer(call: Call) -> ASGIApp:
-    model, site, headers = _model(call), call.site, call.http.headers
+    model, registry, headers = _model(call), call.registry, call.http.headers
     size = HEAVY_BYTES + 1 if "content-encoding" in headers else call.size
-    asked = await site.workers.in_proportion(
-        size, lambda: read_infer(model, call.raw, headers, site.api.payload_limit)
+    asked = await registry.workers.in_proportion(
+        size, lambda: read_infer(model, call.raw, headers, registry.api.payload_limit)
     )
-    inference = read_parameters(asked.parameters, call.visit)
+    inference = read_parameters(asked.parameters, call.trace)
 
     async def answer(_: object) -> Response:
         outputs = await model.infer(asked.inputs, inference)
         write = partial(write_infer, model, asked, outputs)
-        return await site.workers.in_proportion(size_of(outputs), write)
+        return await registry.workers.in_proportion(size_of(outputs), write)
 
-    return Attended(DIALECT, call, answer)
+    return CancelOnDisconnect(DIALECT, call, answer)
 
 
 async def generate(call: Call, *, streams: bool) -> ASGIApp:
@@ -67,7 +68,7 @@ async def generate(call: Call, *, streams: bool) -> ASGIApp:
     }
     options = {key: rest[key] for key in rest.keys() - {"id", "parameters"}} | body.parameters
     options.pop("stream", None)  # the route decides
-    inference = read_parameters(options | {"stream": True} if streams else options, call.visit)
+    inference = read_parameters(options | {"stream": True} if streams else options, call.trace)
 
     def reply(outputs: Tensors) -> dict[str, Any]:
         flat = {name: tensor.ravel().tolist() for name, tensor in outputs.items()}
@@ -84,15 +85,17 @@ async def generate(call: Call, *, streams: bool) -> ASGIApp:
         if streams:
             await send(outputs)
             return b""
-        in_proportion = call.site.workers.in_proportion
+        in_proportion = call.registry.workers.in_proportion
         return json_response(await in_proportion(size_of(outputs), lambda: dump(reply(outputs))))
 
-    return Attended(DIALECT, call, answer)
+    return CancelOnDisconnect(DIALECT, call, answer)
 
 
 async def index(call: Call) -> Response:
-    data = await call.site.workers.in_proportion(call.size, lambda: parse_object(call.raw or b"{}"))
-    return json_response(facts.index(call.site, data.get("ready") is True))
+    data = await call.registry.workers.in_proportion(
+        call.size, lambda: parse_object(call.raw or b"{}")
+    )
+    return json_response(facts.index(call.registry, data.get("ready") is True))
 
 
 def _get(path: str, summary: str, read: Callable[[Call], object], probe: bool = False) -> Operation:
@@ -131,13 +134,13 @@ OPERATIONS = (
     _get(
         "/v2/health/ready",
         "200 when every model is ready, else 400",
-        lambda call: _readiness(call.site.unready_reason),
+        lambda call: _readiness(call.registry.unready_reason),
         probe=True,
     ),
     _get(
         "/v2/models/stats",
         "Every model's statistics",
-        lambda call: _statistics(*call.site.models.values()),
+        lambda call: _statistics(*call.registry.models.values()),
     ),
     _get(f"{_M}/ready", "200 or 400", lambda call: _readiness(_model(call).unready_reason)),
     _get(f"{_M}/config", "A model's configuration", lambda call: facts.config(_model(call))),

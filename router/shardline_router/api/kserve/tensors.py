@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardline_router.api import bounds
-from shardline_router.api.body import given
-from shardline_router.api.wire import HttpError
 from shardline_router.errors import InvalidRequest, Overloaded, RequestError, Unavailable
+from shardline_router.http import bounds
+from shardline_router.http.body import given
+from shardline_router.http.wire import HttpError
 from shardline_router.inference.model import Model
 from shardline_router.inference.request import Inference
 from shardline_router.inference.tensors import Tensor, Tensors, no_such_tensor, to_array
 from shardline_router.signature import DATATYPES, TEXT
-from shardline_router.telemetry.visit import Visit
+from shardline_router.telemetry.request_trace import RequestTrace
 
 _LENGTH = struct.Struct("<I")
 _MOST_DIMENSIONS = 16
@@ -68,7 +68,7 @@ def check_outputs(model: Model, names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(names) or model.signature.outputs)
 
 
-def read_parameters(parameters: Mapping[str, Any], visit: Visit) -> Inference:
+def read_parameters(parameters: Mapping[str, Any], trace: RequestTrace) -> Inference:
     """Those that the protocol does not reserve go to the model."""
     own = {
         name: value
@@ -80,7 +80,7 @@ def read_parameters(parameters: Mapping[str, Any], visit: Visit) -> Inference:
     if any([own.pop(f"sequence_{name}", None) for name in ("id", "start", "end")]):  # noqa: C419
         raise InvalidRequest("`sequence_id` is not supported: no model keeps state between calls")
     priority = min((level or _DEFAULT_LEVEL) - _DEFAULT_LEVEL, bounds.PRIORITY)
-    return Inference(visit, own, priority, microseconds / 1e6 or None)
+    return Inference(trace, own, priority, microseconds / 1e6 or None)
 
 
 def unpack(data: bytes, datatype: str, name: str) -> Tensor | list[str]:

@@ -14,11 +14,11 @@ from shardline_router.api.openai.common import (
 )
 from shardline_router.api.openai.conversation import chat_prompt, offered_tools
 from shardline_router.api.openai.schema import ChatBody
+from shardline_router.chat.tool_calls import CallFragment, CallReader
+from shardline_router.chat.tools import Offer
 from shardline_router.errors import InvalidRequest
 from shardline_router.events import Token
 from shardline_router.request import Request
-from shardline_router.text.tool_calls import CallFragment, CallReader
-from shardline_router.text.tools import Offer
 
 
 def _translate(body: ChatBody, context: Context, prompt: str, offer: Offer | None) -> Request:

@@ -6,15 +6,16 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from shardline_router.api import bounds
+from shardline_proto.sampling import Sampling
 from shardline_router.api.context import Context, check_limit
 from shardline_router.api.exchange import Reply
 from shardline_router.api.openai.schema import CommonBody
 from shardline_router.api.version import VERSION
-from shardline_router.api.wire import dump, event
 from shardline_router.errors import InvalidRequest
 from shardline_router.events import Token
-from shardline_router.request import Candidate, Grammar, Request, Sampling
+from shardline_router.http import bounds
+from shardline_router.http.wire import dump, event
+from shardline_router.request import Candidate, Grammar, Request
 
 Json = dict[str, Any]
 

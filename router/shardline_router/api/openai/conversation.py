@@ -3,12 +3,12 @@
 from contextlib import suppress
 from typing import Any
 
-from shardline_router.api.body import given, parse_json
 from shardline_router.api.context import Context
 from shardline_router.api.openai.common import Json
 from shardline_router.api.openai.schema import ChatBody, Function, Message, PastCall
+from shardline_router.chat.tools import Offer
 from shardline_router.errors import InvalidRequest
-from shardline_router.text.tools import Offer
+from shardline_router.http.body import given, parse_json
 
 
 def chat_prompt(body: ChatBody, context: Context) -> str:

@@ -8,13 +8,13 @@ from pydantic import Field
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from shardline_router.api.attendance import Attended
-from shardline_router.api.body import Integer, Items, Scheduling, validate
 from shardline_router.api.context import check_limit
+from shardline_router.api.disconnect import CancelOnDisconnect
 from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.openai.routes import DIALECT
-from shardline_router.api.wire import dump, json_response
 from shardline_router.errors import GenerationError, InvalidRequest
+from shardline_router.http.body import Integer, Items, Scheduling, validate
+from shardline_router.http.wire import dump, json_response
 from shardline_router.inference.encoder import Encoder
 from shardline_router.inference.model import Model
 from shardline_router.inference.request import Inference
@@ -40,16 +40,16 @@ def _embeds(model: Model) -> bool:
 
 
 async def embeddings(call: Call) -> ASGIApp:
-    workers = call.site.workers
+    workers = call.registry.workers
     body = await workers.in_proportion(call.size, lambda: validate(EmbeddingBody, call.data))
-    model, rows = call.site.choose(body.model, "embedding", _embeds), body.rows
+    model, rows = call.registry.choose(body.model, "embedding", _embeds), body.rows
     if not rows:
         raise InvalidRequest("`input` cannot be empty", "input")
     check_limit("input", len(rows), MOST_ROWS, "rows in a request")
     if body.dimensions and isinstance(model, Encoder):  # before the work, where the width is known
         (width,) = model.signature.outputs["embedding"].dims
         check_limit("dimensions", body.dimensions, width, "the model's width")
-    inference = Inference(call.visit, {} if body.truncate else {"truncate": False}, body.priority)
+    inference = Inference(call.trace, {} if body.truncate else {"truncate": False}, body.priority)
 
     async def answer(_: object) -> Response:
         if isinstance(rows[0], str):
@@ -61,7 +61,7 @@ async def embeddings(call: Call) -> ASGIApp:
         vectors, tokens = outputs["embedding"], inference.prompt_tokens
         if len(vectors) != len(rows):
             raise GenerationError(f"{model.name} gave {len(vectors)} rows for {len(rows)} texts")
-        checkpoint = call.site.checkpoints.get(model.name)
+        checkpoint = call.registry.checkpoints.get(model.name)
         head = {
             "object": "list",
             "model": checkpoint.name if checkpoint else model.name,
@@ -71,7 +71,7 @@ async def embeddings(call: Call) -> ASGIApp:
             await workers.in_proportion(vectors.nbytes, lambda: _write(head, vectors, body))
         )
 
-    return Attended(DIALECT, call, answer)
+    return CancelOnDisconnect(DIALECT, call, answer)
 
 
 def _write(head: Mapping[str, object], vectors: Tensor, body: EmbeddingBody) -> bytes:

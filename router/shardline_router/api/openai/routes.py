@@ -7,8 +7,7 @@ from shardline_router.api.exchange import generating
 from shardline_router.api.openai.chat import ChatReply
 from shardline_router.api.openai.completions import CompletionReply
 from shardline_router.api.openai.schema import ChatBody, CompletionBody
-from shardline_router.api.site import Site
-from shardline_router.api.wire import Dialect, HttpError, json_response
+from shardline_router.api.registry import ModelRegistry
 from shardline_router.errors import (
     ContextTooLong,
     InvalidRequest,
@@ -16,6 +15,7 @@ from shardline_router.errors import (
     RequestError,
     Unavailable,
 )
+from shardline_router.http.wire import Dialect, HttpError, json_response
 
 
 def _describe(error: RequestError) -> tuple[int, object]:
@@ -39,8 +39,8 @@ def _describe(error: RequestError) -> tuple[int, object]:
 DIALECT = Dialect(_describe, end_of_stream=b"data: [DONE]\n\n")
 
 
-def _model_card(site: Site, name: str) -> dict[str, object]:
-    checkpoint, card = site.checkpoints.get(name), site.models[name].card()
+def _model_card(registry: ModelRegistry, name: str) -> dict[str, object]:
+    checkpoint, card = registry.checkpoints.get(name), registry.models[name].card()
     return {
         "id": checkpoint.name if checkpoint else name,
         "object": "model",
@@ -52,13 +52,13 @@ def _model_card(site: Site, name: str) -> dict[str, object]:
 
 async def models(call: Call) -> Response:
     """Generators come first, since some clients take the first for their chat."""
-    names = dict.fromkeys([*call.site.contexts, *call.site.models])
-    return json_response({"object": "list", "data": [_model_card(call.site, n) for n in names]})
+    names = dict.fromkeys([*call.registry.contexts, *call.registry.models])
+    return json_response({"object": "list", "data": [_model_card(call.registry, n) for n in names]})
 
 
 async def model(call: Call) -> Response:
-    found = call.site.find(call.http.path_params["model"])
-    return json_response(_model_card(call.site, found.name))
+    found = call.registry.find(call.http.path_params["model"])
+    return json_response(_model_card(call.registry, found.name))
 
 
 chat = generating(DIALECT, ChatBody, ChatReply)

@@ -4,8 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from shardline_router.api import bounds
-from shardline_router.api.body import (
+from shardline_router.api.constraint import Constraint
+from shardline_router.api.context import check_limit
+from shardline_router.api.exchange import GenerationBody
+from shardline_router.config import ApiConfig
+from shardline_router.http import bounds
+from shardline_router.http.body import (
     Fields,
     Integer,
     Items,
@@ -14,10 +18,6 @@ from shardline_router.api.body import (
     Scheduling,
     StopString,
 )
-from shardline_router.api.constraint import Constraint
-from shardline_router.api.context import check_limit
-from shardline_router.api.exchange import GenerationBody
-from shardline_router.config import ApiConfig
 
 Bias = Annotated[float, Field(ge=-100, le=100)]
 TokenIdText = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]

@@ -4,14 +4,12 @@ from functools import partial
 
 from starlette.responses import Response
 
-from shardline_router.api.body import validate
 from shardline_router.api.context import Context
 from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.exchange import generating
 from shardline_router.api.tgi.reply import GenerateReply
 from shardline_router.api.tgi.schema import GenerateBody, RootBody
 from shardline_router.api.tgi.tokens import token_list
-from shardline_router.api.wire import Dialect, HttpError, json_response
 from shardline_router.errors import (
     InvalidRequest,
     Overloaded,
@@ -19,6 +17,8 @@ from shardline_router.errors import (
     TemplateError,
     Unavailable,
 )
+from shardline_router.http.body import validate
+from shardline_router.http.wire import Dialect, HttpError, json_response
 
 
 def _describe(error: RequestError) -> tuple[int, object]:

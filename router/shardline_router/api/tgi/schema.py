@@ -2,8 +2,12 @@
 
 from pydantic import Field
 
-from shardline_router.api import bounds
-from shardline_router.api.body import (
+from shardline_router.api.constraint import Constraint
+from shardline_router.api.context import check_limit
+from shardline_router.api.exchange import GenerationBody
+from shardline_router.config import ApiConfig
+from shardline_router.http import bounds
+from shardline_router.http.body import (
     Integer,
     Items,
     Penalty,
@@ -11,10 +15,6 @@ from shardline_router.api.body import (
     Scheduling,
     StopString,
 )
-from shardline_router.api.constraint import Constraint
-from shardline_router.api.context import check_limit
-from shardline_router.api.exchange import GenerationBody
-from shardline_router.config import ApiConfig
 
 
 class Parameters(Scheduling):

@@ -1,7 +1,7 @@
 """The list of tokens that /tokenize and /chat_tokenize return."""
 
-from shardline_router.api.wire import dump
-from shardline_router.text.codec import Codec
+from shardline_router.chat.codec import Codec
+from shardline_router.http.wire import dump
 
 
 def token_list(codec: Codec, text: str, add_special_tokens: bool) -> bytes:

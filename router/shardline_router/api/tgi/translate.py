@@ -1,10 +1,11 @@
 """From a TGI body to a `Request`."""
 
-from shardline_router.api import bounds
+from shardline_proto.sampling import Sampling
 from shardline_router.api.context import Context, check_limit
 from shardline_router.api.tgi.schema import GenerateBody, Parameters
 from shardline_router.errors import InvalidRequest
-from shardline_router.request import Request, Sampling
+from shardline_router.http import bounds
+from shardline_router.request import Request
 
 
 def to_request(body: GenerateBody, context: Context, streamed: bool) -> Request:
@@ -29,7 +30,7 @@ def to_request(body: GenerateBody, context: Context, streamed: bool) -> Request:
 
 
 def _check(options: Parameters, context: Context, streamed: bool) -> None:
-    longest = context.service.limits.max_input_tokens
+    longest = context.engine.limits.max_input_tokens
     check_limit("truncate", options.truncate or 0, longest, "--max-input-tokens")
     several = options.best_of > 1
     for broken, param, rule in (

@@ -6,28 +6,15 @@ The kernels take addresses, so shapes and types are checked here.
 import torch
 from torch import Tensor
 
+from shardline_checkpoint.host import spin_seconds, usable_cores
 from shardline_shards import _kernels
-from shardline_shards.backends.base import (
-    Activation,
-    Attention,
-    Backend,
-    Forward,
-    Norm,
-    Rotary,
-    Weight,
-)
+from shardline_shards.backends.base import Activation, Attention, Backend, Forward, Norm, Rotary
+from shardline_shards.backends.cpu.cache import PagedCache, new_cache
 from shardline_shards.backends.cpu.memory import Arena
-from shardline_shards.backends.cpu.packing import (
-    PANEL,
-    PackedMatrix,
-    PagedCache,
-    address,
-    new_cache,
-    pack,
-)
+from shardline_shards.backends.cpu.packing import PANEL, PackedMatrix, address, pack
 from shardline_shards.backends.cpu.replay import new_rows, replaying, submit
-from shardline_shards.batch import Batch
-from shardline_shards.hardware.host import spin_seconds, usable_cores
+from shardline_shards.backends.packed import Weight
+from shardline_shards.inputs.batch import Batch
 
 
 class CpuBackend(Backend[PackedMatrix, PagedCache]):

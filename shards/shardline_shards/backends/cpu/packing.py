@@ -1,4 +1,4 @@
-"""Weights and caches in the layouts that the kernels read (csrc/kernels/formats.h)."""
+"""Weights in the layouts that the kernels read (csrc/kernels/formats.h)."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline_shards import _kernels
-from shardline_shards.backends.base import QUANTIZATION_BLOCK, EightBit, FourBit, Weight
-from shardline_shards.backends.cpu.memory import Arena, untouched
+from shardline_shards.backends.cpu.memory import Arena
+from shardline_shards.backends.packed import QUANTIZATION_BLOCK, EightBit, FourBit, Weight
 
 PANEL = 16  # outputs in a panel, and tokens in a cache block
 _WEIGHTS_AT_ONCE = 1 << 18  # packing needs little memory beside its result, and stays in cache
 
-_FLOAT_FORMATS = {
+FLOAT_FORMATS = {
     torch.float32: _kernels.Format.float32,
     torch.bfloat16: _kernels.Format.bfloat16,
     torch.float16: _kernels.Format.float16,
@@ -31,21 +31,6 @@ class PackedMatrix:
     inputs: int
     is_table: bool  # its rows can be looked up
     held: tuple[Tensor, ...]  # what the handle points into
-
-
-@dataclass(frozen=True)
-class PagedCache:
-    handle: _kernels.Cache
-    kv_heads: int
-    head_size: int
-    held: Tensor
-
-
-def new_cache(blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> PagedCache:
-    strips = head_size + head_size + -head_size % PANEL  # of keys, and of padded values
-    data = untouched(blocks * kv_heads * strips * PANEL * dtype.itemsize)
-    handle = _kernels.Cache(_FLOAT_FORMATS[dtype], blocks, kv_heads, head_size, data.data_ptr())
-    return PagedCache(handle, kv_heads, head_size, data)
 
 
 @contextmanager
@@ -95,7 +80,7 @@ def pack(
         form = _kernels.Format.fixed_bfloat16
         panels = _fill(arena, order, inputs, partial(_fixed_panels, kernels, weight))
     else:
-        form = _FLOAT_FORMATS[dtype]
+        form = FLOAT_FORMATS[dtype]
         panels = _fill(arena, order, inputs, lambda part: _float_panels(weight, part, dtype))
 
     bias = None if bias is None else bias.float()[order]

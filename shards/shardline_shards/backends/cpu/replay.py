@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shardline_shards import _kernels
 from shardline_shards.backends.base import Forward
-from shardline_shards.batch import Batch
+from shardline_shards.inputs.batch import Batch
 
 logger = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from shardline_shards.backends.base import Attention
 from shardline_shards.backends.cuda import attention_kernels as kernels
 from shardline_shards.backends.reference import ReferenceCache
-from shardline_shards.batch import Batch
+from shardline_shards.inputs.batch import Batch
 
 SEGMENT = 512  # keys
 ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of an A100 or an H100

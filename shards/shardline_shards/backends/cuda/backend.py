@@ -5,13 +5,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from shardline_shards.backends.base import Activation, Attention, Forward, Norm, Weight
+from shardline_shards.backends.base import Activation, Attention, Forward, Norm
 from shardline_shards.backends.cuda import rowwise
 from shardline_shards.backends.cuda.attention import attend
 from shardline_shards.backends.cuda.graphs import CudaGraphs, Record, RecordedDecodes
-from shardline_shards.backends.cuda.products import product
+from shardline_shards.backends.cuda.matmul import product
+from shardline_shards.backends.packed import Weight
 from shardline_shards.backends.reference import ReferenceBackend, ReferenceCache, ReferenceMatrix
-from shardline_shards.batch import Batch
+from shardline_shards.inputs.batch import Batch
 
 
 class CudaBackend(ReferenceBackend):

@@ -7,9 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from shardline_checkpoint.errors import SetupError
 from shardline_shards.backends.base import Forward
-from shardline_shards.batch import Batch
-from shardline_shards.errors import SetupError, is_out_of_memory
+from shardline_shards.errors import is_out_of_memory
+from shardline_shards.inputs.batch import Batch
 
 DEFAULT_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardline_shards.backends.base import Activation, Attention, Norm
 from shardline_shards.backends.reference import ReferenceCache
-from shardline_shards.batch import Batch
+from shardline_shards.inputs.batch import Batch
 
 _COLUMNS_AT_ONCE = 1024
 _NO_NORM = None, None, 0.0, False

@@ -1,0 +1,23 @@
+"""What the flags ask of a checkpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+DType = Literal["float16", "bfloat16", "float32"]
+Quantize = Literal["bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"]
+ModelImpl = Literal["auto", "native", "transformers"]
+RopeScaling = Literal["linear", "dynamic"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """Which weights to load, and in what form."""
+
+    folder: Path
+    dtype: DType | None = None  # None: the checkpoint's if it has 16 bits, else float16
+    quantize: Quantize | None = None
+    impl: ModelImpl = "auto"
+    rope_scaling: RopeScaling | None = None
+    rope_factor: float = 1.0
+    trust_remote_code: bool = False

@@ -1,0 +1,13 @@
+"""Failures that an operator can put right."""
+
+
+class SetupError(Exception):
+    """The model, the flags and the machine do not go together.
+
+    The message names the cause and the remedy, and is shown without a traceback.
+    """
+
+
+def first_line(error: Exception) -> str:
+    """A library's complaint, short enough to quote in one of ours."""
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__

@@ -1,0 +1,1 @@
+"""A short spec and weight map for each family that the native decoder runs."""

@@ -1,0 +1,158 @@
+"""What the flags and config.json together ask for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardline_checkpoint.config import DType, ModelConfig, Quantize
+from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.families.defaults import DEFAULTS
+from shardline_checkpoint.families.readers import FAMILIES
+from shardline_checkpoint.families.rope import with_scaling
+from shardline_checkpoint.families.spec import DecoderSpec
+from shardline_checkpoint.options import Options
+
+_FOUR_BIT_KINDS: Mapping[str, Quantize] = {"nf4": "bitsandbytes-nf4", "fp4": "bitsandbytes-fp4"}
+_RECURRENT_KEYS = ("mamba", "ssm_", "state_size", "conv_kernel", "lru_width", "linear_conv")
+_RECURRENT_LAYERS = ("mamba", "linear_attention", "conv", "recurrent", "hybrid")
+
+# Their activations can pass float16's limit, whatever type their weights are stored in.
+_NEED_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resolved:
+    family: str
+    spec: DecoderSpec | None  # None: transformers runs the model
+    vocab_size: int
+    max_positions: int | None
+    dtype: DType
+    quantize: Quantize | None
+    saved_quantized: bool  # the checkpoint already holds that form
+
+    @property
+    def to_quantize(self) -> Quantize | None:
+        return None if self.saved_quantized else self.quantize
+
+
+def resolve(config: ModelConfig) -> Resolved:
+    options = Options.read(config.folder)
+    saved = _saved_quantization(options)
+    if saved and config.quantize not in (None, saved):
+        raise SetupError(
+            f"The checkpoint is saved as {saved}, so it cannot load as {config.quantize}. "
+            "Leave out --quantize, or use the unquantised checkpoint."
+        )
+    spec = _native_spec(config, options)
+    if spec is None:
+        _refuse_what_cannot_work(options)
+    return Resolved(
+        family=options.get("model_type", str),
+        spec=spec,
+        vocab_size=spec.vocab_size if spec else options.get("vocab_size", int),
+        max_positions=spec.max_positions if spec else _max_positions(config, options),
+        dtype=config.dtype or _default_dtype(options),
+        quantize=saved or config.quantize,
+        saved_quantized=saved is not None,
+    )
+
+
+def rope_override(config: ModelConfig) -> dict[str, Any] | None:
+    """--rope-scaling and --rope-factor, as config.json would spell them."""
+    if config.rope_scaling is None and config.rope_factor == 1:
+        return None
+    if not 1 <= config.rope_factor < float("inf"):
+        raise SetupError(f"--rope-factor must be at least 1, but it is {config.rope_factor}.")
+    return {"rope_type": config.rope_scaling or "linear", "factor": config.rope_factor}
+
+
+def _native_spec(config: ModelConfig, options: Options) -> DecoderSpec | None:
+    family, values = options.get("model_type", str), options.values
+    if family == "gemma3":  # its text half is a whole model
+        tied = {key: values[key] for key in values.keys() & {"tie_word_embeddings"}}
+        family, values = "gemma3_text", options.get("text_config", dict, {}) | tied
+    if config.impl == "transformers" or (config.impl == "auto" and family not in FAMILIES):
+        return None
+    if family not in FAMILIES:
+        raise SetupError(
+            f"There is no native model for `{family}`, only for {', '.join(FAMILIES)}. "
+            "Use --model-impl auto or transformers."
+        )
+    for name in map(str, options.get("architectures", list, [])):
+        # A tied embedding would pass for the head that a reward model or a tagger does not have.
+        if "For" in name and not any(task in name for task in ("CausalLM", "Generation")):
+            raise cannot_serve(family, f"{name} does not generate text")
+    values = {**DEFAULTS[family], **values}
+    spec = _read_spec(family, values)
+    if (override := rope_override(config)) is None:
+        return spec
+    if any(layer.rope is None for layer in spec.layers):
+        raise SetupError(f"`{family}` has no rotary embedding. Leave out --rope-scaling.")
+    parameters = with_scaling(values.get("rope_parameters") or {}, override)
+    scaled = _read_spec(family, values | {"rope_parameters": parameters, "rope_scaling": None})
+    positions = int(Options(values).get("max_position_embeddings", int) * config.rope_factor)
+    return replace(scaled, max_positions=positions)
+
+
+def _read_spec(family: str, values: Mapping[str, Any]) -> DecoderSpec:
+    options = Options(values)
+    spec = FAMILIES[family](options)
+    options.refuse_the_rest()
+    return spec
+
+
+def _saved_quantization(options: Options) -> Quantize | None:
+    if not (values := options.get("quantization_config", dict, {})):
+        return None
+    saved = Options(values, "quantization_config in config.json")
+
+    def is_set(key: str) -> bool:  # transformers also writes these with an underscore
+        return saved.get(key, bool, saved.get(f"_{key}", bool, False))
+
+    only = "only bitsandbytes checkpoints load. Use the unquantised checkpoint, with --quantize"
+    if saved.get("quant_method", str, "bitsandbytes") != "bitsandbytes":
+        saved.refuse("quant_method", only)
+    if is_set("load_in_4bit"):
+        return saved.choice("bnb_4bit_quant_type", _FOUR_BIT_KINDS, "fp4")
+    if not is_set("load_in_8bit"):  # MLX's checkpoints name no method
+        options.refuse("quantization_config", only)
+    return "bitsandbytes"
+
+
+def _default_dtype(options: Options) -> DType:
+    stored = options.raw("dtype") or options.raw("torch_dtype")
+    wide = stored == "bfloat16" or options.get("model_type", str) in _NEED_BFLOAT16
+    return "bfloat16" if wide else "float16"
+
+
+def _max_positions(config: ModelConfig, options: Options) -> int | None:
+    for key in ("max_position_embeddings", "n_positions", "max_seq_len"):
+        if positions := options.optional(key, int):
+            return int(positions * config.rope_factor) if rope_override(config) else positions
+    return None
+
+
+def _refuse_what_cannot_work(options: Options) -> None:
+    """What config.json gives away, before any download. A shard looks again at the model."""
+    values, family = options.values, options.get("model_type", str)
+    classes = [str(name) for name in options.get("architectures", list, [])]
+    layers = [str(kind) for kind in options.get("layer_types", list, [])]
+    reason = None
+    if values.get("is_encoder_decoder"):
+        reason = "it is an encoder-decoder"
+    elif values.get("is_causal") is False:
+        reason = "its attention is not causal"
+    elif values.keys() & {"vision_config", "audio_config"}:
+        reason = "it takes images or sound"
+    elif any(key.startswith(_RECURRENT_KEYS) and values[key] for key in values) or any(
+        kind.startswith(_RECURRENT_LAYERS) for kind in layers
+    ):
+        reason = "it keeps recurrent state, which a paged cache cannot hold"
+    elif classes and not any("CausalLM" in name or "LMHead" in name for name in classes):
+        reason = f"{classes[0]} does not generate text"
+    if reason:
+        raise cannot_serve(family, reason)
+
+
+def cannot_serve(family: str, reason: str) -> SetupError:
+    return SetupError(f"This `{family}` model cannot be served: {reason}.")

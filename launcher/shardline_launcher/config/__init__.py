@@ -1,0 +1,1 @@
+"""From flags, variables and the config file to checked settings."""

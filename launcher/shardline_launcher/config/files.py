@@ -1,0 +1,40 @@
+"""Reads the files that flags name: keys, certificates and the config file."""
+
+from pathlib import Path
+
+from shardline_checkpoint.errors import SetupError
+
+
+def read_file(flag: str, path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise SetupError(f"{flag} {path}: {error.strerror}") from None
+
+
+def read_pem(flag: str, path: Path) -> bytes:
+    """An empty file must not turn TLS off."""
+    data = read_file(flag, path)
+    if b"-----BEGIN " not in data:
+        raise SetupError(f"{flag} {path} is not in PEM form")
+    return data
+
+
+def read_text(flag: str, path: Path) -> str:
+    """As editors save it, Windows' included."""
+    data = read_file(flag, path)
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise SetupError(f"{flag} {path} is neither UTF-8 nor UTF-16") from None
+
+
+def read_keys(flag: str, path: Path | None) -> tuple[str, ...]:
+    """One a line, without blank lines and comments."""
+    if path is None:
+        return ()
+    lines = map(str.strip, read_text(flag, path).splitlines())
+    keys = tuple(line for line in lines if line and not line.startswith("#"))
+    if not keys:  # an empty file must not leave the server open
+        raise SetupError(f"{flag} {path} holds no key")
+    return keys

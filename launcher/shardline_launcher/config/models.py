@@ -1,0 +1,155 @@
+"""From one model's flags to what its processes are told, with every check that needs no weights."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.describe import describe_model
+from shardline_checkpoint.encoders import EncoderLayout, read_layout
+from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.host import total_memory
+from shardline_checkpoint.hub import Checkpoint, locate
+from shardline_launcher.config import hardware
+from shardline_launcher.config.fit import check_fit
+from shardline_launcher.config.flags import Flags, ModelFlags
+from shardline_launcher.config.limits import (
+    check_limits,
+    least_total_tokens,
+    resolve_limits,
+    row_limits,
+)
+from shardline_launcher.config.parsing import given
+from shardline_proto.shard_config import ShardConfig
+from shardline_router import signature
+from shardline_router.config import EncoderConfig, EngineConfig, GeneratorConfig, ServedModel
+
+log = logging.getLogger(__name__)
+
+# Flags that only a generator can honour. The first kind would change an encoder's results.
+_REFUSED_FOR_ENCODERS = ("--quantize", "--rope-scaling", "--rope-factor")
+_IDLE_FOR_ENCODERS = (
+    *("--model-impl", "--tokenizer-config-path", "--collectives", "--cuda-graphs"),
+    *("--steps-in-flight", "--prefix-caching", "--speculate", "--max-total-tokens"),
+    *("--max-batch-total-tokens", "--waiting-served-ratio", "--max-waiting-tokens"),
+)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    flags: Flags
+    placement: hardware.Placement
+    checkpoint: Checkpoint
+    model: ModelConfig
+    router: GeneratorConfig | EncoderConfig  # as yet with no addresses
+
+    def shard(self, rank: int, address: str, rendezvous: str) -> ShardConfig:
+        shards = self.flags.shards
+        return ShardConfig(
+            model=self.model,
+            rank=rank,
+            world_size=self.placement.world_size,
+            address=address,
+            rendezvous=rendezvous,
+            device=self.placement.device,
+            backend=shards.backend,
+            collectives=shards.collectives,
+            threads=shards.threads,
+            step_timeout=shards.step_timeout,
+            cuda_graphs=shards.cuda_graphs,
+            cuda_memory_fraction=shards.cuda_memory_fraction,
+            replicas=self.placement.replicas,
+        )
+
+
+def short_name(flags: ModelFlags) -> str:
+    """KServe's name for a model that no config file names."""
+    name = flags.served_model_name or flags.model_id
+    return Path(name).absolute().name or name
+
+
+def check_flags(flags: Flags) -> None:
+    """What needs no download."""
+    for name, remedy in given(flags.refused).items():
+        raise SetupError(f"{name} is not supported. {remedy}.")
+    for name, reason in given(flags.harmless).items():
+        log.warning("%s has no effect. %s.", name, reason)
+    check_limits(flags.limits)
+    if (path := flags.model.tokenizer_config_path) and not path.is_file():
+        raise SetupError(f"--tokenizer-config-path {path} is not a file")
+
+
+def settle_model(flags: Flags, placement: hardware.Placement, name: str | None) -> ModelSettings:
+    """`name` is its key in a config file. The checkpoint says what kind of model it is."""
+    asked = flags.model
+    if asked.trust_remote_code:
+        log.warning("--trust-remote-code lets %s run its own Python code here", asked.model_id)
+    checkpoint = locate(asked.model_id, asked.revision, asked.huggingface_hub_cache)
+    model = ModelConfig(
+        folder=checkpoint.folder,
+        dtype=asked.dtype,
+        quantize=asked.quantize,
+        impl=asked.model_impl,
+        rope_scaling=asked.rope_scaling,
+        rope_factor=asked.rope_factor,
+        trust_remote_code=asked.trust_remote_code,
+    )
+    layout = read_layout(checkpoint.folder)
+    facts = layout or describe_model(model, placement.world_size)
+    served = ServedModel(
+        id=asked.model_id,
+        name=asked.served_model_name or name or asked.model_id,
+        folder=checkpoint.folder,
+        sha=checkpoint.sha,
+        pipeline_tag=checkpoint.pipeline_tag,
+        vocab_size=facts.vocab_size,
+        quantize=None if isinstance(facts, EncoderLayout) else facts.quantize,
+        tokenizer_config_path=asked.tokenizer_config_path,
+        trust_remote_code=asked.trust_remote_code,
+    )
+    if layout:
+        alone = replace(placement, world_size=1)
+        return ModelSettings(flags, alone, checkpoint, model, _encoder(flags, served, layout))
+    generator = _generator(flags, served, facts.max_positions)
+    tokens = flags.limits.max_batch_total_tokens or least_total_tokens(flags.limits)
+    check_fit(model, placement, tokens, flags.shards.cuda_memory_fraction, total_memory())
+    return ModelSettings(flags, placement, checkpoint, model, generator)
+
+
+def _generator(flags: Flags, served: ServedModel, context: int | None) -> GeneratorConfig:
+    shards = flags.shards
+    engine = EngineConfig(
+        prefix_caching=shards.prefix_caching,
+        speculate=shards.speculate,
+        steps_in_flight=shards.steps_in_flight,
+        step_timeout=shards.step_timeout,
+        max_restarts=shards.max_restarts,
+        least_total_tokens=least_total_tokens(flags.limits),
+    )
+    limits = resolve_limits(flags.limits, context)
+    return GeneratorConfig(model=served, limits=limits, engine=engine, shard_addresses=())
+
+
+def _encoder(flags: Flags, served: ServedModel, layout: EncoderLayout) -> EncoderConfig:
+    what = f"{served.id}, which is for {layout.task}"
+    if (flags.shards.num_shard or 1) > 1 or flags.shards.sharded:
+        raise SetupError(f"{what}, runs on one shard. Use --num-replicas for more devices.")
+    for name in given(flags.model) | given(flags.shards) | given(flags.limits):
+        if name in _REFUSED_FOR_ENCODERS:
+            raise SetupError(f"{name} is not supported for {what}")
+        if name in _IDLE_FOR_ENCODERS:
+            log.warning("%s has no effect on %s.", name, what)
+    limits, longest = row_limits(flags.limits, layout.max_tokens, layout.max_positions)
+    embeds = layout.task == "embedding"
+    return EncoderConfig(
+        model=served,
+        limits=limits,
+        signature=signature.embedding(layout.width) if embeds else signature.RERANKING,
+        max_input_tokens=longest,
+        prompt=layout.prompt,
+        lower_case=layout.lower_case,
+        sigmoid=layout.sigmoid,
+        step_timeout=flags.shards.step_timeout,
+        max_restarts=flags.shards.max_restarts,
+        shard_addresses=(),
+    )

@@ -1,0 +1,100 @@
+"""Reads the flags from the command line and from the environment. The command line wins."""
+
+import argparse
+import ipaddress
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, get_type_hints
+
+from shardline_checkpoint.errors import SetupError
+from shardline_launcher.config.flags import Command, Flag, Flags, declared
+from shardline_launcher.config.values import PORT, SWITCH
+
+
+def sections() -> dict[str, type]:
+    return get_type_hints(Flags)
+
+
+def option(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str | None:
+    """ENV means other things to a shell, and CONFIG to much else, so those have no variable."""
+    return None if name in ("env", "config") else name.upper()
+
+
+def add_flags(parser: argparse.ArgumentParser, command: Command) -> None:
+    for section in sections().values():
+        group = parser.add_argument_group(section.__doc__)
+        for name, flag in declared(section).items():
+            if command not in flag.commands:
+                continue
+            names = [*filter(None, [flag.short]), option(name)]
+            help = flag.help + (f" (default: {flag.shown_default})" if flag.shown_default else "")
+            if flag.kind is SWITCH:
+                group.add_argument(*names, action="append_const", const="true", help=help)
+            else:
+                group.add_argument(*names, action="append", metavar=flag.kind.metavar, help=help)
+
+
+def read_flags(
+    arguments: argparse.Namespace, environment: Mapping[str, str], saved: Mapping[str, Any] = {}
+) -> Flags:
+    """`saved` are the values in a config file, which give way to both."""
+    return Flags(
+        **{
+            key: section(
+                **{
+                    name: _read(name, flag, getattr(arguments, name), environment, saved)
+                    for name, flag in declared(section).items()
+                    if hasattr(arguments, name)  # else this command does not take it
+                }
+            )
+            for key, section in sections().items()
+        }
+    )
+
+
+def given(section: Any) -> dict[str, str]:
+    """The flags of a section that are not at their defaults, each with its help."""
+    return {
+        option(each.name): each.metadata["flag"].help
+        for each in fields(section)
+        if getattr(section, each.name) != each.default
+    }
+
+
+def is_ip_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _read(
+    name: str,
+    flag: Flag,
+    texts: list[str] | None,
+    environment: Mapping[str, str],
+    saved: Mapping[str, Any],
+) -> Any:
+    source = option(name)
+    if not texts:
+        text = environment.get(variable(name) or "")
+        if not text or _set_by_the_platform(name, flag, text):
+            return saved.get(name, flag.default)
+        texts, source = [text], f"{variable(name)} ({source})"
+    try:
+        values = tuple(map(flag.kind.parse, texts))
+    except ValueError as error:
+        raise SetupError(f"{source} {error}") from None
+    return values if flag.repeats else values[-1]
+
+
+def _set_by_the_platform(name: str, flag: Flag, text: str) -> bool:
+    """Containers get their name in HOSTNAME, and Kubernetes sets <SERVICE>_PORT to a URL."""
+    if name == "hostname":
+        return not is_ip_address(text)
+    return flag.kind is PORT and text.startswith(("tcp://", "udp://"))

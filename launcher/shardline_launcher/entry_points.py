@@ -1,0 +1,8 @@
+"""The programs that the launcher runs but does not depend on, as `pkgutil.resolve_name` takes them.
+
+Each takes seconds to import, and is imported only by the process that becomes it.
+"""
+
+SHARD = "shardline_shards.worker.main:run"  # takes a ShardConfig
+DOCTOR = "shardline_shards.worker.doctor:run"  # takes a shard count, and returns an exit status
+BENCH = "shardline_bench.cli:main"  # takes the arguments, and returns an exit status

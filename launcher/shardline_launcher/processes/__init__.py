@@ -1,0 +1,1 @@
+"""The router's and the shards' processes: started, watched and stopped."""

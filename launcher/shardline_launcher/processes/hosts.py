@@ -1,0 +1,141 @@
+"""`shardline shard` and `shardline router`: the two halves of a server that spans hosts.
+
+torchrun starts the shards, and starts the whole group again when one of them ends.
+"""
+
+import asyncio
+import json
+import logging
+import math
+import os
+import signal
+import socket
+from collections.abc import Mapping
+from dataclasses import replace
+from hashlib import sha256
+from ipaddress import ip_address
+from pkgutil import resolve_name
+
+from shardline_checkpoint.describe import describe_model
+from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.hub import download_weights
+from shardline_launcher import entry_points
+from shardline_launcher.config import hardware
+from shardline_launcher.config.files import read_keys, read_pem
+from shardline_launcher.config.flags import Flags, HostFlags
+from shardline_launcher.config.models import ModelSettings
+from shardline_launcher.config.settings import Settings, settle
+from shardline_launcher.processes.listeners import authority
+from shardline_launcher.processes.router_job import run_router
+from shardline_proto.handshake import Handshake
+from shardline_proto.shard_config import Host
+from shardline_router.config import GeneratorConfig
+
+log = logging.getLogger(__name__)
+
+TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+
+
+class TorchrunSupervisor:
+    """The router's Supervisor of a group that restarts itself once its streams have closed."""
+
+    start_seconds = math.inf  # its hosts may still be waiting to be scheduled, or downloading
+
+    def __init__(self, handshake: Handshake, trusted_certificates: bytes | None) -> None:
+        self.handshake: Handshake | None = handshake
+        self.trusted_certificates = trusted_certificates
+
+    async def started(self) -> None:
+        pass
+
+    async def died(self) -> str:
+        return await asyncio.Future[str]()
+
+    def restart(self) -> None:
+        pass
+
+
+def join_shards(
+    settings: Settings, http: list[socket.socket], metrics: list[socket.socket]
+) -> None:
+    flags, (name, model) = settings.flags.hosts, _generator(settings)
+    trusted = read_pem("--shard-tls-ca", flags.shard_tls_ca) if flags.shard_tls_ca else None
+    supervisors = [
+        TorchrunSupervisor(_handshake(model, len(group)), trusted)
+        for group in flags.shard_addresses
+    ]
+
+    async def supervise() -> list[TorchrunSupervisor]:
+        return supervisors
+
+    run_router(
+        settings.router({name: flags.shard_addresses}),
+        supervise,
+        http,
+        metrics,
+        _stop_at_next_signal,
+    )
+
+
+def _stop_at_next_signal() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, os._exit, 0)
+
+
+def run_shard(flags: Flags, environment: Mapping[str, str]) -> None:
+    """Never succeeds: when its router goes, torchrun has to start it afresh for the next."""
+    if not all(environment.get(name, "").isdigit() for name in TORCHRUN_VARIABLES):
+        raise SetupError(f"start it with torchrun, which sets {', '.join(TORCHRUN_VARIABLES)}")
+    rank, world_size, local_rank, local_size = (int(environment[n]) for n in TORCHRUN_VARIABLES)
+    host, port = ip_address(flags.hosts.shard_host), flags.hosts.shard_port + local_rank
+    if (world_size > local_size or not host.is_loopback) and not _secret(flags.hosts):
+        raise SetupError("a shard needs --shard-secret to listen beyond loopback or to span hosts")
+    tls = _key_and_certificate(flags.hosts)
+    local = hardware.place(replace(flags.shards, num_shard=local_size), environment)
+    placement = replace(local, world_size=world_size, hosts=-(-world_size // local_size))
+    _, settings = _generator(settle(flags, placement))
+    download_weights(settings.checkpoint)
+    address = authority(str(host), port)
+    config = replace(
+        settings.shard(rank, address, rendezvous="env://"),
+        host=Host(local_rank, local_size),
+        handshake=_handshake(settings, world_size),
+        tls=tls,
+    )
+    log.info("Rank %d of %d listens at %s", rank, world_size, address)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a handler could not interrupt a collective
+    resolve_name(entry_points.SHARD)(config)
+    raise SetupError("the router has closed its stream")
+
+
+def _generator(settings: Settings) -> tuple[str, ModelSettings]:
+    ((name, model),) = settings.models.items()
+    if not isinstance(model.router, GeneratorConfig):
+        raise SetupError(
+            f"{name} does not generate, and so runs on one host: use `shardline serve`"
+        )
+    return name, model
+
+
+def _secret(flags: HostFlags) -> str:
+    return flags.shard_secret or "\n".join(
+        read_keys("--shard-secret-file", flags.shard_secret_file)
+    )
+
+
+def _handshake(settings: ModelSettings, world_size: int) -> Handshake:
+    model, facts = settings.model, describe_model(settings.model, 1)
+    config = json.loads((model.folder / "config.json").read_bytes())
+    weights = [settings.checkpoint.sha, facts.dtype, facts.quantize]
+    identity = [config, weights, model.rope_scaling, model.rope_factor]
+    digest = sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    return Handshake(_secret(settings.flags.hosts), digest, world_size)
+
+
+def _key_and_certificate(flags: HostFlags) -> tuple[bytes, bytes] | None:
+    key, certificate = flags.shard_tls_key, flags.shard_tls_cert
+    if key and certificate:
+        return read_pem("--shard-tls-key", key), read_pem("--shard-tls-cert", certificate)
+    if key or certificate:
+        raise SetupError("--shard-tls-key and --shard-tls-cert go together")
+    return None

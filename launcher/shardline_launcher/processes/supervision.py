@@ -1,0 +1,120 @@
+"""Starts the router and the shards, keeps them running, and stops them."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+
+from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.hub import download_weights
+from shardline_launcher.config.settings import Settings
+from shardline_launcher.logs import LogSettings
+from shardline_launcher.processes.process import Child
+from shardline_launcher.processes.replica import ReplicaProcesses
+from shardline_launcher.processes.router_job import RouterJob
+
+log = logging.getLogger(__name__)
+
+ROUTER_EXIT_SECONDS = 5.0  # past the graceful timeout, for it to send its last errors
+
+
+async def supervise(
+    settings: Settings,
+    http: list[socket.socket],
+    metrics: list[socket.socket],
+    folder: Path,
+    logs: LogSettings,
+) -> None:
+    """Return after a signal. Raises SetupError if the server stops for any other reason."""
+    signals: asyncio.Queue[None] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
+    replicas: list[ReplicaProcesses] = []
+    addresses = {}
+    for name, model in settings.models.items():
+        own = range(model.placement.replicas)
+        group = [
+            ReplicaProcesses(len(replicas) + nth, settings, name, nth, folder, logs) for nth in own
+        ]
+        addresses[name] = tuple(replica.addresses for replica in group)
+        replicas += group
+    config = settings.router(addresses)
+    job = RouterJob(config, _descriptors(http), _descriptors(metrics), folder)
+    router = await Child.start("router", job, logs, os.environ, job.http_fds + job.metrics_fds)
+    log.info("Started router, process %d", router.pid)
+    for listener in http + metrics:
+        listener.close()
+    shards = asyncio.create_task(_run_shards(settings, replicas, router))
+    ending = asyncio.create_task(_obey_router(router, replicas))
+    signalled = asyncio.create_task(signals.get())
+    try:
+        await asyncio.wait([shards, ending, signalled], return_when=asyncio.FIRST_COMPLETED)
+        if shards.done():
+            shards.result()
+        if signalled.done():
+            await _drain(router, ending, signals, config.graceful_termination_timeout)
+        elif failure := ending.result():
+            raise SetupError(failure)
+    finally:
+        for task in (shards, ending, signalled):
+            task.cancel()
+        await router.kill()
+        await asyncio.wait([shards])
+
+
+async def _run_shards(settings: Settings, replicas: list[ReplicaProcesses], router: Child) -> None:
+    await _download(settings)
+    async with asyncio.TaskGroup() as tasks:
+        for replica in replicas:
+            tasks.create_task(replica.run(router.channel.send))
+        await asyncio.Future()  # also when there are only pipelines
+
+
+async def _obey_router(router: Child, replicas: list[ReplicaProcesses]) -> str | None:
+    """Until it exits. Return why it failed, if it did."""
+    failure = None
+    while message := await router.channel.receive():
+        if message.kind == "restart":
+            replicas[message.replica].restart_wanted.set()
+        else:
+            failure = message.text
+    ending = await router.ending()
+    return failure or (ending and f"the router {ending}")
+
+
+async def _drain(
+    router: Child, ending: asyncio.Task[str | None], signals: asyncio.Queue[None], seconds: float
+) -> None:
+    log.info("Stopping. A second signal stops at once")
+    router.terminate()
+    again = asyncio.create_task(signals.get())
+    patience = seconds + ROUTER_EXIT_SECONDS
+    await asyncio.wait([ending, again], timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+    again.cancel()
+    if ending.done() and (failure := ending.result()):
+        log.warning("While stopping: %s", failure)
+
+
+async def _download(settings: Settings) -> None:
+    """In a daemon thread, so that a signal need not wait for the download."""
+    outcome: Future[None] = Future()
+
+    def download() -> None:
+        outcome.set_running_or_notify_cancel()
+        try:
+            for model in settings.models.values():
+                download_weights(model.checkpoint)
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=download, daemon=True).start()
+    await asyncio.wrap_future(outcome)
+
+
+def _descriptors(listeners: list[socket.socket]) -> tuple[int, ...]:
+    return tuple(listener.fileno() for listener in listeners)

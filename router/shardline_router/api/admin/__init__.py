@@ -1,0 +1,1 @@
+"""The routes of operators: probes, metrics, facts and recent requests."""

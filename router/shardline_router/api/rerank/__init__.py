@@ -1,0 +1,1 @@
+"""Reranking, as Text Embeddings Inference and Cohere spell it."""

@@ -1,0 +1,1 @@
+"""A request's lifecycle, and the loop that plans, runs and records steps."""

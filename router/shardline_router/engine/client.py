@@ -1,0 +1,61 @@
+"""All that a dialect knows of the engine.
+
+with engine.reserve(sequences, trace) as generation:
+    request = await validate(...)
+    generation.submit(request)
+    async for tokens in generation:
+        ...
+"""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from shardline_router.config import Limits
+from shardline_router.events import Token
+from shardline_router.request import Request
+from shardline_router.telemetry.request_trace import RequestTrace, Timing
+
+
+class TokenStream(Protocol):
+    def submit(self, request: Request) -> None:
+        """Queue the request whole, or raise Overloaded or InvalidRequest."""
+
+    async def admitted(self) -> None:
+        """Return once the request can no longer time out in the queue, or raise QueueTimeout."""
+
+    def __aiter__(self) -> "TokenStream": ...
+
+    async def __anext__(self) -> list[Token]:
+        """The tokens made since the last call, at least one. Raises the request's RequestError.
+
+        Cancelling the wait loses no token. Generation never waits for this call.
+        """
+
+    @property
+    def timing(self) -> Timing: ...
+
+
+class EngineClient(Protocol):
+    @property
+    def limits(self) -> Limits:
+        """The limits in force. Warm-up may lower them, before the first request is accepted."""
+
+    @property
+    def unready_reason(self) -> str | None:
+        """Why requests cannot be served now: loading, restarting or draining. Else None."""
+
+    @property
+    def facts(self) -> Mapping[str, object]:
+        """What the shards report about themselves, under the names of /info. Empty at first."""
+
+    def reserve(
+        self, sequences: int, trace: RequestTrace | None = None
+    ) -> AbstractContextManager[TokenStream]:
+        """Count a request and hold its places under --max-concurrent-requests.
+
+        Entering raises Overloaded, Unavailable, or InvalidRequest for one that could never fit.
+        Leaving cancels what is unfinished, and records the outcome: the RequestError that
+        passed through, else success, or `dropped` if it was unfinished. From then on,
+        as after a refusal, `trace` has its report.
+        """

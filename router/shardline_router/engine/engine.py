@@ -1,0 +1,135 @@
+"""One served model: its scheduler, requests and engines, put together as a EngineClient."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+
+from shardline_proto import shard_pb2 as pb
+from shardline_router.config import EngineConfig, Limits
+from shardline_router.engine.client import TokenStream
+from shardline_router.engine.dispatcher import Dispatcher
+from shardline_router.engine.output import TextStreams
+from shardline_router.engine.step_loop import StepLoop
+from shardline_router.errors import CannotServe
+from shardline_router.scheduling.recovery import Recovery
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.scheduling.timeline import GENERATION_STAGES
+from shardline_router.telemetry.journal import Journal, Status
+from shardline_router.telemetry.metrics import Metrics, Series
+from shardline_router.telemetry.recorder import Recorder
+from shardline_router.telemetry.request_trace import RequestTrace
+from shardline_router.telemetry.status import meters, sentence
+from shardline_router.transport import messages
+from shardline_router.transport.link import Supervisor
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(
+        self,
+        limits: Limits,
+        config: EngineConfig,
+        addresses: tuple[tuple[str, ...], ...],
+        name: str,
+        journal: Journal,
+        series: Series,
+    ) -> None:
+        self.facts: Mapping[str, object] = {}
+        self.ready = asyncio.Event()
+        self.scheduler = Scheduler(limits, replicas=len(addresses))
+        self._config = config
+        self._addresses = addresses
+        self._metrics = Metrics(series, self.scheduler, config.speculate, name)
+        self.recorder = Recorder(journal, series, name, GENERATION_STAGES)
+        journal.models.append(self._status)
+        self.dispatcher = Dispatcher(self.scheduler, self._metrics, self.recorder, self._wake)
+        shared = self.scheduler, self.dispatcher, Recovery(config.max_restarts), self._metrics
+        self._loops = [
+            StepLoop(replica, *shared, config, partial(self._on_ready, index))
+            for index, replica in enumerate(self.scheduler.replicas)
+        ]
+        self._first_reports: dict[int, list[pb.Ready]] = {}
+        self._sized = asyncio.Event()
+
+    @property
+    def limits(self) -> Limits:
+        return self.scheduler.limits
+
+    @property
+    def unready_reason(self) -> str | None:
+        serving = any(replica.up for replica in self.scheduler.replicas)
+        return self.dispatcher.refusal or (None if serving else "restarting")
+
+    def reserve(
+        self, sequences: int, trace: RequestTrace | None = None
+    ) -> AbstractContextManager[TokenStream]:
+        return self.dispatcher.reserve(sequences, trace or RequestTrace())
+
+    async def run(
+        self, supervisors: Sequence[Supervisor], text_streams: Awaitable[TextStreams]
+    ) -> None:
+        """Serve until cancelled, or raise CannotServe in an exception group."""
+        async with asyncio.TaskGroup() as tasks:
+            for index, loop in enumerate(self._loops):
+                tasks.create_task(loop.run(self._addresses[index], supervisors[index]))
+            loaded = await text_streams
+            await self._sized.wait()
+            await asyncio.sleep(0)  # lets the engines open their replicas
+            self.dispatcher.open(loaded)
+            self._announce()
+            self.ready.set()
+
+    def _status(self) -> Status:
+        said = sentence(self.scheduler, self.unready_reason, self.recorder.refusal)
+        tokens = int(self._metrics.requests.tokens.value)
+        return Status(self.recorder.model, said, meters(self.scheduler), tokens)
+
+    def _wake(self) -> None:
+        for loop in self._loops:
+            loop.wake()
+
+    async def _on_ready(self, index: int, reports: list[pb.Ready]) -> None:
+        """The first shards of all the replicas settle the limits, and later ones must meet them."""
+        if self._sized.is_set():
+            _check_fit(_cache_tokens(reports), self.limits.max_total_tokens)
+            log.info("Replica %d has restarted", index)
+            return
+        self._first_reports[index] = reports
+        if len(self._first_reports) == len(self._loops):
+            self._settle_limits(min(map(_cache_tokens, self._first_reports.values())))
+            facts = messages.facts(reports, self._config)
+            self.facts = {**facts, "num_replicas": len(self._loops)}
+            self._sized.set()
+        await self._sized.wait()
+
+    def _settle_limits(self, cache_tokens: int) -> None:
+        _check_fit(cache_tokens, self._config.least_total_tokens)
+        total = min(self.limits.max_total_tokens, cache_tokens)
+        self.scheduler.limits = replace(
+            self.limits,
+            max_batch_total_tokens=cache_tokens,
+            max_total_tokens=total,
+            max_input_tokens=min(self.limits.max_input_tokens, total - 1),
+        )
+        self._metrics.requests.fit_buckets(self.limits)
+
+    def _announce(self) -> None:
+        shown = ("model_device_type", "model_dtype", "backend", "num_shard", "collectives")
+        log.info("Shards: %s", ", ".join(f"{name} {self.facts[name]}" for name in shown))
+        log.info("Limits: %s", self.limits.describe())
+
+
+def _check_fit(cache_tokens: int, needed: int) -> None:
+    if cache_tokens < needed:
+        raise CannotServe(
+            f"the cache has room for {cache_tokens} tokens, and one request may need {needed}: "
+            "lower --max-total-tokens and --max-input-tokens, or add shards or --quantize"
+        )
+
+
+def _cache_tokens(reports: list[pb.Ready]) -> int:
+    return reports[0].block_count * reports[0].block_size

@@ -1,0 +1,56 @@
+"""Turns the ids that one sequence is given into the events of its request."""
+
+from typing import Protocol
+
+from shardline_proto import shard_pb2 as pb
+from shardline_router.engine.request_state import RequestState
+from shardline_router.events import FinishReason, PromptReport, Token, TopTokens
+from shardline_router.request import Candidate, Guide, Request
+from shardline_router.scheduling.sequence import Sequence
+from shardline_router.transport.messages import top_tokens
+
+
+class TextStream(Protocol):
+    def push(self, token_id: int, finish_reason: FinishReason | None) -> tuple[str, str, bool]:
+        """The token's own text, what the reply grows by, and whether a stop string matched."""
+
+
+class TextStreams(Protocol):
+    def stream(self, request: Request, candidate: Candidate) -> TextStream: ...
+
+
+class Output:
+    def __init__(
+        self, generation: RequestState, index: int, sequence: Sequence, text: TextStream
+    ) -> None:
+        self.generation = generation
+        self.guide: Guide | None = None
+        self.last_token_at = 0.0  # 0 until its first
+        self._index = index
+        self._sequence = sequence
+        self._text = text
+        self._started = False
+        self._prompt_logprobs: list[float] = []
+        self._prompt_top: list[TopTokens] = []
+
+    def add_scores(self, start: int, details: pb.ChunkDetails) -> None:
+        """By position, because a preempted prompt is scored again from its beginning."""
+        self._prompt_logprobs[start:] = details.prompt_logprobs
+        self._prompt_top[start:] = map(top_tokens, details.prompt_top)
+
+    def add_token(
+        self, token_id: int, logprob: float, top: TopTokens, reason: FinishReason | None
+    ) -> FinishReason | None:
+        """Return why the sequence has finished, if it has."""
+        text, delta, stopped = self._text.push(token_id, reason)
+        if stopped:
+            reason = "stop_sequence"
+        token = Token(self._index, token_id, logprob, text, delta, reason, top)
+        if not self._started:
+            self._started = True
+            cached = self._sequence.cached_tokens or 0
+            token.prompt = PromptReport(
+                cached, tuple(self._prompt_logprobs), tuple(self._prompt_top)
+            )
+        self.generation.add(token)
+        return reason

@@ -1,0 +1,156 @@
+"""One request inside the engine: its sequences, its unread tokens and its outcome."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+
+from shardline_router.errors import RequestError
+from shardline_router.events import Token
+from shardline_router.request import Request
+from shardline_router.scheduling.queue import WaitQueue
+from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.timeline import Stage
+from shardline_router.telemetry.request_trace import BatchSpan, Progress, Timing
+
+READERS_PER_TURN = 8
+_STAGES = tuple(Stage)  # iterating an enum is slow
+
+
+class Readers:
+    """Wakes the tasks that write to clients, a few in each turn of the event loop.
+
+    A write costs more than all the rest of a token's way. So steps and probes get a turn in
+    between, and a router that is short of time writes several tokens at once.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    def wake(self, reader: asyncio.Future[None]) -> None:
+        if not self._waiting:
+            reader.get_loop().call_soon(self._take_turn)
+        self._waiting.append(reader)
+
+    def _take_turn(self) -> None:
+        for _ in range(min(len(self._waiting), READERS_PER_TURN)):
+            if not (reader := self._waiting.popleft()).done():
+                reader.set_result(None)
+        if self._waiting:
+            asyncio.get_running_loop().call_soon(self._take_turn)
+
+
+class RequestState:
+    """Implements TokenStream. Unread tokens are bounded by the request's own limits."""
+
+    def __init__(
+        self, submit: Callable[["RequestState", Request], None], readers: Readers, arrived: float
+    ) -> None:
+        self.arrived = arrived
+        self.first_token: float | None = None  # seconds after that
+        self.batches: dict[BatchSpan, None] = {}  # that it ran in, in order
+        self.reserved = 0  # sequences counted as being validated
+        self.sequences: list[Sequence] = []
+        self.unfinished = 0
+        self.generated: list[int] = []  # tokens handed over, for each sequence
+        self.error: RequestError | None = None
+        self.timeout: asyncio.TimerHandle | None = None  # set while it can time out in the queue
+        self._submit = submit
+        self._readers = readers
+        self._loop = asyncio.get_running_loop()
+        self._unread: list[Token] = []
+        self._reader: asyncio.Future[None] | None = None
+
+    def submit(self, request: Request) -> None:
+        self._submit(self, request)
+
+    async def admitted(self) -> None:
+        while self.timeout:
+            await self._news()
+        if self.error:
+            raise self.error
+
+    def __aiter__(self) -> "RequestState":
+        return self
+
+    async def __anext__(self) -> list[Token]:
+        while not self._unread:
+            if self.error:
+                raise self.error
+            if not self.unfinished:
+                raise StopAsyncIteration
+            await self._news()
+        tokens, self._unread = self._unread, []
+        return tokens
+
+    @property
+    def complete(self) -> bool:
+        """Every token has been made and read."""
+        return bool(self.sequences) and not (self.unfinished or self._unread or self.error)
+
+    def progress(self, queue: WaitQueue[Sequence]) -> Progress:
+        now = monotonic()
+        if not self.sequences:
+            return Progress({Stage.VALIDATION: now - self.arrived}, Stage.VALIDATION, {})
+        last = self._last_to_end(now)
+        stages, stage = self._stages(last, now), last.timeline.stage
+        if stage.in_queue and queue.reason:  # its reasons are booked when it leaves the queue
+            stage = queue.reason
+            stages |= {Stage.QUEUE_STEP: 0.0, **queue.spent(last, now)}
+        counts = {
+            "sequences": len(self.sequences),
+            "prompt_tokens": sum(each.prompt_length for each in self.sequences),
+            "cached_tokens": sum(each.cached_tokens or 0 for each in self.sequences),
+            "generated_tokens": sum(self.generated),
+        }
+        in_order: dict[str, float] = {each: stages[each] for each in _STAGES if each in stages}
+        return Progress(in_order, stage, counts, self.first_token, self.batches)
+
+    @property
+    def timing(self) -> Timing:
+        now = monotonic()
+        stages = self._stages(self._last_to_end(now), now)
+        validation = stages.pop(Stage.VALIDATION)
+        stages.pop(Stage.DELIVERY, None)
+        queue = sum(seconds for stage, seconds in stages.items() if stage.in_queue)
+        return Timing(validation, queue, sum(stages.values()) - queue)
+
+    def add(self, token: Token) -> None:
+        self._unread.append(token)
+        self.generated[token.index] += 1
+        if token.finish_reason:
+            self.unfinished -= 1
+        self._notify()
+
+    def fail(self, error: RequestError) -> None:
+        self.error = error
+        self.stop_timeout()
+        self._notify()
+
+    def stop_timeout(self) -> None:
+        if self.timeout:
+            self.timeout.cancel()
+            self.timeout = None
+            self._notify()
+
+    def _last_to_end(self, now: float) -> Sequence:
+        """A request's stages are those of this sequence. Of several that run, the newest."""
+        if len(self.sequences) == 1:
+            return self.sequences[0]
+        return min(
+            reversed(self.sequences),
+            key=lambda sequence: sequence.timeline.seconds(now).get(Stage.DELIVERY, 0.0),
+        )
+
+    def _stages(self, sequence: Sequence, now: float) -> dict[Stage, float]:
+        validation = sequence.submitted - self.arrived
+        return {Stage.VALIDATION: validation, **sequence.timeline.seconds(now)}
+
+    def _news(self) -> asyncio.Future[None]:
+        self._reader = self._loop.create_future()
+        return self._reader
+
+    def _notify(self) -> None:
+        if self._reader is not None:
+            self._readers.wake(self._reader)
+            self._reader = None

@@ -1,0 +1,145 @@
+"""The loop: plan a step, run it, record it. One runs for each replica."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from time import monotonic
+
+from shardline_proto import shard_pb2 as pb
+from shardline_router.config import EngineConfig
+from shardline_router.engine.dispatcher import Dispatcher
+from shardline_router.engine.token_times import TokenTimes
+from shardline_router.errors import GenerationError
+from shardline_router.scheduling.plan import Plan, Sampled
+from shardline_router.scheduling.recovery import Recovery
+from shardline_router.scheduling.replica import Replica
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.telemetry.batches import BatchSpans
+from shardline_router.telemetry.metrics import Metrics
+from shardline_router.transport import messages
+from shardline_router.transport.link import ShardLink, ShardsLost
+from shardline_router.transport.shard_loop import ShardLoop
+
+log = logging.getLogger(__name__)
+
+
+class StepLoop(ShardLoop):
+    def __init__(
+        self,
+        replica: Replica,
+        scheduler: Scheduler,
+        dispatcher: Dispatcher,
+        recovery: Recovery,
+        metrics: Metrics,
+        config: EngineConfig,
+        on_ready: Callable[[list[pb.Ready]], Awaitable[None]],
+    ) -> None:
+        super().__init__(config.step_timeout, config.max_restarts)
+        self._replica = replica
+        self._scheduler = scheduler
+        self._dispatcher = dispatcher
+        self._recovery = recovery
+        self._metrics = metrics
+        self._config = config
+        self._on_ready = on_ready
+        self._longest = scheduler.limits.max_total_tokens  # before a small cache lowers it
+        self._sent_at: deque[float] = deque()  # of the steps in flight
+        self._last_result_at = 0.0
+        self._token_times = TokenTimes(metrics.requests)
+        self._batches = BatchSpans(scheduler.replicas.index(replica))
+
+    def _bounds(self) -> pb.Start:
+        limits, replica = self._scheduler.limits, self._replica
+        return pb.Start(
+            max_sequences=replica.places,
+            max_sequence_tokens=self._longest,
+            max_step_tokens=replica.prefill_tokens + replica.places * (1 + self._config.speculate),
+            max_cache_tokens=limits.max_batch_total_tokens or 0,
+            again=self.has_served.is_set(),
+        )
+
+    async def _open(self, reports: list[pb.Ready]) -> None:
+        await self._on_ready(reports)
+        capacity = messages.capacity(reports[0], self._config)
+        # The limit is the smallest replica's cache.
+        blocks = (self._scheduler.limits.max_batch_total_tokens or 0) // capacity.block_size
+        self._replica.open(replace(capacity, block_count=min(capacity.block_count, blocks)))
+
+    async def _serve(self, link: ShardLink) -> None:
+        epoch = self._recovery.epoch
+        while True:
+            self._news.clear()
+            result = link.take_result()
+            if result is None:
+                self._send_steps(link, epoch)
+                await self._wait_for_news()
+                continue
+            plan = self._replica.in_flight[0]
+            if (result.epoch, result.id) != (epoch, plan.id):
+                raise ShardsLost(f"rank 0 answered step {result.id} in place of {plan.id}")
+            sampled = self._record(plan, result)
+            # The shards get their next step before the clients get their tokens.
+            await self._dispatcher.masks.grace()
+            self._send_steps(link, epoch)
+            await asyncio.sleep(0)
+            began = monotonic()
+            self._dispatcher.deliver(plan, result, sampled, self._token_times)
+            self._metrics.steps[plan.method].decode.observe(monotonic() - began)
+
+    def _send_steps(self, link: ShardLink, epoch: int) -> None:
+        while True:
+            began = monotonic()
+            plan = self._scheduler.plan(self._replica, began)
+            joined = self._dispatcher.note_admissions()
+            if plan is None:
+                return
+            link.send(messages.step_command(plan, epoch))
+            self._sent_at.append(monotonic())
+            self._metrics.sent(plan)
+            if joined:
+                self._metrics.concat_duration.observe(monotonic() - began)
+
+    def _record(self, plan: Plan, result: pb.StepResult) -> list[Sampled]:
+        now = monotonic()
+        counts = list(result.token_counts)
+        sampled = self._replica.record(counts, list(result.token_ids), now)
+        self._dispatcher.request_masks(plan)
+        steps = self._metrics.steps[plan.method]
+        steps.success.value += 1
+        began = max(self._sent_at.popleft(), self._last_result_at)
+        if self._dispatcher.tracing and (batch := self._batches.note_step(plan, began, now)):
+            self._dispatcher.link(batch, plan.sequences)
+        steps.duration.observe(now - began)
+        steps.forward.observe(result.forward_seconds)
+        steps.filter.observe(monotonic() - now)
+        self._metrics.sampled(counts)
+        self._last_result_at = now
+        return sampled
+
+    async def _wait_for_news(self) -> None:
+        deadline = None if self._replica.members else self._scheduler.delay_ends
+        with suppress(TimeoutError):
+            async with asyncio.timeout(deadline and deadline - monotonic()):
+                await self._news.wait()
+
+    def _recover(self, loss: ShardsLost) -> None:
+        for plan in self._replica.in_flight:
+            self._metrics.steps[plan.method].failure.value += 1
+        stalled = max(self._sent_at[0], self._last_result_at) if self._sent_at else monotonic()
+        self._sent_at.clear()
+        budget = self._replica.prefill_tokens
+        verdict = self._recovery.judge(self._replica, stalled, out_of_memory=loss.out_of_memory)
+        self._scheduler.explain_queue(stalled)
+        if verdict.culprit:
+            error = GenerationError(f"this request crashes the shards even alone: {loss}")
+            self._dispatcher.fail_sequence(verdict.culprit, error)
+        if not verdict.restart:
+            raise self._no_restart_left(loss)
+        self._metrics.restarts.value += 1
+        log.warning("%s. Restarting, to replay %d sequences", loss, len(self._replica.members))
+        if self._replica.prefill_tokens < budget:
+            log.warning("Steps now hold at most %d prompt tokens", self._replica.prefill_tokens)
+        self._dispatcher.wake()  # other replicas may take its sequences

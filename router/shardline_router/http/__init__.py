@@ -1,0 +1,1 @@
+"""HTTP itself, whatever the dialect: connections, bodies, keys and server-sent events."""

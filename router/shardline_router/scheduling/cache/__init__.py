@@ -1,0 +1,1 @@
+"""Which blocks of the shards' caches each sequence holds."""

@@ -1,0 +1,25 @@
+"""Keys and values in the layout that the attention kernel reads."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from shardline_shards import _kernels
+from shardline_shards.backends.cpu.memory import untouched
+from shardline_shards.backends.cpu.packing import FLOAT_FORMATS, PANEL
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    handle: _kernels.Cache
+    kv_heads: int
+    head_size: int
+    held: Tensor
+
+
+def new_cache(blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> PagedCache:
+    strips = head_size + head_size + -head_size % PANEL  # of keys, and of padded values
+    data = untouched(blocks * kv_heads * strips * PANEL * dtype.itemsize)
+    handle = _kernels.Cache(FLOAT_FORMATS[dtype], blocks, kv_heads, head_size, data.data_ptr())
+    return PagedCache(handle, kv_heads, head_size, data)

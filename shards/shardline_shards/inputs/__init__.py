@@ -1,0 +1,1 @@
+"""From a step's message to the tensors of a forward pass."""

@@ -1,0 +1,151 @@
+"""A transformers model behind the Model contract."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.errors import SetupError, first_line
+from shardline_checkpoint.resolve import Resolved, cannot_serve
+from shardline_shards.backends.base import AnyBackend, Attention
+from shardline_shards.collectives.base import Collectives
+from shardline_shards.errors import is_out_of_memory
+from shardline_shards.inputs.batch import Batch
+from shardline_shards.models.base import Model
+from shardline_shards.models.transformers_backend.attention import NOT_USED, Link, Step, Unsupported
+from shardline_shards.models.transformers_backend.build import build
+from shardline_shards.models.transformers_backend.convert import Converter
+from shardline_shards.weights.tensors import Tensors
+
+_TRIAL_LENGTH = 3
+
+
+def load_with_transformers(
+    config: ModelConfig,
+    resolved: Resolved,
+    tensors: Tensors,
+    backend: AnyBackend,
+    collectives: Collectives,
+) -> Model:
+    try:
+        model = build(config, resolved, tensors.float_type())
+        if collectives.size > 1 and not model.config.base_model_tp_plan:
+            raise Unsupported("transformers has no plan for sharding it. Use --num-shard 1")
+        converter = Converter(backend, collectives, resolved.to_quantize)
+        converter.convert(model)
+        return TransformersModel(model, backend, converter.bytes_held)
+    except Unsupported as reason:
+        raise cannot_serve(resolved.family, str(reason)) from None
+    except Exception as error:  # a checkpoint's own code can raise anything
+        if isinstance(error, SetupError | TimeoutError) or is_out_of_memory(error):
+            raise
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        remedy = ". It may work with --num-shard 1" if collectives.size > 1 else ""
+        raise cannot_serve(resolved.family, f"it fails in transformers ({cause}){remedy}") from None
+
+
+class TransformersModel(Model):
+    impl = "transformers"
+    bit_exact = False
+    replayable = False
+
+    def __init__(self, model: Any, backend: AnyBackend, weight_bytes: int) -> None:
+        self._backend, self._body = backend, model.get_decoder()
+        self._link = Link(model)
+        self._caches: list[Any] = []
+        self._rotaries = [(m, m.rope_type) for m in model.modules() if hasattr(m, "rope_type")]
+        with torch.inference_mode():
+            self._attentions, output = self._try_out()
+            # What is left of the model once its body is gone turns hidden states into logits.
+            name = next(name for name, module in model.named_modules() if module is self._body)
+            model.set_submodule(name, _PassThrough(output))
+            self._head = model
+            self.vocab_size = self.logits(output.last_hidden_state.squeeze(0)).shape[-1]
+        self.weight_bytes = weight_bytes
+        values = sum(2 * call.kv_heads * call.head_size for call in self._attentions)
+        self.cache_bytes_per_token = values * backend.dtype.itemsize
+
+    def allocate(self, blocks: int, max_positions: int) -> None:
+        self._caches = []  # let go of the old caches before making any new one
+        self._caches = [
+            self._backend.cache(blocks, a.kv_heads, a.head_size) for a in self._attentions
+        ]
+        for rotary, kinds in self._rotaries:
+            self._fix_speeds(rotary, kinds, max_positions)
+
+    def forward(self, batch: Batch) -> Tensor:
+        hidden: Tensor = self._run(Step(self._backend, batch, self._caches)).last_hidden_state
+        return hidden.squeeze(0)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._head(inputs_embeds=hidden.unsqueeze(0), use_cache=False).logits
+        return logits.squeeze(0).float()
+
+    def _run(self, step: Step) -> Any:
+        self._link.step = step
+        return self._body(
+            input_ids=step.batch.token_ids.long().unsqueeze(0),
+            position_ids=step.batch.positions.long().unsqueeze(0),
+            use_cache=False,
+            return_dict=True,
+        )
+
+    def _try_out(self) -> tuple[list[Attention], Any]:
+        """Learn the model's attention layers, and check that nothing else joins its tokens:
+        two sequences must give the same results whole as a token at a time."""
+        step = Step(self._backend, self._trial(range(_TRIAL_LENGTH)), [], scratch_blocks=2)
+        output = self._run(step)
+        if not step.calls:
+            raise Unsupported(NOT_USED)
+        whole = output.last_hidden_state.float().reshape(2, _TRIAL_LENGTH, -1)
+        allowed = 1e-3 if self._backend.dtype == torch.float32 else 0.2
+        error = torch.zeros_like(whole)
+        for i in range(_TRIAL_LENGTH):
+            single = self._run(Step(self._backend, self._trial(range(i, i + 1)), step.caches))
+            error[:, i] = single.last_hidden_state.squeeze(0) - whole[:, i]
+        if error.norm() > allowed * whole.norm():
+            raise Unsupported("its tokens affect each other outside attention")
+        return step.calls, output
+
+    def _trial(self, span: range) -> Batch:
+        """Those positions of two sequences, which have a block each."""
+
+        def tensor(values: object) -> Tensor:
+            return torch.tensor(values, dtype=torch.int32, device=self._backend.device)
+
+        slots = tensor([block * self._backend.block_size + i for block in (0, 1) for i in span])
+        return Batch(
+            token_ids=slots + 10,  # any ordinary tokens will do
+            positions=tensor([*span, *span]),
+            cache_slots=slots,
+            query_starts=tensor([0, len(span), 2 * len(span)]),
+            context_lengths=tensor([span.stop, span.stop]),
+            block_tables=tensor([[0], [1]]),
+            max_query_length=len(span),
+            max_context_length=span.stop,
+        )
+
+    def _fix_speeds(self, rotary: Any, kinds: str | dict[str, str], max_positions: int) -> None:
+        """Some rotary scaling follows the longest sequence of each batch. Show it the longest
+        that the server accepts, then have it stay there."""
+        device = self._backend.device
+        rotary.rope_type = kinds
+        by_layer = isinstance(kinds, dict)
+        for layer_type in [{"layer_type": name} for name in kinds] if by_layer else [{}]:
+            last = torch.full((1, 1), max_positions - 1, device=device)
+            with torch.inference_mode():
+                rotary(torch.zeros(1, device=device), last, **layer_type)
+        rotary.rope_type = dict.fromkeys(kinds, "default") if by_layer else "default"
+
+
+class _PassThrough(nn.Module):
+    """A model's body that gives back the hidden states that it is handed."""
+
+    def __init__(self, example: Any) -> None:
+        super().__init__()
+        self._example = example
+
+    def forward(self, *_: object, inputs_embeds: Tensor, **__: object) -> Any:
+        return replace(self._example, last_hidden_state=inputs_embeds)

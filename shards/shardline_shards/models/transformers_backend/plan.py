@@ -1,0 +1,81 @@
+"""Turns a model's `tp_plan` into each rank's slice of each linear layer."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from shardline_checkpoint.split import scaled, split, split_heads
+
+_KEYS_AND_VALUES = ("k_proj", "v_proj", "key", "value")
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A layer is cut by rows or by columns. A `paired` one keeps its partner's share: rows are
+    not gathered, and columns get an input that is already cut."""
+
+    axis: Literal["rows", "columns"]
+    shares: list[range]  # of every rank
+    paired: bool
+
+
+def linear_shape(module: nn.Module) -> tuple[int, int] | None:
+    """Outputs and inputs, if the module is a plain linear layer."""
+    if isinstance(module, Conv1D):
+        return module.nf, module.nx
+    plain = type(module) is nn.Linear or type(module).__module__.startswith("bitsandbytes")
+    return (module.out_features, module.in_features) if plain else None  # type: ignore[return-value]
+
+
+def plan_cuts(model: Any, ranks: int) -> dict[str, Cut]:
+    cuts: dict[str, Cut] = {}
+    for prefix, parent in model.named_modules():
+        by_rows, by_columns, paired = {}, {}, True
+        for child, module in parent.named_children():
+            name = f"{prefix}.{child}".lstrip(".")
+            style = model.tp_plan.get(re.sub(r"\.\d+\.", ".*.", name), "")
+            if (shape := linear_shape(module)) is None:
+                continue
+            if "colwise" in style:
+                by_rows[name] = shape[0]
+            elif "rowwise" in style:
+                by_columns[name] = shape[1]
+            else:
+                continue
+            paired &= style in ("colwise", "rowwise")
+        shares = None
+        if paired and by_rows and by_columns:
+            widths = by_rows | by_columns
+            is_attention = "Attention" in type(parent).__name__
+            shares = (
+                _by_heads(widths, model.config, ranks) if is_attention else _alike(widths, ranks)
+            )
+        for name, width in (by_rows | by_columns).items():
+            axis: Literal["rows", "columns"] = "rows" if name in by_rows else "columns"
+            cuts[name] = Cut(axis, shares[name] if shares else split(width, ranks), bool(shares))
+    return cuts
+
+
+def _alike(widths: Mapping[str, int], ranks: int) -> dict[str, list[range]] | None:
+    if len(set(widths.values())) > 1:
+        return None
+    return {name: split(width, ranks) for name, width in widths.items()}
+
+
+def _by_heads(widths: Mapping[str, int], config: Any, ranks: int) -> dict[str, list[range]] | None:
+    heads = config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    *_, out_width = widths.values()
+    shares = split_heads(heads, kv_heads, out_width // heads, ranks)
+    cuts = {}
+    for name, width in widths.items():
+        shared = name.rpartition(".")[2] in _KEYS_AND_VALUES
+        size, spare = divmod(width, kv_heads if shared else heads)
+        if spare:
+            return None
+        cuts[name] = [scaled(share.kv_heads if shared else share.heads, size) for share in shares]
+    return cuts

@@ -1,0 +1,164 @@
+"""A checkpoint's tensors by name. They are mapped, so only the slices that are used get read."""
+
+import json
+import mmap
+import os
+import pickle
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from shardline_checkpoint.errors import SetupError, first_line
+from shardline_checkpoint.files import local_weight_files
+
+# A checkpoint may have been saved from the bare decoder, or from a class around it.
+_WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
+_IN_A_LAYER = re.compile(r"(\w+\.)?(layers|h)\.\d+\.")
+# Old checkpoints saved tables and masks that follow from the config.
+_COMPUTED = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
+
+Index = tuple[int | slice, ...]
+
+
+class Tensors:
+    def __init__(self, sources: Mapping[str, Callable[[], Tensor]]) -> None:
+        self._sources = {_short_name(name): source for name, source in sources.items()}
+        self._used: set[str] = set()
+
+    @classmethod
+    def open(cls, folder: Path) -> "Tensors":
+        sources: dict[str, Callable[[], Tensor]] = {}
+        for path in local_weight_files(folder):
+            try:
+                sources |= _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+            except SetupError:
+                raise
+            except Exception as error:  # a damaged pickle can raise almost anything
+                raise _unreadable(path, error) from None
+        return cls(sources)
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> "Tensors":
+        return cls(_held(tensors))
+
+    def __contains__(self, name: str) -> bool:
+        return _short_name(name) in self._sources
+
+    def view(self, name: str, *shape: int) -> Tensor:
+        """The tensor, still in its file: copy what is to be kept. A shape, if given, is checked."""
+        name = _short_name(name)
+        if name not in self._sources:
+            raise mismatch(f"it has no tensor {name}")
+        self._used.add(name)
+        tensor = self._sources[name]()
+        if shape and tensor.shape != shape:
+            raise mismatch(f"{name} has shape {list(tensor.shape)} instead of {list(shape)}")
+        return tensor
+
+    def divide(self, name: str, shape: tuple[int, ...], parts: Mapping[str, Index]) -> None:
+        """Put parts of a tensor in its place, each under a name of its own."""
+        self.view(name, *shape)
+        whole = self._sources[_short_name(name)]
+        for part, index in parts.items():
+            self._sources[_short_name(part)] = partial(_part, whole, index)
+
+    def float_type(self) -> torch.dtype:
+        """The type in which most of the floats are stored."""
+        sizes: Counter[torch.dtype] = Counter()
+        for source in self._sources.values():
+            if (tensor := source()).is_floating_point():
+                sizes[tensor.dtype] += tensor.numel()
+        return max(sizes, key=sizes.__getitem__, default=torch.float32)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sources)
+
+    def unused(self) -> Iterator[str]:
+        return (name for name in self._sources if name not in self._used)
+
+
+def _short_name(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def refuse_leftovers(names: Iterable[str]) -> None:
+    """A layer's tensor that was not loaded means a wrong model. Other heads and towers do not."""
+    for name in sorted(names):
+        if _IN_A_LAYER.match(_short_name(name)) and not name.endswith(_COMPUTED):
+            raise mismatch(f"the config has no place for {name}")
+
+
+def mismatch(how: str) -> SetupError:
+    return SetupError(
+        f"The checkpoint does not match its config.json: {how}. "
+        "Take the config and the weights from the same revision of one model."
+    )
+
+
+def _unreadable(path: Path, error: Exception) -> SetupError:
+    if not os.access(path, os.R_OK):
+        return SetupError(f"This user may not read {path}. Change its permissions.")
+    return SetupError(
+        f"{path} is truncated or damaged ({first_line(error)}). "
+        f"Delete {path.resolve()} and download it again."
+    )
+
+
+def _safetensors(path: Path) -> dict[str, Callable[[], Tensor]]:
+    """The header is read once: a quantised mixture has tens of thousands of tensors in a file."""
+    with safe_open(path, framework="pt") as checked, path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        examples = {entry["dtype"]: name for name, entry in header.items()}
+        dtypes = {kind: checked.get_tensor(name).dtype for kind, name in examples.items()}
+        base = file.tell()
+    return {
+        name: partial(
+            _mapped,
+            path,
+            range(*(base + offset for offset in entry["data_offsets"])),
+            dtypes[entry["dtype"]],
+            entry["shape"],
+        )
+        for name, entry in header.items()
+    }
+
+
+def _mapped(path: Path, span: range, dtype: torch.dtype, shape: list[int]) -> Tensor:
+    """Each view has a mapping of its own, so its pages leave this process when it is dropped."""
+    if not span:
+        return torch.empty(shape, dtype=dtype)
+    before = span.start % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        pages = mmap.mmap(
+            file.fileno(), before + len(span), access=mmap.ACCESS_COPY, offset=span.start - before
+        )
+    return torch.frombuffer(pages, dtype=dtype, offset=before).view(shape)
+
+
+def _part(whole: Callable[[], Tensor], index: Index) -> Tensor:
+    return whole()[index]
+
+
+def _pickled(path: Path) -> dict[str, Callable[[], Tensor]]:
+    try:
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        tensors = None
+    if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
+        raise SetupError(
+            f"{path} is damaged, or holds more than tensors and could run code when loaded. "
+            "Use a safetensors copy of the checkpoint."
+        )
+    return _held(tensors)
+
+
+def _held(tensors: Mapping[str, Tensor]) -> dict[str, Callable[[], Tensor]]:
+    return {name: tensor.detach for name, tensor in tensors.items()}

@@ -1,0 +1,1 @@
+"""One rank's process: it loads, warms up, and runs what the router sends."""

@@ -1,0 +1,114 @@
+"""Runs steps: tokens in, forward pass, samples out. A launch does not wait for its own step."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shardline_proto import shard_pb2
+from shardline_shards.backends.base import Forward
+from shardline_shards.collectives.base import Collectives
+from shardline_shards.hardware.base import Array, Hardware
+from shardline_shards.inputs.chunks import Points, Rows
+from shardline_shards.inputs.slots import Sampled, Slots
+from shardline_shards.models.base import Model
+from shardline_shards.sampling.sampler import Picks, Sampler
+from shardline_shards.sampling.settings import Settings
+from shardline_shards.worker.results import Launched, Reading
+
+Pick = Callable[[Tensor, Points, int], Picks[Tensor]]
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Model,
+        forward: Forward,
+        hardware: Hardware,
+        collectives: Collectives,
+        bounds: shard_pb2.Start,
+        block_size: int,
+    ) -> None:
+        self._model = model
+        self._forward = forward
+        self._hardware = hardware
+        self._collectives = collectives
+        self._slots = Slots(hardware, bounds.max_sequences, bounds.max_sequence_tokens, block_size)
+        self._settings = Settings(bounds.max_sequences, model.vocab_size)
+        self._sampler = Sampler(hardware, self._settings, self._slots)
+
+    def launch(self, step: shard_pb2.Step) -> Launched:
+        began = self._hardware.mark()
+        rows = Rows.of(step)
+        self._slots.begin(step, rows)
+        for join in step.joins:
+            self._settings.join(join)
+        if not step.slots:
+            return Launched(step, rows, None, None, began, began, began)
+
+        hidden = self._forward(self._slots.batch(rows))
+        forwarded = self._hardware.mark()
+
+        def logits(points: Points) -> Tensor:
+            nonlocal forwarded  # the output head counts as part of the forward pass
+            values = self._model.logits(self._states(hidden, rows, points)).contiguous()
+            forwarded = self._hardware.mark()
+            return values
+
+        scores = rows.below(self._settings.records["scored_below"][rows.slots])
+        scored = self._pick(scores, logits, self._sampler.score)
+        samples, masks = rows.samples(), {mask.chunk: mask.allowed for mask in step.masks}
+        sampled = self._pick(samples, logits, partial(self._sampler.sample, masks=masks))
+
+        ids = self._share(sampled, len(samples.rows))
+        arrays = iter(self._hardware.download([*ids, *(sampled or ()), *(scored or ())]))
+        done = self._hardware.mark()
+        if ids:
+            self._slots.end(Sampled(samples, ids[0], next(arrays), done))
+        return Launched(
+            step,
+            rows,
+            self._reading(samples, arrays) if sampled else None,
+            self._reading(scores, arrays) if scored else None,
+            began,
+            forwarded,
+            done,
+        )
+
+    def _states(self, hidden: Tensor, rows: Rows, points: Points) -> Tensor:
+        if len(points.rows) == len(hidden):
+            return hidden
+        return hidden.index_select(0, self._hardware.upload(rows.batch_indices(points)))
+
+    def _pick(
+        self, points: Points, logits: Callable[[Points], Tensor], pick: Pick
+    ) -> Picks[Tensor] | None:
+        """Every rank has a part in the logits, a bounded piece at a time. Rank 0 reads them."""
+        if not len(points.rows):
+            return None
+        top_n = int(self._settings.records["top_n"][points.slots].max())
+        # Penalties lay out each point's history beside its logits.
+        width = max(self._model.vocab_size, int(points.positions.max()))
+        size = max(self._hardware.max_logits // width, 1)
+        pieces = []
+        for start in range(0, len(points.rows), size):
+            piece = points.piece(slice(start, start + size))
+            values = logits(piece)
+            if self._collectives.rank == 0:
+                pieces.append(pick(values, piece, top_n))
+        if len(pieces) > 1:
+            return Picks(*map(torch.cat, zip(*pieces, strict=True)))
+        return pieces[0] if pieces else None
+
+    def _share(self, sampled: Picks[Tensor] | None, count: int) -> list[Tensor]:
+        """Rank 0's ids on every rank, if the step samples any."""
+        if not count:
+            return []
+        device = self._hardware.device
+        ids = sampled.ids[:, 0] if sampled else torch.empty(count, dtype=torch.int64, device=device)
+        return [self._collectives.broadcast(ids)]
+
+    def _reading(self, points: Points, arrays: Iterator[Array]) -> Reading:
+        top_n = self._settings.records["top_n"][points.slots]
+        return Reading(points, top_n, Picks(*(next(arrays) for _ in Picks._fields)))

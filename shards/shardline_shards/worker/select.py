@@ -1,0 +1,117 @@
+"""Chooses the device and the backend, once."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import torch
+
+from shardline_checkpoint.config import Quantize
+from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.host import usable_cores
+from shardline_proto.shard_config import ShardConfig
+from shardline_shards.backends.base import AnyBackend
+from shardline_shards.backends.cuda.graphs import DEFAULT_SIZES
+from shardline_shards.backends.reference import ReferenceBackend
+from shardline_shards.collectives.ranks import Ranks
+from shardline_shards.hardware.base import Hardware
+from shardline_shards.hardware.cpu import Cpu
+from shardline_shards.hardware.cuda import Cuda
+from shardline_shards.worker.self_check import check
+
+log = logging.getLogger(__name__)
+
+MISSING_KERNELS = {
+    "cpu": "The C++ kernels are not built. Install a C++ compiler, then install Shardline again.",
+    "cuda": "Triton is not installed. It comes with the CUDA builds of torch.",
+}
+_PLAIN = "The model runs in plain torch, several times slower."
+
+
+def choose_hardware(config: ShardConfig) -> Hardware:
+    if config.device == "cuda":
+        return Cuda(config.local.rank, config.local.ranks, config.cuda_memory_fraction)
+    return Cpu(config.local.ranks * config.replicas)
+
+
+def choose_backend(
+    config: ShardConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantize: Quantize | None,
+    ranks: Ranks,
+    fallbacks: list[str],
+) -> AnyBackend:
+    """The same choice on every rank. Appends to `fallbacks` why it is not the fastest."""
+    if config.backend == "reference":
+        return ReferenceBackend(device, dtype)
+    if config.backend not in ("auto", config.device):
+        raise SetupError(f"--backend {config.backend} cannot run on --device {config.device}.")
+    graph_sizes = _graph_sizes(config, quantize, ranks, fallbacks)
+    try:
+        backend = fast_backend(config, device, dtype, graph_sizes)
+    except ImportError as error:
+        if config.backend != "auto":
+            missing = MISSING_KERNELS[config.device]
+            raise SetupError(f"--backend {config.backend} needs kernels. {missing}") from error
+        backend, problem = ReferenceBackend(device, dtype), MISSING_KERNELS[config.device]
+    else:
+        problem = _self_check(backend, quantize, config.rank)
+    if problems := [word for word in ranks.meet("checked", problem) if word]:
+        fallbacks.append(f"{_PLAIN} {problems[0]}")
+        return ReferenceBackend(device, dtype)
+    return backend
+
+
+def fast_backend(
+    config: ShardConfig, device: torch.device, dtype: torch.dtype, graph_sizes: tuple[int, ...] = ()
+) -> AnyBackend:
+    """Raises ImportError if the device's kernels are missing."""
+    if config.device == "cuda":
+        from shardline_shards.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(device, dtype, graph_sizes)
+    from shardline_shards.backends.cpu import CpuBackend
+
+    backend = CpuBackend(dtype, threads=threads_of(config))
+    log.info("CPU kernels: %s, threads: %d.", backend.instruction_set, backend.threads)
+    return backend
+
+
+@contextmanager
+def share_cores(config: ShardConfig, backend: AnyBackend) -> Iterator[None]:
+    """torch has this rank's cores while the model loads, and keeps them only if it runs it.
+
+    Its idle threads spin, which would take the cores from the kernels' threads.
+    """
+    torch.set_num_threads(threads_of(config))
+    yield
+    if backend.name != ReferenceBackend.name:
+        torch.set_num_threads(1)
+
+
+def threads_of(config: ShardConfig) -> int:
+    """The first ranks take the cores that do not divide."""
+    share, spare = divmod(usable_cores() // config.replicas, config.local.ranks)
+    return config.threads or max(share + (config.local.rank < spare), 1)
+
+
+def _self_check(backend: AnyBackend, quantize: Quantize | None, rank: int) -> str:
+    torch.set_num_threads(1)
+    # A checkpoint that was saved quantised can run on a CPU without bitsandbytes.
+    findings = check(backend, quantize if find_spec("bitsandbytes") else None)
+    faults = "; ".join(f"{found.operation} {found.fault}" for found in findings if found.fault)
+    return faults and f"The {backend.name} backend failed its self-check on rank {rank}: {faults}."
+
+
+def _graph_sizes(
+    config: ShardConfig, quantize: Quantize | None, ranks: Ranks, fallbacks: list[str]
+) -> tuple[int, ...]:
+    sizes = config.cuda_graphs
+    if sizes is None:
+        sizes = () if quantize == "bitsandbytes" else DEFAULT_SIZES  # as in TGI, none for int8
+    if config.device == "cuda" and sizes and not ranks.collectives.capturable:
+        fallbacks.append(f"CUDA graphs are off: they cannot hold {ranks.collectives.name}'s sums.")
+        return ()
+    return sizes

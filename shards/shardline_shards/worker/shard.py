@@ -1,0 +1,109 @@
+"""One rank: it loads its share of the model, warms up, and runs the router's steps."""
+
+import gc
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+
+from shardline_checkpoint.describe import describe_model
+from shardline_proto import shard_pb2
+from shardline_proto.shard_config import ShardConfig
+from shardline_shards.backends.base import AnyBackend
+from shardline_shards.collectives.ranks import Ranks
+from shardline_shards.hardware.base import Hardware
+from shardline_shards.models.base import Model
+from shardline_shards.models.load import load_model
+from shardline_shards.worker.results import Launched
+from shardline_shards.worker.runner import Runner
+from shardline_shards.worker.select import choose_backend, choose_hardware, share_cores
+from shardline_shards.worker.server import RouterLink
+from shardline_shards.worker.warm_up import WarmUp
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Shard:
+    model: Model
+    backend: AnyBackend
+    hardware: Hardware
+    ranks: Ranks
+    fallbacks: tuple[str, ...] = ()
+
+    @classmethod
+    def load(cls, config: ShardConfig) -> "Shard":
+        hardware = choose_hardware(config)
+        facts = describe_model(config.model, config.world_size)
+        dtype = getattr(torch, facts.dtype)
+        fallbacks: list[str] = []
+        ranks = Ranks.join(config, hardware.device, fallbacks)
+        backend = choose_backend(config, hardware.device, dtype, facts.quantize, ranks, fallbacks)
+        for fallback in fallbacks:
+            log.warning("SLOW PATH: %s", fallback)
+        with share_cores(config, backend):
+            model = load_model(config.model, backend, ranks.collectives)
+        return cls(model, backend, hardware, ranks, tuple(fallbacks))
+
+    @torch.inference_mode()
+    def serve(self, link: RouterLink) -> None:
+        commands = link.commands()
+        if (first := next(commands, None)) is None:
+            return
+        if not first.HasField("start"):
+            raise ValueError("A stream must begin with Start.")
+        runner, ready = self.start(first.start)
+        gc.freeze()  # a full collection of torch's and transformers' objects would stall a step
+        link.send(shard_pb2.Reply(ready=ready))
+        self._run_steps(runner, commands, link)
+
+    def start(self, bounds: shard_pb2.Start) -> tuple[Runner, shard_pb2.Ready]:
+        self.ranks.meet("loaded")  # asleep, where a collective would spin
+        collectives = self.ranks.collectives
+        warm_up = WarmUp(self.model, self.backend, self.hardware, collectives, bounds)
+        blocks, forward, cost = warm_up.run()
+        self.ranks.begin_serving()
+        runner = Runner(
+            self.model, forward, self.hardware, collectives, bounds, self.backend.block_size
+        )
+        return runner, shard_pb2.Ready(
+            block_size=self.backend.block_size,
+            block_count=blocks,
+            cost=cost,
+            asynchronous=self.hardware.asynchronous,
+            device=self.hardware.device.type,
+            device_name=self.hardware.name,
+            dtype=str(self.backend.dtype).removeprefix("torch."),
+            backend=self.backend.name,
+            collectives=collectives.name,
+            model_impl=self.model.impl,
+            bit_exact=self.model.bit_exact and self.backend.bit_exact and collectives.bit_exact,
+            weight_bytes=self.model.weight_bytes,
+            fallbacks=self.fallbacks,
+        )
+
+    def _run_steps(
+        self, runner: Runner, commands: Iterator[shard_pb2.Command], link: RouterLink
+    ) -> None:
+        def answer(launched: Launched) -> None:
+            try:
+                link.send(shard_pb2.Reply(result=launched.result()))
+            except Exception as error:
+                link.interrupt(error)
+                raise
+
+        # Another thread waits for the device, so that this one can launch the next step.
+        waiter = ThreadPoolExecutor(1, "step-results")
+        for command in commands:
+            if not command.HasField("step"):
+                raise ValueError("Only steps and pings may follow Start.")
+            launched = runner.launch(command.step)
+            if self.ranks.collectives.rank > 0:
+                continue
+            if self.hardware.asynchronous:
+                waiter.submit(answer, launched)
+            else:
+                answer(launched)
+        waiter.shutdown()

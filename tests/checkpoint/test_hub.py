@@ -1,0 +1,162 @@
+"""The launcher's downloads, with the real Hub client and a stand-in for the Hub."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.hub import download_weights, locate
+
+MAIN, OLD = "a" * 40, "b" * 40
+REVISIONS = {"main": MAIN, "v1": OLD, MAIN: MAIN, OLD: OLD}
+SMALL = {"config.json": b"{}", "generation_config.json": b"{}", "chat_template.jinja": b"t"}
+INDEX = json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}).encode()
+UNWANTED = {"consolidated.safetensors": b"x", "onnx/config.json": b"{}", "model.gguf": b"x"}
+FILES = {
+    MAIN: SMALL
+    | UNWANTED
+    | {"model.safetensors.index.json": INDEX, "pytorch_model.bin": b"pickle"}
+    | {"one.safetensors": b"1", "two.safetensors": b"2"},
+    OLD: SMALL | UNWANTED | {"pytorch_model.bin": b"pickle"},
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves acme/open, and acme/gated, whose files can be listed but not fetched."""
+
+    def do_GET(self):
+        path = urlsplit(self.path).path.removeprefix("/api/models").strip("/").split("/")
+        _, name, action, revision, *file = [*path, "revision", "main"] if len(path) == 2 else path
+        sha = REVISIONS.get(revision)
+        if name not in ("open", "gated"):
+            return self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+        if sha is None:
+            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        files = FILES[sha]
+        if action == "revision":
+            siblings = [{"rfilename": name} for name in files]
+            info = {"id": name, "sha": sha, "pipeline_tag": "text-generation", "siblings": siblings}
+            return self.reply(200, json.dumps(info).encode())
+        if action == "tree":
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
+                for name, data in files.items()
+            ]
+            return self.reply(200, json.dumps(tree).encode())
+        if name == "gated":
+            return self.reply(401, headers={"X-Error-Code": "GatedRepo"})
+        data = files["/".join(file)]
+        return self.reply(200, data, {"X-Repo-Commit": sha, "ETag": f'"{digest(data)}"'})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+def names_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(hf_api.api, "endpoint", url)
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        yield server
+        server.shutdown()
+
+
+def test_small_files_come_first_and_then_only_the_weights_that_load(tmp_path):
+    checkpoint = locate("acme/open", None, tmp_path)
+    assert (checkpoint.sha, checkpoint.pipeline_tag) == (MAIN, "text-generation")
+    small = {*SMALL, "model.safetensors.index.json"}
+    assert names_in(checkpoint.folder) == small
+    download_weights(checkpoint)
+    assert names_in(checkpoint.folder) == small | {"one.safetensors", "two.safetensors"}
+
+
+def test_a_revision_is_honoured_and_may_have_only_pickles(tmp_path):
+    checkpoint = locate("acme/open", "v1", tmp_path)
+    download_weights(checkpoint)
+    assert checkpoint.sha == OLD
+    assert names_in(checkpoint.folder) == {*SMALL, "pytorch_model.bin"}
+
+
+def test_offline_mode_serves_a_whole_cache_and_explains_any_other(tmp_path, monkeypatch):
+    online = locate("acme/open", None, tmp_path)
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(SetupError, match=r"not wholly in the cache.*HF_HUB_OFFLINE"):
+            locate("acme/open", None, tmp_path)
+    download_weights(online)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    cached = locate("acme/open", None, tmp_path)
+    download_weights(cached)
+    assert (cached.folder, cached.sha) == (online.folder, MAIN)
+
+
+def test_the_cache_serves_when_the_hub_is_down(tmp_path, monkeypatch):
+    online = locate("acme/open", None, tmp_path)
+    download_weights(online)
+    monkeypatch.setattr(Hub, "do_GET", lambda handler: handler.reply(400))
+    assert locate("acme/open", None, tmp_path).folder == online.folder
+    with pytest.raises(SetupError, match=r"Cannot download acme/open.*Check the network"):
+        locate("acme/open", "v1", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_id", "revision", "complaint"),
+    [
+        ("acme/gated", None, "is gated. Accept its terms.*HF_TOKEN"),
+        ("acme/absent", None, "neither a folder nor a model on the Hub"),
+        ("acme/open", "v9", "has no revision 'v9'"),
+        ("a/b/c", None, "neither a folder nor a Hub id"),
+        ("./absent", None, "is not a folder"),
+    ],
+)
+def test_a_model_that_cannot_be_had_names_the_cause(tmp_path, model_id, revision, complaint):
+    with pytest.raises(SetupError, match=complaint):
+        locate(model_id, revision, tmp_path)
+
+
+def test_a_cache_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(SetupError, match="--huggingface-hub-cache"):
+        locate("acme/open", None, tmp_path / "file")
+
+
+def test_a_folder_is_used_in_place_and_must_have_weights(tmp_path):
+    with pytest.raises(SetupError, match="has no weights"):
+        locate(str(tmp_path), None, None)
+    (tmp_path / "model.safetensors").touch()
+    checkpoint = locate(str(tmp_path), None, None)
+    download_weights(checkpoint)
+    assert (checkpoint.folder, checkpoint.sha) == (tmp_path, None)
+    with pytest.raises(SetupError, match="Leave out --revision"):
+        locate(str(tmp_path), "main", None)

@@ -1,0 +1,218 @@
+"""Tool calls in each format, from an engine that draws any token that the grammar allows."""
+
+import json
+
+import jsonschema
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from shardline_router.chat.codec import Codec
+from shardline_router.chat.tool_calls import KNOWN_FORMATS, PLAIN, CallReader
+from tests.router.fake_engine import Site
+from tests.router.tokenizers_for_tests import TOOL_TEMPLATES, byte_level, write_model
+
+CHAT = "/v1/chat/completions"
+HI = [{"role": "user", "content": "Hi"}]
+SCHEMAS = {
+    "weather": {
+        "type": "object",
+        "properties": {"city": {"$ref": "#/$defs/city"}},
+        "required": ["city"],
+        "$defs": {"city": {"type": "string", "maxLength": 6}},
+    },
+    "weather_map": {"type": "object", "properties": {}},
+}
+TOOLS = [{"type": "function", "function": {"name": n, "parameters": s}} for n, s in SCHEMAS.items()]
+
+_ONE = '{"name": "weather", "arguments": {"city": "P}\\"s"}}'
+_TWO = '{"name": "weather_map", "arguments": {}}'
+_TAGGED = f"Wait.<tool_call>\n{_ONE}\n</tool_call>\n<tool_call>\n{_TWO}\n</tool_call>"
+# The template, the tags that are tokens, and calls as such a model writes them.
+STYLES = {
+    "hermes": ("hermes", (), _TAGGED),
+    "qwen": ("hermes", ("<tool_call>", "</tool_call>", "<think>"), "<think>" + _TAGGED),
+    "mistral": ("mistral", (), f"[TOOL_CALLS] [{_ONE}, {_TWO}]"),
+    "llama": ("llama", (), _ONE.replace("arguments", "parameters")),
+    "plain": ("plain", (), f"{_ONE}\n{_TWO}"),
+}
+
+
+@pytest.fixture(scope="module", params=STYLES)
+def styled(request, tmp_path_factory):
+    template, tags, _ = STYLES[request.param]
+    folder = tmp_path_factory.mktemp(request.param)
+    model = write_model(folder, byte_level(), TOOL_TEMPLATES[template], tags)
+    with Site(model, Codec.load(model)) as site:
+        yield request.param, site
+
+
+def answer(site, script, **body):
+    """The one choice, which has to be the same when the client puts it together from a stream."""
+    site.engine.script = script
+    body = {"messages": HI, "tools": TOOLS, "seed": 0, "max_tokens": 300} | body
+    (whole,) = ChatCompletion.model_validate(site.ok(CHAT, **body)).choices
+    state = ChatCompletionStreamState()
+    for event in site.events(CHAT, **body):
+        state.handle_chunk(ChatCompletionChunk.model_validate(event))
+    (joined,) = state.current_completion_snapshot.choices
+    assert (calls_of(joined), joined.finish_reason) == (calls_of(whole), whole.finish_reason)
+    assert (joined.message.content or "") == (whole.message.content or "")
+    ids = [call.id for call in joined.message.tool_calls or []]
+    assert len(set(ids)) == len(ids)
+    assert all(id.count("call_") == 1 for id in ids)
+    return whole
+
+
+def calls_of(choice):
+    return [(c.function.name, c.function.arguments) for c in choice.message.tool_calls or []]
+
+
+def test_auto_reads_the_models_own_calls(styled):
+    style, site = styled
+    choice = answer(site, STYLES[style][2])
+    expected = [("weather", '{"city": "P}\\"s"}'), ("weather_map", "{}")]
+    assert calls_of(choice) == expected[: 1 if style == "llama" else 2]
+    assert choice.message.content == {"hermes": "Wait.", "qwen": "<think>Wait."}.get(style)
+    assert choice.finish_reason == "tool_calls"
+
+
+@pytest.mark.parametrize("prose", ['It is {"name": 1}, <tool', "[TOOL", "\nSo"])
+def test_auto_lets_the_model_answer_in_words(styled, prose):
+    choice = answer(styled[1], prose)
+    assert (choice.message.content, choice.finish_reason, calls_of(choice)) == (prose, "stop", [])
+
+
+def test_auto_cannot_call_an_unknown_tool(styled):
+    style, site = styled
+    site.engine.script = STYLES[style][2].replace("weather", "launch")
+    assert "forbids" in site.post(CHAT, messages=HI, tools=TOOLS).text
+
+
+def test_a_marker_spelt_letter_by_letter_does_not_escape_the_grammar(styled):
+    style, site = styled
+    text = STYLES[style][2].removeprefix("<think>").replace("city", "town")
+    site.engine.script = [site.engine.codec.encode(letter, False).ids[0] for letter in text]
+    assert "forbids" in site.post(CHAT, messages=HI, tools=TOOLS).text
+
+
+def test_an_answer_in_a_response_format_may_quote_a_marker(styled):
+    site, text = styled[1], '{"a": "<tool_call> or [TOOL_CALLS] opens a call"}'
+    letters = [site.engine.codec.encode(letter, False).ids[0] for letter in text]
+    assert answer(site, letters, response_format={"type": "json_object"}).message.content == text
+
+
+def test_auto_with_a_tokenizer_that_opens_every_text_with_a_space(start_site, tiny_pieces):
+    site = start_site(tiny_pieces)
+    assert answer(site, "The cat").message.content == "The cat"
+    choice = answer(site, _TWO)
+    assert (choice.message.content, calls_of(choice)) == (None, [("weather_map", "{}")])
+
+
+def test_a_result_is_named_after_the_latest_call_with_its_id(site):
+    history = [*HI]
+    for name, result in [("weather", "rain"), ("weather_map", "a map")]:
+        call = {"id": "0", "function": {"name": name}}  # TGI gave every call this id
+        history.append({"role": "assistant", "tool_calls": [call]})
+        history.append({"role": "tool", "tool_call_id": "0", "content": result})
+    text = site.ok("/chat_tokenize", messages=history)["templated_text"]
+    assert "weather returned: rain" in text
+    assert "weather_map returned: a map" in text
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tool_choice": "required"},
+        {"tool_choice": "required", "parallel_tool_calls": False},
+        {"tool_choice": {"type": "function", "function": {"name": "weather"}}},
+        {"tool_choice": "weather"},
+    ],
+)
+def test_forced_calls_are_valid_whatever_the_model_draws(styled, options):
+    for seed in range(3):
+        choice = answer(styled[1], None, seed=seed, max_tokens=500, **options)
+        assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+        for name, arguments in calls_of(choice):
+            jsonschema.validate(json.loads(arguments), SCHEMAS[name])
+            assert options["tool_choice"] == "required" or name == "weather"
+        assert len(calls_of(choice)) == 1 or options == {"tool_choice": "required"}
+
+
+def test_a_call_cut_short_ends_with_length(styled):
+    choice = answer(styled[1], None, tool_choice="required", max_tokens=3)
+    assert (choice.finish_reason, choice.message.content) == ("length", "")
+
+
+def test_tools_and_a_response_format_allow_either(styled):
+    style, site = styled
+    json_only = {"response_format": {"type": "json_object"}}
+    assert answer(site, '{"name": "Bob"}', **json_only).message.content == '{"name": "Bob"}'
+    calls = STYLES[style][2].removeprefix("<think>").removeprefix("Wait.")
+    assert answer(site, calls, **json_only).finish_reason == "tool_calls"
+
+
+def test_the_prompt_has_the_tools_and_what_they_returned(styled):
+    style, site = styled
+    call = {"id": "call_1", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    history = [
+        *HI,
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call_1", "content": "rain"},
+    ]
+    text = site.ok("/chat_tokenize", messages=history, tools=TOOLS)["templated_text"]
+    assert all(part in text for part in ["weather_map", '{"city": "Oslo"}', "rain"])
+    assert ("<s>tools" in text) == (style != "plain")
+    text = site.ok("/chat_tokenize", messages=HI, tools=TOOLS, tool_choice="none")["templated_text"]
+    assert "weather" not in text
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"tool_choice": "other"}, "tool_choice"),
+        ({"tools": TOOLS * 2}, "tools"),
+        ({"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
+        ({"tools": [{"function": {"name": "a", "parameters": {"type": "array"}}}]}, "tools"),
+    ],
+)
+def test_bad_tools_are_refused(site, body, param):
+    assert (
+        site.post(CHAT, **{"messages": HI, "tools": TOOLS} | body).json()["error"]["param"] == param
+    )
+
+
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(site):
+    parameters = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    for strict, status in [(False, 200), (True, 400)]:
+        tools = [{"function": {"name": "tag", "parameters": parameters, "strict": strict}}]
+        assert site.post(CHAT, messages=HI, tools=tools).status_code == status
+
+
+awkward = st.text('{}"\\ a\n🦊') | st.sampled_from(["</tool_call>", _TWO])
+values = st.recursive(awkward, lambda v: st.lists(v) | st.dictionaries(awkward, v), max_leaves=5)
+calls = st.lists(
+    st.tuples(st.sampled_from(list(SCHEMAS)), st.dictionaries(awkward, values, max_size=2)),
+    max_size=3,
+)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(st.sampled_from([PLAIN, *KNOWN_FORMATS]), st.text('<tol_[TO {"n'), calls, st.randoms())
+def test_reader_finds_the_same_calls_however_the_text_is_cut(form, prose, calls, rng):
+    prose = "" if calls and not form.marker else prose
+    text = prose + (form.write(calls) if calls else "")
+    reader, content, found = CallReader(form, SCHEMAS, required=False), "", []
+    while text:
+        size = rng.choice([1, 1, 2, 3, 50])
+        piece, text = text[:size], text[size:]
+        said, fragments = reader.feed(piece, is_last=not text)
+        content += said
+        for index, name, arguments in fragments:
+            if name:
+                found.append([name, ""])
+            found[index][1] += arguments
+    assert (content, [(name, json.loads(arguments)) for name, arguments in found]) == (prose, calls)
+    assert reader.made_whole_calls == bool(calls)

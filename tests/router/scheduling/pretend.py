@@ -1,0 +1,152 @@
+"""A shard without a model. It follows shard.proto, and checks every read of its cache."""
+
+from zlib import crc32
+
+from shardline_proto.sampling import Sampling
+from shardline_router.config import Limits
+from shardline_router.request import Candidate, Request
+from shardline_router.scheduling.replica import Capacity
+from shardline_router.scheduling.scheduler import Scheduler
+from shardline_router.scheduling.sequence import Sequence
+
+VOCABULARY = 5
+END = 4
+
+
+def next_token(seed, tokens, mask=None):
+    """Depends on the whole text, yet repeats itself often enough for drafts to hit."""
+    draw = crc32(bytes([seed, *tokens]))
+    token = tokens[-2] if len(tokens) > 1 and draw % 3 else draw // 3 % VOCABULARY
+    return token if mask is None or token in mask else mask[0]
+
+
+def mask_after(tokens):
+    return bytes([len(tokens) % 4, sum(tokens) % 4])
+
+
+def alone(sequence):
+    """What a sequence has to generate, whatever else goes on."""
+    tokens = sequence.tokens[: sequence.prompt_length]
+    while len(tokens) < sequence.max_length:
+        mask = mask_after(tokens) if sequence.request.grammar else None
+        tokens.append(next_token(sequence.seed, tokens, mask))
+        if tokens[-1] in sequence.request.sampling.end_ids:
+            break
+    return tokens[sequence.prompt_length :]
+
+
+class PretendShard:
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.cache = {}  # (block, offset) -> the salt and the text that its key was computed from
+        self.slots = {}
+
+    def run(self, plan, failing_row=None):
+        for join in plan.joins:
+            self.slots[join.slot] = (join.sequence, list(join.token_ids), [])
+        for slot, block in zip(plan.grown_slots, plan.grown_blocks, strict=True):
+            assert 0 <= block < self.capacity.block_count
+            self.slots[slot][2].append(block)
+        assert len(set(plan.slots)) == len(plan.slots)
+        rows = list(zip(plan.slots, plan.starts, plan.lengths, plan.sample_counts, strict=True))
+        drafts = iter(plan.draft_ids)
+        written = set()
+        for slot, start, length, samples in rows:
+            tokens = self.slots[slot][1]
+            if samples > 1:
+                tokens[start + 1 :] = [next(drafts) for _ in range(samples - 1)]
+            assert length > 0 and start + length <= len(tokens)
+            for position in range(start, start + length):
+                place, content = self._entry(slot, position)
+                assert place not in written
+                written.add(place)
+                self.cache[place] = content
+        counts, token_ids = [], []
+        for row, (slot, start, length, samples) in enumerate(rows):
+            for position in range(start + length):
+                place, content = self._entry(slot, position)
+                assert self.cache.get(place) == content
+            sampled = self._sample(slot, start + length, samples, plan.masks.get(row))
+            sampled = [] if row == failing_row else sampled
+            counts.append(len(sampled))
+            token_ids += sampled
+        return counts, token_ids
+
+    def _entry(self, slot, position):
+        sequence, tokens, table = self.slots[slot]
+        index, offset = divmod(position, self.capacity.block_size)
+        return (table[index], offset), (sequence.request.cache_salt, tokens[: position + 1])
+
+    def _sample(self, slot, end, samples, mask):
+        sequence, tokens, _ = self.slots[slot]
+        sampled = []
+        for length in range(end - samples + 1, end + 1):
+            sampled.append(next_token(sequence.seed, tokens[:length], mask))
+            guess = tokens[length : length + 1]
+            tokens[length : length + 1] = sampled[-1:]
+            if guess != sampled[-1:]:
+                break
+        return sampled
+
+
+def limits(**changes):
+    defaults = {
+        "max_concurrent_requests": 128,
+        "max_queued_requests": None,
+        "max_batch_size": None,
+        "max_input_tokens": 499,
+        "max_total_tokens": 500,
+        "max_batch_prefill_tokens": 4096,
+        "max_batch_total_tokens": None,
+        "waiting_served_ratio": 0.3,
+        "max_waiting_tokens": 20,
+        "queue_timeout": None,
+    }
+    return Limits(**defaults | changes)
+
+
+def sequence(prompt=(1, 2, 3), new=100, seed=0, now=0.0, ends=False, **fields):
+    candidate = Candidate(prompt_ids=tuple(prompt), max_new_tokens=new, seed=seed)
+    sampling = Sampling(end_ids=frozenset([END] if ends else []))
+    return Sequence(Request(candidates=(candidate,), sampling=sampling, **fields), candidate, now)
+
+
+class Rig:
+    """A scheduler with pretend shards, and a clock on which a step takes a second."""
+
+    def __init__(self, capacity=None, replicas=1, **changes):
+        self.capacity = Capacity(**{"block_count": 4096, "block_size": 4} | (capacity or {}))
+        self.scheduler = Scheduler(limits(**changes), replicas)
+        self.replica = self.scheduler.replicas[0]
+        self.shards = {}
+        self.now = 0.0
+        for replica in self.scheduler.replicas:
+            self.open(replica)
+
+    def open(self, replica):
+        replica.open(self.capacity)
+        self.shards[replica] = PretendShard(self.capacity)
+
+    def submit(self, *args, count=1, **fields):
+        sequences = [sequence(*args, now=self.now, **fields) for _ in range(count)]
+        self.scheduler.reserve(count)
+        self.scheduler.unreserve(count)
+        self.scheduler.submit(sequences, self.now)
+        return sequences[0]
+
+    def step(self, times=1):
+        """Return the last plan of the first replica."""
+        for _ in range(times):
+            plans = [self.scheduler.plan(replica, self.now) for replica in self.scheduler.replicas]
+            self.now += 1
+            for replica, plan in zip(self.scheduler.replicas, plans, strict=True):
+                if plan:
+                    replica.record(*self.shards[replica].run(plan), self.now)
+        return plans[0]
+
+    def finish(self):
+        for _ in range(10_000):
+            if not self.scheduler.concurrent:
+                return
+            self.step()
+        raise AssertionError("the scheduler is stuck")

@@ -1,0 +1,223 @@
+"""Drives the scheduler through random histories, against shards that check every cache read."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from shardline_router.errors import InvalidRequest, Overloaded
+from shardline_router.scheduling.cost import StepCost
+from shardline_router.scheduling.recovery import Recovery
+from tests.router.scheduling.pretend import Rig, alone, mask_after, sequence
+
+LONGEST_PROMPT, LONGEST_OUTPUT = 12, 12
+STEMS = ([0, 1, 2, 3] * 3, [0, 1, 2, 3, 3, 3, 3, 3, 1, 1, 1, 1], [2] * 12)
+
+requests = st.fixed_dictionaries(
+    {
+        "prompt": st.builds(
+            lambda stem, length, tail: stem[:length] + tail,
+            st.sampled_from(STEMS),
+            st.integers(1, LONGEST_PROMPT - 2),
+            st.lists(st.integers(0, 3), max_size=2),
+        ),
+        "new": st.sampled_from([LONGEST_OUTPUT, 1, 2, 7]),
+        "ends": st.booleans(),
+        "priority": st.sampled_from([0, 0, -1, 2]),
+        "cache_salt": st.sampled_from(["", "", "other"]),
+        "score_prompt": st.sampled_from([False, False, True]),
+        "grammar": st.sampled_from([None, None, None, "some"]),
+    }
+)
+
+
+class History(RuleBasedStateMachine):
+    def __init__(self, depth, seen):
+        super().__init__()
+        self.depth = depth
+        self.seen = seen
+        self.rig = None
+
+    @initialize(
+        replicas=st.sampled_from([1, 1, 2]),
+        block_size=st.sampled_from([2, 4]),
+        spare_blocks=st.sampled_from([0, 2, 40]),
+        share_prefixes=st.booleans(),
+        speculate=st.sampled_from([0, 3]),
+        token_seconds=st.sampled_from([0.0, 0.3]),
+        whole_steps=st.booleans(),
+        max_batch_size=st.sampled_from([3, 1, None]),
+        max_queued_requests=st.sampled_from([None, 0, 3]),
+        max_concurrent_requests=st.sampled_from([9, 4]),
+        max_batch_prefill_tokens=st.sampled_from([64, 1, 5]),
+        waiting_served_ratio=st.sampled_from([0.0, 1.2]),
+        max_waiting_tokens=st.sampled_from([3, 20]),
+        max_queue_delay=st.sampled_from([0.0, 2.0]),
+    )
+    def start(self, replicas, block_size, spare_blocks, token_seconds, **options):
+        capacity = {
+            "block_size": block_size,
+            "block_count": (LONGEST_PROMPT + LONGEST_OUTPUT) // block_size + spare_blocks,
+            "steps_in_flight": self.depth,
+            "whole_steps": options.pop("whole_steps"),
+            "share_prefixes": options.pop("share_prefixes"),
+            "speculate": options.pop("speculate"),
+            "cost": StepCost(token_seconds, token_seconds / 2, token_seconds / 20),
+        }
+        self.rig = Rig(capacity, replicas, **options)
+        self.scheduler = self.rig.scheduler
+        self.recovery = Recovery(max_restarts=10**6)
+        self.outputs = {}  # every sequence accepted -> the tokens handed out for it
+        self.endings = {}
+
+    def end(self, each, how):
+        assert each not in self.endings
+        self.endings[each] = how
+        self.seen.add(how)
+
+    def replica(self, index):
+        return self.scheduler.replicas[index % len(self.scheduler.replicas)]
+
+    @rule(request=requests, count=st.integers(1, 4))
+    def submit(self, request, count):
+        sequences = [sequence(seed=seed, now=self.rig.now, **request) for seed in range(count)]
+        before = self.scheduler.concurrent
+        try:
+            self.scheduler.reserve(count)
+            self.scheduler.unreserve(count)
+            self.scheduler.submit(sequences, self.rig.now)
+        except (Overloaded, InvalidRequest):
+            self.seen.add("refused")
+            assert self.scheduler.concurrent == before
+        else:
+            self.outputs |= {each: [] for each in sequences}
+
+    @precondition(lambda self: self.outputs)
+    @rule(index=st.integers(0, 100))
+    def cancel(self, index):
+        each = list(self.outputs)[index % len(self.outputs)]
+        self.scheduler.cancel(each, self.rig.now)
+        if each not in self.endings:
+            self.end(each, "cancelled")
+
+    @rule()
+    def compute_masks(self):
+        for each in self.outputs:
+            if each.request.grammar:
+                each.mask = mask_after(each.tokens)
+
+    @rule(index=st.integers(0, 1))
+    def send_steps(self, index):
+        limits, replica = self.scheduler.limits, self.replica(index)
+        while plan := self.scheduler.plan(replica, self.rig.now):
+            assert len(replica.in_flight) <= self.depth
+            assert len(plan.slots) <= (limits.max_batch_size or limits.max_concurrent_requests)
+            assert max(plan.slots) < limits.places
+            rows = zip(plan.sequences, plan.starts, plan.lengths, strict=True)
+            prompts = [max(min(s.prompt_length - start, length), 0) for s, start, length in rows]
+            assert sum(prompts) <= plan.prefill_tokens <= limits.max_batch_prefill_tokens
+            rest = len(plan.slots) * (1 + replica.capacity.speculate)
+            assert sum(plan.lengths) <= limits.max_batch_prefill_tokens + rest
+            self.seen.add(f"{len(replica.in_flight)} in flight")
+
+    @rule(index=st.integers(0, 1), failing_row=st.sampled_from([None] * 9 + [0]))
+    def finish_step(self, index, failing_row=None):
+        replica = self.replica(index)
+        if not replica.in_flight:
+            return
+        plan = replica.in_flight[0]
+        result = self.rig.shards[replica].run(plan, failing_row)
+        if failing_row == 0 and plan.sample_counts[0] and not plan.sequences[0].ended:
+            self.end(plan.sequences[0], "failed")
+        self.rig.now += 1
+        for each, _, offset, _, finish_reason in replica.record(*result, self.rig.now):
+            assert each not in self.endings
+            assert each.timeline.stage == "decode" or not each.decoding
+            self.outputs[each].append(result[1][offset])
+            if finish_reason:
+                self.end(each, finish_reason)
+
+    @rule(rounds=st.integers(1, 6))
+    def run(self, rounds):
+        for _ in range(rounds):
+            self.rig.now += 1
+            for index in range(len(self.scheduler.replicas)):
+                self.finish_step(index)
+                self.compute_masks()
+                self.send_steps(index)
+
+    @rule(index=st.integers(0, 1), out_of_memory=st.booleans(), back_at_once=st.booleans())
+    def crash(self, index, out_of_memory, back_at_once):
+        verdict = self.recovery.judge(
+            self.replica(index), self.rig.now, out_of_memory=out_of_memory
+        )
+        if verdict.culprit:
+            self.end(verdict.culprit, "culprit")
+        if back_at_once:
+            self.restart()
+
+    @rule()
+    def restart(self):
+        for replica in self.scheduler.replicas:
+            if not replica.up:
+                self.rig.open(replica)
+
+    @invariant()
+    def limits_hold(self):
+        scheduler, limits = self.scheduler, self.scheduler.limits
+        assert scheduler.concurrent == len(self.outputs) - len(self.endings)
+        assert scheduler.concurrent <= limits.max_concurrent_requests
+        if limits.max_queued_requests is not None:
+            assert len(scheduler.queue) <= limits.max_queued_requests
+        for replica in scheduler.replicas:
+            assert len(replica.members) <= (limits.max_batch_size or limits.max_concurrent_requests)
+            held = {block for member in replica.members for block in member.blocks}
+            assert len(held) == replica.cache.pool.in_use <= replica.capacity.block_count
+
+    def teardown(self):
+        """Left alone, every sequence ends, with the tokens that it would have had by itself."""
+        if not self.rig:
+            return
+        self.restart()
+        for _ in range(1000):
+            if len(self.endings) < len(self.outputs):
+                self.run(1)
+                self.limits_hold()
+        assert self.endings.keys() == self.outputs.keys()
+        for each, tokens in self.outputs.items():
+            finished = self.endings[each] in ("length", "eos_token")
+            assert tokens == (alone(each) if finished else alone(each)[: len(tokens)])
+            stages = each.timeline.seconds(self.rig.now)
+            assert sum(stages.values()) == pytest.approx(self.rig.now - each.submitted)
+            assert min(stages.values()) >= 0
+        for replica in self.scheduler.replicas:
+            assert replica.cache.pool.in_use == 0
+            self.seen.update(name for name, count in vars(replica.tally).items() if count)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_random_histories(depth):
+    seen = set()
+    run_state_machine_as_test(
+        lambda: History(depth, seen),
+        settings=settings(
+            max_examples=400,
+            stateful_step_count=50,
+            derandomize=True,
+            database=None,
+            deadline=None,
+            suppress_health_check=list(HealthCheck),
+        ),
+    )
+    # The histories must have reached the hard cases, or their passing shows little.
+    assert seen >= {
+        *("length", "eos_token", "cancelled", "failed", "refused", f"{depth} in flight"),
+        *("preemptions", "cached_tokens", "accepted_drafts"),
+    }

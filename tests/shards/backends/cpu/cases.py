@@ -1,0 +1,77 @@
+"""Random weights and batches for the tests of the CPU kernels."""
+
+import torch
+
+from shardline_shards import _kernels
+from shardline_shards.backends.base import Attention, Norm, Rotary
+from shardline_shards.backends.packed import EightBit, FourBit
+from shardline_shards.inputs.batch import Batch
+
+INSTRUCTION_SETS = _kernels.instruction_sets()
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+FORMS = [*DTYPES, "int8", "4-bit"]
+FIXED_FORMS = ["fixed bfloat16", "fixed 4-bit"]  # on a build with fixed point, in whole blocks
+BLOCK = 16
+
+
+def dtype_of(form):
+    return torch.bfloat16 if form in FIXED_FORMS else DTYPES.get(form, torch.float32)
+
+
+def random_weight(form, rows, inputs):
+    """Products with unit normal inputs are about unit normal."""
+    size = max(inputs, 1) ** -0.5
+    if form == "int8":
+        codes = torch.randint(-127, 128, (rows, inputs), dtype=torch.int8)
+        return EightBit(codes, (torch.rand(rows) + 1) * size)
+    if form.endswith("4-bit"):
+        codes = torch.randint(0, 256, (rows, inputs // 2), dtype=torch.uint8)
+        codebook = torch.linspace(-1, 1, 16)[torch.randperm(16)] * (1 - torch.rand(16) / 10)
+        return FourBit("nf4", codes, (torch.rand(rows, inputs // 64) + 1) * size, codebook)
+    return torch.randn(rows, inputs) * size
+
+
+def random_norm(width, centered=False):
+    return Norm(torch.rand(width) + 0.5, torch.randn(width) if centered else None, 1e-5, centered)
+
+
+def random_attention(heads, kv_heads, size, rotated=None, normed=False, **options):
+    angles = torch.rand(512, (size if rotated is None else rotated) // 2) * 6.28
+    if angles.numel():
+        options["rotary"] = Rotary(angles.cos(), angles.sin())
+    if normed:
+        options.update(query_norm=random_norm(size), key_norm=random_norm(size, centered=True))
+    return Attention(heads, kv_heads, size, size**-0.5, **options)
+
+
+def qkv_width(attention):
+    return (attention.heads + 2 * attention.kv_heads) * attention.head_size
+
+
+def batch_of(chunks, token_ids=None):
+    """A chunk is (block table, first position, end position)."""
+    positions = [position for _, begin, end in chunks for position in range(begin, end)]
+    slots = [
+        table[position // BLOCK] * BLOCK + position % BLOCK
+        for table, begin, end in chunks
+        for position in range(begin, end)
+    ]
+    lengths = [end - begin for _, begin, end in chunks]
+    width = max(len(table) for table, _, _ in chunks)
+    arrays = (
+        token_ids or [0] * len(positions),
+        positions,
+        slots,
+        [sum(lengths[:count]) for count in range(len(chunks) + 1)],
+        [end for _, _, end in chunks],
+        [[*table, *[10**6] * (width - len(table))] for table, _, _ in chunks],
+    )
+    tensors = (torch.tensor(array, dtype=torch.int32) for array in arrays)
+    return Batch(*tensors, max(lengths), max(end for _, _, end in chunks))
+
+
+def poisoned_cache(backend, blocks, attention):
+    """Every slot holds NaN until it is written."""
+    cache = backend.cache(blocks, attention.kv_heads, attention.head_size)
+    cache.held.fill_(0xFF)
+    return cache

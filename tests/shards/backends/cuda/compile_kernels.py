@@ -1,0 +1,92 @@
+"""Compiles, without a GPU, whatever the backend launches for a layer, and prints it as JSON.
+
+It is a process of its own, since it replaces Triton's driver.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from shardline_shards.backends.cuda.backend import CudaBackend
+from tests.shards.backends.cpu.cases import batch_of, qkv_width, random_attention, random_norm
+
+# (width, MLP width, attention) on one rank.
+LAYERS = {
+    "Llama-3-8B": (4096, 14336, {"heads": 32, "kv_heads": 8, "size": 128}),
+    "Llama-3-70B": (8192, 14336, {"heads": 32, "kv_heads": 4, "size": 128}),  # on two
+    "Gemma": (
+        3584,
+        14336,
+        {"heads": 16, "kv_heads": 8, "size": 256, "normed": True, "window": 4096, "soft_cap": 50.0},
+    ),
+    "GPT-2": (768, 3072, {"heads": 12, "kv_heads": 12, "size": 64, "rotated": 0}),
+}
+ACTIVATIONS = {"Gemma": "gelu_tanh", "GPT-2": "gelu"}
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        return self.capability  # Triton keeps a table of compiled kernels for each device
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def run_layer(name, dtype):
+    width, hidden, options = LAYERS[name]
+    backend, attention = CudaBackend(torch.device("cpu"), dtype), random_attention(**options)
+    x, norm = torch.zeros(1, width, dtype=dtype), random_norm(width, centered=name == "GPT-2")
+    backend.add_norm(x, None, norm)
+    backend.add_norm(x, x.clone(), norm)
+    up = backend.matrix(torch.zeros(2 * hidden, 1), gated=name != "GPT-2")
+    backend.linear(x[:, :1], up, ACTIVATIONS.get(name, "silu"))
+    cache = backend.cache(1, attention.kv_heads, attention.head_size)
+    # Counts of 1 and of 16 are where Triton would specialise, and so compile in mid-service.
+    for rows, start, end in [
+        (1, 8191, 8192),
+        (99, 1500, 1501),
+        (1, 0, 16),
+        (16, 0, 2),
+        (3, 9, 600),
+    ]:
+        batch = batch_of([([0] * -(-end // 16), start, end)] * rows)
+        qkv = torch.zeros(len(batch.positions), qkv_width(attention), dtype=dtype)
+        backend.attend(qkv, cache, batch, attention)
+
+
+def compile_layer(name, dtype, capability):
+    compiled, run = {}, JITFunction.run
+
+    def compile_only(kernel, *args, **kwargs):
+        binary = run(kernel, *args, **kwargs | {"warmup": True})
+        compiled[binary.hash] = binary
+
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    JITFunction.run = compile_only
+    run_layer(name, getattr(torch, dtype))
+    JITFunction.run = run
+    return list(compiled.values())
+
+
+if __name__ == "__main__":
+    for case in json.loads(sys.argv[1]):
+        summaries = [
+            {
+                "name": binary.name,
+                "shared": binary.metadata.shared,
+                "cubin": len(binary.asm["cubin"]),
+                "tensor_cores": "mma" in binary.asm["ptx"],
+            }
+            for binary in compile_layer(*case)
+        ]
+        print(json.dumps(summaries), flush=True)

@@ -1,0 +1,126 @@
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+from shardline_checkpoint.errors import SetupError
+from shardline_shards.backends.cpu import CpuBackend
+from shardline_shards.backends.reference import ReferenceBackend
+from shardline_shards.collectives.base import Alone
+from shardline_shards.collectives.ranks import Ranks
+from shardline_shards.hardware.cpu import Cpu
+from shardline_shards.worker import doctor, select
+from shardline_shards.worker.self_check import check
+from tests.shards.worker.harness import shard_config
+
+CPU = torch.device("cpu")
+
+
+def faults(backend):
+    return {finding.operation: finding.fault for finding in check(backend) if finding.fault}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_the_cpu_backend_passes(dtype):
+    assert faults(CpuBackend(dtype, threads=1)) == {}
+
+
+class IgnoresWindows(ReferenceBackend):
+    def attend(self, qkv, cache, batch, attention):
+        return super().attend(qkv, cache, batch, replace(attention, window=None))
+
+
+class ForgetsOldKeys(ReferenceBackend):
+    def attend(self, qkv, cache, batch, attention):
+        window = attention.window or (512 if batch.max_query_length == 1 else None)
+        return super().attend(qkv, cache, batch, replace(attention, window=window))
+
+
+class LeavesNan(ReferenceBackend):
+    def embed(self, ids, table, first_id=0):
+        return super().embed(ids, table, first_id).index_fill_(0, torch.tensor([0]), math.nan)
+
+
+class DoesNotCompile(ReferenceBackend):
+    name = "cpu"
+
+    def add_norm(self, x, residual, norm):
+        raise RuntimeError("at 3:4:\n    source\nout of shared memory")
+
+
+@pytest.mark.parametrize(
+    ("broken", "operation", "fault"),
+    [
+        (IgnoresWindows, "windowed attention", "is off by"),
+        (ForgetsOldKeys, "attention", "is off by"),
+        (LeavesNan, "embedding", "is off by nan"),
+        (DoesNotCompile, "norm", "raised RuntimeError: out of shared memory"),
+    ],
+)
+def test_a_fault_is_found_in_its_operation_alone(broken, operation, fault):
+    found = faults(broken(CPU, torch.bfloat16))
+    assert list(found) == [operation]
+    assert found[operation].startswith(fault)
+
+
+def test_when_one_rank_fails_every_rank_falls_back(tmp_path, monkeypatch):
+    def fast_backend(config, device, dtype, _):
+        return DoesNotCompile(device, dtype) if config.rank else CpuBackend(dtype, threads=1)
+
+    def choose(rank):
+        config, fallbacks = shard_config(tmp_path, tmp_path, rank, 2, backend="auto"), []
+        group = Ranks.join(config, CPU, fallbacks)
+        backend = select.choose_backend(config, CPU, torch.float32, None, group, fallbacks)
+        return backend.name, fallbacks, group
+
+    monkeypatch.setattr(select, "fast_backend", fast_backend)
+    with ThreadPoolExecutor(2) as pool:
+        for name, [fallback], _ in list(pool.map(choose, range(2))):
+            assert name == "reference"
+            assert "The cpu backend failed its self-check on rank 1: norm raised" in fallback
+
+
+@pytest.mark.parametrize(
+    ("asked", "quantize", "capturable", "sizes"),
+    [
+        (None, "bitsandbytes-nf4", True, select.DEFAULT_SIZES),
+        (None, "bitsandbytes", True, ()),
+        ((3,), "bitsandbytes", True, (3,)),
+        ((3,), None, False, ()),
+    ],
+)
+def test_which_graphs_are_captured(asked, quantize, capturable, sizes, tmp_path):
+    collectives, fallbacks = Alone(), []
+    collectives.capturable = capturable
+    config = shard_config(tmp_path, tmp_path, device="cuda", cuda_graphs=asked)
+    assert select._graph_sizes(config, quantize, Ranks(collectives), fallbacks) == sizes
+    assert len(fallbacks) == (not capturable)
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_doctor_checks_every_rank_and_times_a_sum(kind, capsys, monkeypatch):
+    if kind == "cpu":
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert doctor.run(None) == 0
+    report, ranks = capsys.readouterr().out, torch.cuda.device_count() or 2
+    assert f"torch {torch.__version__.split('+')[0]}" in report
+    assert f"rank {ranks - 1}: {kind} backend, bitsandbytes-nf4: 9 operations match" in report
+    assert report.count("all-reduce of") == (2 if ranks > 1 else 0)
+
+
+def test_doctor_reports_faults(tmp_path, monkeypatch):
+    class Doubling(Alone):
+        def sum(self, x):
+            return 2 * x
+
+    assert not doctor._time_sum(Doubling(), Cpu(), (1, 8)).sound
+    monkeypatch.setattr(doctor, "fast_backend", lambda _, *parts: DoesNotCompile(*parts))
+    line = next(doctor._check_kernels(shard_config(tmp_path, tmp_path), Cpu()))
+    assert (line.sound, "norm raised" in line.text) == (False, True)
+    monkeypatch.setattr(doctor, "_examine_ranks", lambda *_: [line])
+    assert doctor.run(1) == 1
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(SetupError, match="is 3, but 2 GPUs"):
+        doctor.run(3)

@@ -3,14 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Mapping, Sequence
-from time import monotonic
 
 import numpy as np
 
-from shardline_proto import shard_pb2 as pb
 from shardline_router.config import EncoderConfig
 from shardline_router.errors import GenerationError, InvalidRequest, Unavailable
 from shardline_router.inference.batching import Batching, Ticket
+from shardline_router.inference.encoder_loop import EncoderLoop
 from shardline_router.inference.model import RowModel, Telemetry
 from shardline_router.inference.request import Inference
 from shardline_router.inference.tensors import Tensors, same_rows
@@ -20,9 +19,7 @@ from shardline_router.scheduling.timeline import Stage
 from shardline_router.signature import RERANKING
 from shardline_router.telemetry.journal import Meter
 from shardline_router.text.rows import Row, RowTokenizer
-from shardline_router.transport.link import ShardLink, ShardsLost, Supervisor
-from shardline_router.transport.messages import shard_facts
-from shardline_router.transport.shard_loop import ShardLoop
+from shardline_router.transport.link import Supervisor
 from shardline_router.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -133,67 +130,6 @@ class Encoder(RowModel):
     def _start(self, worker: int, batch: RowBatch[Ticket[list[Row]]]) -> None:
         rows = [row for part in batch.parts for row in part.job.payload.rows[part.rows]]
         self._replicas[worker].send(rows)
-
-
-class EncoderLoop(ShardLoop):
-    """One shard process at a time, which runs one batch at a time."""
-
-    def __init__(self, encoder: Encoder, index: int) -> None:
-        config = encoder.config
-        super().__init__(config.step_timeout, config.max_restarts)
-        self._encoder = encoder
-        self._batching = encoder.batching
-        self._index = index
-        self._link: ShardLink | None = None
-
-    def send(self, rows: list[Row]) -> None:
-        assert self._link is not None
-        message = pb.Rows(
-            lengths=[len(row.token_ids) for row in rows],
-            token_ids=b"".join(row.token_ids for row in rows),
-            type_ids=b"".join(row.type_ids for row in rows),
-        )
-        self._link.send(pb.Command(rows=message))
-
-    def _bounds(self) -> pb.Start:
-        return pb.Start(max_sequence_tokens=self._encoder.config.max_input_tokens)
-
-    async def _open(self, reports: list[pb.Ready]) -> None:
-        self._encoder.facts = shard_facts(reports)
-        if self.has_served.is_set():
-            log.info("Replica %d of %s has restarted", self._index, self._encoder.name)
-
-    async def _serve(self, link: ShardLink) -> None:
-        ((name, spec),) = self._encoder.signature.outputs.items()
-        self._link = link
-        self._batching.batcher.up[self._index] = True
-        self._batching.plan()
-        try:
-            while True:
-                result = await self._next(link.take_result)
-                self._encoder.tokens.value += self._batching.batcher.running[self._index].tokens
-                self._encoder.padding.value += result.padding_tokens
-                values = np.frombuffer(bytearray(result.values), "<f4").reshape(-1, *spec.dims)
-                self._batching.finish(self._index, {name: values})
-        finally:
-            self._batching.batcher.up[self._index] = False
-
-    def _recover(self, loss: ShardsLost) -> None:
-        batcher, name = self._batching.batcher, self._encoder.name
-        budget = batcher.token_budget
-        restart, culprit = self._encoder.recovery.judge_batch(
-            batcher, self._index, monotonic(), out_of_memory=loss.out_of_memory
-        )
-        if culprit:
-            error = GenerationError(f"this request crashes the shard even alone: {loss}")
-            self._batching.fail(culprit, error)
-        if not restart:
-            raise self._no_restart_left(loss)
-        self._encoder.restarts.value += 1
-        log.warning("%s: %s. Restarting, to run its batch again", name, loss)
-        if batcher.token_budget < budget:
-            log.warning("Batches of %s now hold at most %d tokens", name, batcher.token_budget)
-        self._batching.plan()  # other replicas may take its rows
 
 
 def _switch(inference: Inference, name: str, default: bool) -> bool:

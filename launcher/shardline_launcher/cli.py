@@ -12,8 +12,8 @@ from typing import NoReturn
 
 from shardline_checkpoint.errors import SetupError
 from shardline_launcher import commands, logs
-from shardline_launcher.config.flags import Command
 from shardline_launcher.config.parsing import add_flags
+from shardline_proto.flags import Command, LogFlags
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ def main_as_tgi() -> NoReturn:
 
 def execute(parser: argparse.ArgumentParser) -> NoReturn:
     arguments = parser.parse_args()
-    logs.configure("launcher", logs.LogSettings())
+    logs.configure("launcher", LogFlags())
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until there is something to drain
     try:
         status = arguments.run(arguments) or 0

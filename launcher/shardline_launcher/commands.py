@@ -15,12 +15,12 @@ from shardline_checkpoint.errors import SetupError
 from shardline_launcher import entry_points, logs
 from shardline_launcher.config import hardware
 from shardline_launcher.config.config_file import ConfigFile
-from shardline_launcher.config.flags import Flags
 from shardline_launcher.config.parsing import read_flags
 from shardline_launcher.config.settings import Settings, settle, settle_file
 from shardline_launcher.processes import supervision
 from shardline_launcher.processes.listeners import authority, bind_address, listen, url
 from shardline_launcher.processes.run_folder import run_folder
+from shardline_proto.flags import Flags
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def serve(
     settings = replace(settings, shard_entry_point=shard_entry_point)
     settings, http, metrics = _open_ports(settings, default_host)
     with run_folder(flags.server.shard_uds_path) as folder:
-        asyncio.run(supervision.supervise(settings, http, metrics, folder, _log_settings(flags)))
+        asyncio.run(supervision.supervise(settings, http, metrics, folder))
     log.info("Stopped")
 
 
@@ -72,7 +72,7 @@ def bench(arguments: argparse.Namespace) -> int:
 
 def _begin(process: str, arguments: argparse.Namespace, saved: Mapping[str, object] = {}) -> Flags:
     flags = read_flags(arguments, os.environ, saved)
-    logs.configure(process, _log_settings(flags))
+    logs.configure(process, flags.logs)
     if token := os.environ.get("HF_API_TOKEN"):  # TGI's other name for it
         os.environ.setdefault("HF_TOKEN", token)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or its own notes break the log's format
@@ -82,10 +82,6 @@ def _begin(process: str, arguments: argparse.Namespace, saved: Mapping[str, obje
         log.info("%s, %s", system, ", ".join(packages))
         log.info("GPUs: %s", [gpu.name for gpu in hardware.installed_gpus().values()] or "none")
     return flags
-
-
-def _log_settings(flags: Flags) -> logs.LogSettings:
-    return logs.LogSettings(flags.logs.log_level, flags.logs.json_output)
 
 
 def _open_ports(

@@ -1,1 +1,1 @@
-"""The router-to-shard protocol. `make proto` generates the pb2 modules from shard.proto."""
+"""What the processes tell each other. `make proto` generates the pb2 modules."""

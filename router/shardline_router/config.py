@@ -1,23 +1,23 @@
 """What the router process is told. The launcher imports this, so it stays light."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from shardline_proto.flags import ModelFlags, ServerFlags, ShardFlags
 from shardline_router.signature import GENERATION, Signature
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServedModel:
+class ServedModel(ModelFlags):
+    """Its `quantize` is what the weights will be in, which the checkpoint may have decided."""
+
     id: str  # as given to --model-id
     name: str  # as clients see it
     folder: Path
     sha: str | None
     pipeline_tag: str | None
     vocab_size: int
-    quantize: str | None
-    tokenizer_config_path: Path | None
-    trust_remote_code: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,29 +65,12 @@ class Limits(QueueLimits):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ApiConfig:
-    max_best_of: int
-    max_stop_sequences: int
-    max_top_n_tokens: int
-    max_client_batch_size: int
-    validation_workers: int
-    payload_limit: int
-    disable_grammar_support: bool
-    cors_allow_origin: tuple[str, ...]  # empty allows any
-    api_keys: tuple[str, ...]  # empty leaves every route open
-    send_timeout: float
-    receive_timeout: float
-    max_connections: int
-    compute_type: str | None
+class ApiConfig(ServerFlags):
+    api_keys: tuple[str, ...] = field(repr=False)  # from both flags; empty leaves every route open
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineConfig:
-    prefix_caching: bool
-    speculate: int
-    steps_in_flight: int | None  # None takes what suits the backend
-    step_timeout: float
-    max_restarts: int
+class EngineConfig(ShardFlags):
     least_total_tokens: int  # a small cache may lower max_total_tokens, down to this
 
 
@@ -104,7 +87,7 @@ class GeneratorConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderConfig:
+class EncoderConfig(ShardFlags):
     """An embedding or reranking model."""
 
     model: ServedModel
@@ -114,8 +97,6 @@ class EncoderConfig:
     prompt: str  # goes before every text
     lower_case: bool
     sigmoid: bool  # turns a reranker's logit into its score
-    step_timeout: float
-    max_restarts: int
     shard_addresses: tuple[tuple[str, ...], ...]  # one rank for each replica
 
 
@@ -148,7 +129,4 @@ class RouterConfig:
     models: Mapping[str, GeneratorConfig | EncoderConfig]  # by their names in KServe
     pipelines: Mapping[str, PipelineConfig]
     api: ApiConfig
-    graceful_termination_timeout: float
-    otlp_endpoint: str | None = None
-    otlp_service_name: str = ""
     grpc_address: str | None = None

@@ -36,7 +36,7 @@ async def serve(
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    journal = Journal.open(config.otlp_endpoint, config.otlp_service_name)
+    journal = Journal.open(config.api.otlp_endpoint, config.api.otlp_service_name)
     catalog = Catalog(config, supervisors, journal)
     http = HttpServer(create_app(catalog.registry, journal), config.api, sockets, metrics_sockets)
     stops: list[Callable[[float], Awaitable[None]]] = [http.stop]
@@ -52,10 +52,10 @@ async def serve(
             running = tasks.create_task(catalog.run())
             await stopping.wait()
             on_draining()
-            log.info("Draining, for up to %g s", config.graceful_termination_timeout)
-            deadline = monotonic() + config.graceful_termination_timeout
+            log.info("Draining, for up to %g s", config.api.graceful_termination_timeout)
+            deadline = monotonic() + config.api.graceful_termination_timeout
             with suppress(TimeoutError):
-                async with asyncio.timeout(config.graceful_termination_timeout):
+                async with asyncio.timeout(config.api.graceful_termination_timeout):
                     await catalog.drain()
             running.cancel()
     except ExceptionGroup as errors:

@@ -1,6 +1,9 @@
 import argparse
 import json
 import logging
+import pickle
+import subprocess
+import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,9 +14,10 @@ from shardline_launcher import logs
 from shardline_launcher.config import manual
 from shardline_launcher.config.files import read_pem
 from shardline_launcher.config.hardware import place
-from shardline_launcher.config.parsing import add_flags, read_flags
+from shardline_launcher.config.parsing import add_flags, read_flags, without_secrets
 from shardline_launcher.config.settings import settle
 from shardline_launcher.processes.listeners import bind_address
+from shardline_proto import flags as declarations
 from tests.checkpoints import make_checkpoint
 
 # Every flag of TGI 3.3.7, with a value that TGI accepts. None marks a switch.
@@ -156,6 +160,45 @@ def test_an_empty_key_file_does_not_leave_the_server_open(settled, tmp_path):
     (tmp_path / "keys").write_text("\n")
     with pytest.raises(SetupError, match="holds no key"):
         settled(f"--api-key-file {tmp_path}/keys")
+
+
+WITH_OTHER_DECLARATIONS = """
+import sys
+from shardline_proto import flags
+exec(sys.stdin.read(), vars(flags))
+from shardline_launcher.cli import shardline_parser
+from shardline_launcher.config import hardware, parsing, settings
+asked = parsing.read_flags(shardline_parser().parse_args(), {"NEW_SERVER": "3"})
+settled = settings.settle(asked, hardware.place(asked.shards, {}))
+((name, model),) = settled.models.items()
+router, shard = settled.router({name: ()}), model.shard(0, "", "")
+served = router.models[name]
+print(served.model.new_model, served.engine.new_shards, shard.new_shards, router.api.new_server)
+"""
+
+
+def test_a_flag_that_is_only_declared_reaches_its_processes(model):
+    source = Path(declarations.__file__).read_text()
+    for section in ("Model", "Shards", "Server"):
+        title = f'    """{section}"""\n'
+        source = source.replace(title, f'{title}    new_{section.lower()}: int = flag(PORT, "")\n')
+    line = f"serve --model-id {model} --device cpu --new-model 1 --new-shards 2"
+    command = [sys.executable, "-c", WITH_OTHER_DECLARATIONS, *line.split()]
+    run = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert run.stdout == "1 2 2 3\n", run.stderr
+
+
+def test_secrets_reach_no_shard_and_no_repr(settled, tmp_path):
+    (tmp_path / "keys").write_text("s3cret-file")
+    line = f"--api-key s3cret-key --api-key-file {tmp_path}/keys --ngrok-authtoken s3cret-token"
+    settings = settled(line)
+    ((name, model),) = settings.models.items()
+    router = settings.router({name: ()})
+    assert b"s3cret" not in pickle.dumps(model.shard(0, "", ""))
+    assert b"s3cret-key" in pickle.dumps(router) and b"s3cret-token" not in pickle.dumps(router)
+    assert "s3cret" not in repr([settings, router, declarations.HostFlags(shard_secret="s3cret")])
+    environment = dict.fromkeys(("API_KEY", "SHARD_SECRET", "NGROK_AUTHTOKEN", "HF_HOME"), "x")
+    assert without_secrets(environment) == {"HF_HOME": "x"}
 
 
 def test_text_cannot_forge_a_log_line():

@@ -6,9 +6,9 @@ import pytest
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.errors import SetupError
 from shardline_launcher.config.fit import check_fit
-from shardline_launcher.config.flags import ShardFlags
 from shardline_launcher.config.hardware import Gpu, Placement, installed_gpus, place
 from shardline_launcher.processes.run_folder import LOCK, run_folder
+from shardline_proto.flags import ShardFlags
 
 FOUR = {str(index): Gpu(f"GPU-{index}abc", "H100", 80 << 30) for index in range(4)}
 LLAMA_3_70B = {

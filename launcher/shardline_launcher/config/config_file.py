@@ -12,9 +12,9 @@ from typing import Any, NoReturn
 
 from shardline_checkpoint.errors import SetupError
 from shardline_launcher.config.files import read_text
-from shardline_launcher.config.flags import Flag, Flags, declared
 from shardline_launcher.config.parsing import option, sections
-from shardline_launcher.config.values import PATH, SIZES, TEXT
+from shardline_proto.flag_values import PATH, SIZES, TEXT
+from shardline_proto.flags import Flag, Flags, declared
 
 Place = tuple[str | int, ...]  # the keys and list positions that lead to a value
 

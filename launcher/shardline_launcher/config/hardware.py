@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from shardline_checkpoint.errors import SetupError
-from shardline_launcher.config.flags import ShardFlags
-from shardline_proto.shard_config import Device
+from shardline_proto.flags import Device, ShardFlags
 
 log = logging.getLogger(__name__)
 

@@ -1,10 +1,10 @@
 """Checks the limit flags against each other and against the model, and fills in the rest."""
 
 from dataclasses import replace
-from typing import Any
 
 from shardline_checkpoint.errors import SetupError
-from shardline_launcher.config.flags import LimitFlags
+from shardline_launcher.config.parsing import fill
+from shardline_proto.flags import LimitFlags
 from shardline_router.config import Limits, RowLimits
 
 DEFAULT_PREFILL_TOKENS = 4096
@@ -48,20 +48,20 @@ def resolve_limits(flags: LimitFlags, context: int | None) -> Limits:
     cache = flags.max_batch_total_tokens
     total = flags.max_total_tokens or min(context, cache or context)
     prefill = min(DEFAULT_PREFILL_TOKENS, cache or DEFAULT_PREFILL_TOKENS)
-    return Limits(
-        **_shared(flags),
+    return fill(
+        Limits,
+        flags,
+        max_queue_delay=flags.max_queue_delay_ms / 1000,
         max_input_tokens=flags.max_input_tokens or flags.max_input_length or total - 1,
         max_total_tokens=total,
         max_batch_prefill_tokens=flags.max_batch_prefill_tokens or prefill,
-        max_batch_total_tokens=cache,
-        waiting_served_ratio=flags.waiting_served_ratio,
-        max_waiting_tokens=flags.max_waiting_tokens,
     )
 
 
 def queue_limits(flags: LimitFlags) -> RowLimits:
     """Of a pipeline, whose rows have no tokens."""
-    return RowLimits(**_shared(flags))
+    delay = flags.max_queue_delay_ms / 1000
+    return fill(RowLimits, flags, max_queue_delay=delay, max_batch_prefill_tokens=None)
 
 
 def row_limits(flags: LimitFlags, cut: int, positions: int | None) -> tuple[RowLimits, int]:
@@ -78,13 +78,3 @@ def row_limits(flags: LimitFlags, cut: int, positions: int | None) -> tuple[RowL
         )
     limits = replace(queue_limits(flags), max_batch_size=rows, max_batch_prefill_tokens=tokens)
     return limits, longest
-
-
-def _shared(flags: LimitFlags) -> dict[str, Any]:
-    return {
-        "max_concurrent_requests": flags.max_concurrent_requests,
-        "max_queued_requests": flags.max_queued_requests,
-        "max_batch_size": flags.max_batch_size,
-        "queue_timeout": flags.queue_timeout,
-        "max_queue_delay": flags.max_queue_delay_ms / 1000,
-    }

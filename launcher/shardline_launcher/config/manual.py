@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from shardline_launcher.config.flags import Flag, declared
 from shardline_launcher.config.parsing import option, sections
+from shardline_proto.flags import Flag, declared
 
 MARKER = "<!-- `make docs` writes the rest of this page from the declarations. -->\n"
 

@@ -12,14 +12,14 @@ from shardline_checkpoint.host import total_memory
 from shardline_checkpoint.hub import Checkpoint, locate
 from shardline_launcher.config import hardware
 from shardline_launcher.config.fit import check_fit
-from shardline_launcher.config.flags import Flags, ModelFlags
 from shardline_launcher.config.limits import (
     check_limits,
     least_total_tokens,
     resolve_limits,
     row_limits,
 )
-from shardline_launcher.config.parsing import given
+from shardline_launcher.config.parsing import fill, given
+from shardline_proto.flags import Flags, ModelFlags
 from shardline_proto.shard_config import ShardConfig
 from shardline_router import signature
 from shardline_router.config import EncoderConfig, EngineConfig, GeneratorConfig, ServedModel
@@ -44,21 +44,15 @@ class ModelSettings:
     router: GeneratorConfig | EncoderConfig  # as yet with no addresses
 
     def shard(self, rank: int, address: str, rendezvous: str) -> ShardConfig:
-        shards = self.flags.shards
-        return ShardConfig(
+        return fill(
+            ShardConfig,
+            self.flags.shards,
+            device=self.placement.device,
             model=self.model,
             rank=rank,
             world_size=self.placement.world_size,
             address=address,
             rendezvous=rendezvous,
-            device=self.placement.device,
-            backend=shards.backend,
-            collectives=shards.collectives,
-            threads=shards.threads,
-            step_timeout=shards.step_timeout,
-            cuda_graphs=shards.cuda_graphs,
-            cuda_memory_fraction=shards.cuda_memory_fraction,
-            replicas=self.placement.replicas,
         )
 
 
@@ -85,18 +79,12 @@ def settle_model(flags: Flags, placement: hardware.Placement, name: str | None) 
     if asked.trust_remote_code:
         log.warning("--trust-remote-code lets %s run its own Python code here", asked.model_id)
     checkpoint = locate(asked.model_id, asked.revision, asked.huggingface_hub_cache)
-    model = ModelConfig(
-        folder=checkpoint.folder,
-        dtype=asked.dtype,
-        quantize=asked.quantize,
-        impl=asked.model_impl,
-        rope_scaling=asked.rope_scaling,
-        rope_factor=asked.rope_factor,
-        trust_remote_code=asked.trust_remote_code,
-    )
+    model = fill(ModelConfig, asked, folder=checkpoint.folder, impl=asked.model_impl)
     layout = read_layout(checkpoint.folder)
     facts = layout or describe_model(model, placement.world_size)
-    served = ServedModel(
+    served = fill(
+        ServedModel,
+        asked,
         id=asked.model_id,
         name=asked.served_model_name or name or asked.model_id,
         folder=checkpoint.folder,
@@ -104,8 +92,6 @@ def settle_model(flags: Flags, placement: hardware.Placement, name: str | None) 
         pipeline_tag=checkpoint.pipeline_tag,
         vocab_size=facts.vocab_size,
         quantize=None if isinstance(facts, EncoderLayout) else facts.quantize,
-        tokenizer_config_path=asked.tokenizer_config_path,
-        trust_remote_code=asked.trust_remote_code,
     )
     if layout:
         alone = replace(placement, world_size=1)
@@ -117,15 +103,7 @@ def settle_model(flags: Flags, placement: hardware.Placement, name: str | None) 
 
 
 def _generator(flags: Flags, served: ServedModel, context: int | None) -> GeneratorConfig:
-    shards = flags.shards
-    engine = EngineConfig(
-        prefix_caching=shards.prefix_caching,
-        speculate=shards.speculate,
-        steps_in_flight=shards.steps_in_flight,
-        step_timeout=shards.step_timeout,
-        max_restarts=shards.max_restarts,
-        least_total_tokens=least_total_tokens(flags.limits),
-    )
+    engine = fill(EngineConfig, flags.shards, least_total_tokens=least_total_tokens(flags.limits))
     limits = resolve_limits(flags.limits, context)
     return GeneratorConfig(model=served, limits=limits, engine=engine, shard_addresses=())
 
@@ -141,7 +119,9 @@ def _encoder(flags: Flags, served: ServedModel, layout: EncoderLayout) -> Encode
             log.warning("%s has no effect on %s.", name, what)
     limits, longest = row_limits(flags.limits, layout.max_tokens, layout.max_positions)
     embeds = layout.task == "embedding"
-    return EncoderConfig(
+    return fill(
+        EncoderConfig,
+        flags.shards,
         model=served,
         limits=limits,
         signature=signature.embedding(layout.width) if embeds else signature.RERANKING,
@@ -149,7 +129,5 @@ def _encoder(flags: Flags, served: ServedModel, layout: EncoderLayout) -> Encode
         prompt=layout.prompt,
         lower_case=layout.lower_case,
         sigmoid=layout.sigmoid,
-        step_timeout=flags.shards.step_timeout,
-        max_restarts=flags.shards.max_restarts,
         shard_addresses=(),
     )

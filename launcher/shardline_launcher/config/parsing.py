@@ -1,14 +1,17 @@
 """Reads the flags from the command line and from the environment. The command line wins."""
 
 import argparse
+import inspect
 import ipaddress
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 from shardline_checkpoint.errors import SetupError
-from shardline_launcher.config.flags import Command, Flag, Flags, declared
-from shardline_launcher.config.values import PORT, SWITCH
+from shardline_proto.flag_values import PORT, SWITCH
+from shardline_proto.flags import Command, Flag, Flags, declared
+
+Config = TypeVar("Config")
 
 
 def sections() -> dict[str, type]:
@@ -63,6 +66,18 @@ def given(section: Any) -> dict[str, str]:
         for each in fields(section)
         if getattr(section, each.name) != each.default
     }
+
+
+def fill(config: type[Config], section: Any, **settled: Any) -> Config:
+    """Each field of the dataclass that is not `settled` takes the flag of its name."""
+    names = inspect.signature(config).parameters.keys() & vars(section).keys()
+    return config(**{name: getattr(section, name) for name in names} | settled)
+
+
+def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
+    flags = (each for section in sections().values() for each in declared(section).items())
+    secrets = {variable(name) for name, flag in flags if flag.secret}
+    return {name: text for name, text in environment.items() if name not in secrets}
 
 
 def is_ip_address(text: str) -> bool:

@@ -9,8 +9,8 @@ from symtable import symtable
 from typing import Any
 
 from shardline_launcher.config.config_file import ConfigFile, Place, suggestion
-from shardline_launcher.config.flags import LimitFlags, ShardFlags, declared
 from shardline_launcher.config.limits import queue_limits
+from shardline_proto.flags import LimitFlags, ShardFlags, declared
 from shardline_router.config import Function, PipelineConfig, Step
 from shardline_router.signature import DATATYPES, Signature, TensorSpec
 

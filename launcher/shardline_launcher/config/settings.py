@@ -8,9 +8,10 @@ from shardline_launcher import entry_points
 from shardline_launcher.config import hardware
 from shardline_launcher.config.config_file import ConfigFile
 from shardline_launcher.config.files import read_keys
-from shardline_launcher.config.flags import Flags, ModelFlags, ServerFlags
 from shardline_launcher.config.models import ModelSettings, check_flags, settle_model, short_name
+from shardline_launcher.config.parsing import fill
 from shardline_launcher.config.pipelines import Pipelines
+from shardline_proto.flags import Flags, ModelFlags, ServerFlags
 from shardline_router.config import ApiConfig, GeneratorConfig, PipelineConfig, RouterConfig
 
 Addresses = tuple[tuple[str, ...], ...]  # for each replica, for each rank
@@ -33,9 +34,6 @@ class Settings:
             },
             pipelines=self.pipelines,
             api=self.api,
-            graceful_termination_timeout=self.flags.server.graceful_termination_timeout,
-            otlp_endpoint=self.flags.server.otlp_endpoint,
-            otlp_service_name=self.flags.server.otlp_service_name,
             grpc_address=self.grpc_address,
         )
 
@@ -86,18 +84,5 @@ def _deal_gpus(models: dict[str, ModelSettings], file: ConfigFile) -> dict[str, 
 
 
 def _api(flags: ServerFlags) -> ApiConfig:
-    return ApiConfig(
-        max_best_of=flags.max_best_of,
-        max_stop_sequences=flags.max_stop_sequences,
-        max_top_n_tokens=flags.max_top_n_tokens,
-        max_client_batch_size=flags.max_client_batch_size,
-        validation_workers=flags.validation_workers,
-        payload_limit=flags.payload_limit,
-        disable_grammar_support=flags.disable_grammar_support,
-        cors_allow_origin=flags.cors_allow_origin,
-        api_keys=flags.api_key + read_keys("--api-key-file", flags.api_key_file),
-        send_timeout=flags.send_timeout,
-        receive_timeout=flags.receive_timeout,
-        max_connections=flags.max_connections,
-        compute_type=flags.compute_type,
-    )
+    keys = flags.api_key + read_keys("--api-key-file", flags.api_key_file)
+    return fill(ApiConfig, flags, api_keys=keys)

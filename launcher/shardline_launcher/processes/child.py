@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 def main(name: str, control_fd: str) -> int:
     control = socket.socket(fileno=int(control_fd))
     control.set_inheritable(False)
-    job, log_settings = pickle.load(sys.stdin.buffer)
-    logs.configure(name, log_settings)
+    job, log_flags = pickle.load(sys.stdin.buffer)
+    logs.configure(name, log_flags)
     try:
         job.run(control)
     except Exception as error:

@@ -22,11 +22,11 @@ from shardline_checkpoint.hub import download_weights
 from shardline_launcher import entry_points
 from shardline_launcher.config import hardware
 from shardline_launcher.config.files import read_keys, read_pem
-from shardline_launcher.config.flags import Flags, HostFlags
 from shardline_launcher.config.models import ModelSettings
 from shardline_launcher.config.settings import Settings, settle
 from shardline_launcher.processes.listeners import authority
 from shardline_launcher.processes.router_job import run_router
+from shardline_proto.flags import Flags, HostFlags
 from shardline_proto.handshake import Handshake
 from shardline_proto.shard_config import Host
 from shardline_router.config import GeneratorConfig

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Self
 
-from shardline_launcher.logs import LogSettings
 from shardline_launcher.processes.control import Channel
 from shardline_launcher.processes.jobs import Job
+from shardline_proto.flags import LogFlags
 
 
 class Child:
@@ -26,7 +26,7 @@ class Child:
         cls,
         name: str,
         job: Job,
-        logs: LogSettings,
+        logs: LogFlags,
         environment: Mapping[str, str],
         inherit: tuple[int, ...] = (),
     ) -> Self:

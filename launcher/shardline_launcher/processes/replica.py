@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from shardline_launcher.config.parsing import without_secrets
 from shardline_launcher.config.settings import Settings
-from shardline_launcher.logs import LogSettings
 from shardline_launcher.processes.control import Message
 from shardline_launcher.processes.jobs import ShardJob
 from shardline_launcher.processes.process import Child
@@ -18,9 +18,7 @@ log = logging.getLogger(__name__)
 class ReplicaProcesses:
     """`index` counts over all the server's models, and `nth` within its own."""
 
-    def __init__(
-        self, index: int, settings: Settings, model: str, nth: int, folder: Path, logs: LogSettings
-    ) -> None:
+    def __init__(self, index: int, settings: Settings, model: str, nth: int, folder: Path) -> None:
         self._settings = settings.models[model]
         placement = self._settings.placement
         ranks = range(placement.world_size)
@@ -32,7 +30,7 @@ class ReplicaProcesses:
         self._name += f"-{nth}" * (placement.replicas > 1)
         self._entry_point = settings.shard_entry_point
         self._folder = folder
-        self._logs = logs
+        self._logs = settings.flags.logs
 
     async def run(self, tell_router: Callable[[Message], None]) -> None:
         """Until cancelled. No process outlives the call."""
@@ -57,7 +55,7 @@ class ReplicaProcesses:
                 leftover.unlink()
 
     async def _start(self, rank: int) -> Child:
-        environment = dict(os.environ)
+        environment = without_secrets(os.environ)  # a model's own code may run there
         if self._gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in self._gpus)
         rendezvous = f"file://{self._folder}/{self._index}-store"

@@ -12,7 +12,6 @@ from pathlib import Path
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.hub import download_weights
 from shardline_launcher.config.settings import Settings
-from shardline_launcher.logs import LogSettings
 from shardline_launcher.processes.process import Child
 from shardline_launcher.processes.replica import ReplicaProcesses
 from shardline_launcher.processes.router_job import RouterJob
@@ -23,11 +22,7 @@ ROUTER_EXIT_SECONDS = 5.0  # past the graceful timeout, for it to send its last 
 
 
 async def supervise(
-    settings: Settings,
-    http: list[socket.socket],
-    metrics: list[socket.socket],
-    folder: Path,
-    logs: LogSettings,
+    settings: Settings, http: list[socket.socket], metrics: list[socket.socket], folder: Path
 ) -> None:
     """Return after a signal. Raises SetupError if the server stops for any other reason."""
     signals: asyncio.Queue[None] = asyncio.Queue()
@@ -37,14 +32,13 @@ async def supervise(
     addresses = {}
     for name, model in settings.models.items():
         own = range(model.placement.replicas)
-        group = [
-            ReplicaProcesses(len(replicas) + nth, settings, name, nth, folder, logs) for nth in own
-        ]
+        group = [ReplicaProcesses(len(replicas) + nth, settings, name, nth, folder) for nth in own]
         addresses[name] = tuple(replica.addresses for replica in group)
         replicas += group
     config = settings.router(addresses)
     job = RouterJob(config, _descriptors(http), _descriptors(metrics), folder)
-    router = await Child.start("router", job, logs, os.environ, job.http_fds + job.metrics_fds)
+    descriptors = job.http_fds + job.metrics_fds
+    router = await Child.start("router", job, settings.flags.logs, os.environ, descriptors)
     log.info("Started router, process %d", router.pid)
     for listener in http + metrics:
         listener.close()
@@ -56,7 +50,7 @@ async def supervise(
         if shards.done():
             shards.result()
         if signalled.done():
-            await _drain(router, ending, signals, config.graceful_termination_timeout)
+            await _drain(router, ending, signals, config.api.graceful_termination_timeout)
         elif failure := ending.result():
             raise SetupError(failure)
     finally:

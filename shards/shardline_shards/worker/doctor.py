@@ -18,7 +18,8 @@ import torch
 from shardline_checkpoint.config import DType, ModelConfig, Quantize
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.host import available_memory, usable_cores
-from shardline_proto.shard_config import Device, ShardConfig
+from shardline_proto.flags import Device
+from shardline_proto.shard_config import ShardConfig
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.hardware.base import Hardware

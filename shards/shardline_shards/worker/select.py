@@ -32,7 +32,7 @@ _PLAIN = "The model runs in plain torch, several times slower."
 def choose_hardware(config: ShardConfig) -> Hardware:
     if config.device == "cuda":
         return Cuda(config.local.rank, config.local.ranks, config.cuda_memory_fraction)
-    return Cpu(config.local.ranks * config.replicas)
+    return Cpu(config.local.ranks * config.num_replicas)
 
 
 def choose_backend(
@@ -93,7 +93,7 @@ def share_cores(config: ShardConfig, backend: AnyBackend) -> Iterator[None]:
 
 def threads_of(config: ShardConfig) -> int:
     """The first ranks take the cores that do not divide."""
-    share, spare = divmod(usable_cores() // config.replicas, config.local.ranks)
+    share, spare = divmod(usable_cores() // config.num_replicas, config.local.ranks)
     return config.threads or max(share + (config.local.rank < spare), 1)
 
 

@@ -1,4 +1,8 @@
-"""Every flag, declared once. The parser, the environment and docs/flags.md all come from here."""
+"""Every flag, declared once. The parser, the environment and docs/flags.md all come from here.
+
+A process is handed whole sections: its config is a subclass of the section, with what the launcher
+has worked out added. So a secret belongs in a section that only those who need it are handed.
+"""
 
 import json
 from dataclasses import dataclass, field, fields, replace
@@ -6,7 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
 from shardline_checkpoint.config import DType, ModelImpl, Quantize, RopeScaling
-from shardline_launcher.config.values import (
+from shardline_proto.flag_values import (
     ADDRESSES,
     BOOLEAN,
     FRACTION,
@@ -23,8 +27,10 @@ from shardline_launcher.config.values import (
     choice,
     whole,
 )
-from shardline_proto.shard_config import BackendName, CollectivesName, Device
 
+Device = Literal["cpu", "cuda"]
+BackendName = Literal["auto", "reference", "cpu", "cuda"]
+CollectivesName = Literal["auto", "shm", "gloo", "nccl"]
 Command = Literal["serve", "router", "shard"]
 Commands = tuple[Command, ...]
 EVERY: Commands = get_args(Command)
@@ -41,6 +47,7 @@ class Flag:
     default: Any = None
     short: str | None = None
     repeats: bool = False
+    secret: bool = False  # kept out of reprs, and of the shards' environment
     commands: Commands = ()  # that take it; if empty, those of its section
 
     @property
@@ -62,6 +69,12 @@ def switch(help: str, *, short: str | None = None) -> Any:
 
 def repeated(kind: Kind, help: str, *, of: Commands = ()) -> Any:
     return field(default=(), metadata={"flag": Flag(kind, help, (), repeats=True, commands=of)})
+
+
+def secret(help: str, *, repeats: bool = False) -> Any:
+    default = () if repeats else None
+    declaration = Flag(TEXT, help, default, repeats=repeats, secret=True)
+    return field(default=default, repr=False, metadata={"flag": declaration})
 
 
 def one_of(literal: object) -> Kind:
@@ -159,7 +172,7 @@ class ServerFlags:
     port: int = flag(PORT, "The HTTP port; 0 picks a free one", 3000, short="-p")
     prometheus_port: int | None = flag(PORT, "A second port, which serves only /metrics")
     grpc_port: int | None = flag(PORT, "A port for KServe over gRPC; 0 picks a free one")
-    api_key: tuple[str, ...] = repeated(TEXT, "A bearer token that callers must send")
+    api_key: tuple[str, ...] = secret("A bearer token that callers must send", repeats=True)
     api_key_file: Path | None = flag(PATH, "A file of such tokens, one a line")
     cors_allow_origin: tuple[str, ...] = repeated(TEXT, "An allowed origin; by default any")
     max_best_of: int = flag(whole(1), "The largest best_of", 2)
@@ -193,7 +206,7 @@ class HostFlags:
     )
     shard_host: str = flag(IP_ADDRESS, "The address that a shard binds", "127.0.0.1", of=SHARD)
     shard_port: int = flag(PORT, "Its port, to which LOCAL_RANK is added", 3100, of=SHARD)
-    shard_secret: str | None = flag(TEXT, "What the router must know to use the shards")
+    shard_secret: str | None = secret("What the router must know to use the shards")
     shard_secret_file: Path | None = flag(PATH, "A file that holds it")
     shard_tls_cert: Path | None = flag(PATH, "A shard's certificate chain, as PEM", of=SHARD)
     shard_tls_key: Path | None = flag(PATH, "Its private key", of=SHARD)
@@ -224,7 +237,7 @@ class HarmlessFlags:
     usage_stats: str | None = flag(choice("on", "off", "no-stack"), "Nothing is ever reported")
     disable_usage_stats: bool = switch("Nothing is ever reported")
     disable_crash_reports: bool = switch("Nothing is ever reported")
-    ngrok_authtoken: str | None = flag(TEXT, "There is no tunnel")
+    ngrok_authtoken: str | None = secret("There is no tunnel")
     ngrok_edge: str | None = flag(TEXT, "There is no tunnel")
 
 

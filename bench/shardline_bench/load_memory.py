@@ -66,7 +66,7 @@ def load(config: ModelConfig, rank: int, ranks: int, parent: Connection) -> None
     torch.set_num_threads(1)
     place = Alone()  # loading makes no collective call: it only asks which share to take
     place.rank, place.size = rank, ranks
-    backend = CpuBackend(torch.bfloat16, rank, ranks, 1)
+    backend = CpuBackend(torch.bfloat16, threads=1)
     parent.send(resident("self"))
     model = load_model(config, backend, place)
     parent.send(model.weight_bytes)

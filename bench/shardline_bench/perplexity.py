@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from shardline_checkpoint.config import ModelConfig, Quantize
 from shardline_checkpoint.describe import describe_model
+from shardline_checkpoint.host import usable_cores
 from shardline_checkpoint.hub import download_weights, locate
 from shardline_shards.backends.cpu import CpuBackend
 from shardline_shards.collectives.base import Alone
@@ -22,7 +23,7 @@ from shardline_shards.models.load import load_model
 
 def measure(config: ModelConfig, windows: Tensor) -> tuple[float, int]:
     """Perplexity over [windows, tokens], each scored alone, and the bytes of the weights."""
-    backend = CpuBackend(getattr(torch, describe_model(config, 1).dtype), 0, 1, None)
+    backend = CpuBackend(getattr(torch, describe_model(config, 1).dtype), usable_cores())
     model = load_model(config, backend, Alone())
     length = windows.shape[1]
     blocks = math.ceil(length / backend.block_size)

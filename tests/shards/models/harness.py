@@ -47,7 +47,7 @@ def make_backend(name="reference", dtype=torch.float32):
         return ReferenceBackend(torch.device("cpu"), dtype)
     from shardline_shards.backends.cpu import CpuBackend
 
-    return CpuBackend(dtype, rank=0, world_size=1, threads=1)
+    return CpuBackend(dtype, threads=1)
 
 
 class Group:

@@ -6,7 +6,7 @@ The kernels take addresses, so shapes and types are checked here.
 import torch
 from torch import Tensor
 
-from shardline_checkpoint.host import spin_seconds, usable_cores
+from shardline_checkpoint.host import spin_seconds
 from shardline_shards import _kernels
 from shardline_shards.backends.base import Activation, Attention, Backend, Forward, Norm, Rotary
 from shardline_shards.backends.cpu.cache import PagedCache, new_cache
@@ -25,16 +25,10 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
     bit_exact = True
 
     def __init__(
-        self,
-        dtype: torch.dtype,
-        rank: int = 0,
-        world_size: int = 1,
-        threads: int | None = None,
-        instruction_set: str | None = None,
+        self, dtype: torch.dtype, threads: int, instruction_set: str | None = None
     ) -> None:
         self.dtype = dtype
-        share, spare = divmod(usable_cores(), world_size)
-        self.threads = threads or max(1, share + (rank < spare))
+        self.threads = threads
         self.instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self._kernels = _kernels.Kernels(self.instruction_set, self.threads, spin_seconds())
         self.fixed_point = self._kernels.has_fixed_point

@@ -1,10 +1,13 @@
 import os
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
-import torch
 
+from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.host import spin_seconds, usable_cores
-from shardline_shards.backends.cpu import CpuBackend, backend
+from shardline_proto.shard_config import Host, ShardConfig
+from shardline_shards.worker import select
 
 V1, V2 = "sys/fs/cgroup/cpu/", "sys/fs/cgroup/"
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -48,8 +51,19 @@ def test_threads_spin_less_under_a_quota(tmp_path):
     assert spin_under(50000) == spin_under(200000) < spin_under("max")
 
 
-@pytest.mark.parametrize(("usable", "shares"), [(8, [3, 3, 2]), (2, [1, 1, 1]), (2, [2])])
-def test_ranks_share_the_cores(monkeypatch, usable, shares):
-    monkeypatch.setattr(backend, "usable_cores", lambda: usable)
-    ranks = [CpuBackend(torch.float32, rank, len(shares)) for rank in range(len(shares))]
-    assert [rank.threads for rank in ranks] == shares
+@pytest.mark.parametrize(
+    ("usable", "changes", "shares"),
+    [
+        (8, {}, [3, 3, 2]),
+        (2, {}, [1, 1, 1]),
+        (2, {}, [2]),
+        (11, {"num_replicas": 2}, [3, 2]),
+        (8, {"threads": 5}, [5, 5]),
+        (8, {"host": Host(1, 2)}, [4, 4, 4, 4]),
+    ],
+)
+def test_ranks_share_the_cores(monkeypatch, usable, changes, shares):
+    monkeypatch.setattr(select, "usable_cores", lambda: usable)
+    alone = ShardConfig.alone(ModelConfig(folder=Path()), "cpu")
+    config = replace(alone, world_size=len(shares), **changes)
+    assert [select.threads_of(replace(config, rank=rank)) for rank in range(len(shares))] == shares

@@ -26,6 +26,13 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, form):
                     assert read_prompts(tmp_path / name) == list(map(Prompt, TEXTS))
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["“Quoted” at first", "一 is the number one"])
+def test_unmarked_utf_16_may_begin_with_any_character(tmp_path, encoding, text):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert read_prompts(tmp_path / "a.txt") == [Prompt(text)]
+
+
 def test_the_kinds_of_record(tmp_path):
     chat = [{"role": "user", "content": "Hi"}]
     records = ["plain", {"prompt": [5, 6], "max_tokens": 3}, {"body": {"messages": chat}}]

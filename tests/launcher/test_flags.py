@@ -149,7 +149,7 @@ def test_limits_that_are_not_given_follow_from_the_rest(settled, line, derived):
     )
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
 def test_a_key_file_is_read_as_people_save_it(settled, tmp_path, encoding):
     (tmp_path / "keys").write_bytes("one \r\n\r\n# the team\r\ntwo".encode(encoding))
     api = settled(f"--api-key zero --api-key-file {tmp_path}/keys").api

@@ -1,6 +1,5 @@
 """Where prompts come from: made up, or read from a file as people save them."""
 
-import codecs
 import json
 import random
 import re
@@ -17,11 +16,6 @@ other about out many then them these so some her would make like him into time h
 write go see number no way could people my than first water been call who oil its now find long down
 day did get come made may part over new sound take only little work know place year live me back
 give most very after thing our just name good man think say great where help much before line"""
-_MARKS = (  # UTF-32's first, as UTF-16's is its beginning
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8"),
-)
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _TEXT_KEYS = ("prompt", "text", "input", "inputs", "text_input", "question")
@@ -78,10 +72,10 @@ def _decode(raw: bytes, encoding: str | None) -> str:
 
 
 def _encoding_of(raw: bytes) -> str:
-    for marks, encoding in _MARKS:
-        if raw.startswith(marks):
-            return encoding
-    # Unmarked UTF-16 has many zeros, all on one side. A stray one is not enough.
+    if (encoding := json.detect_encoding(raw)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return encoding
+    # With no mark json goes by the first character, which in a prompt need not be ASCII. UTF-16
+    # has many zeros, all on one side.
     excess = raw[1::2].count(0) - raw[::2].count(0)
     return "utf-8" if 8 * abs(excess) <= len(raw) else "utf-16-le" if excess > 0 else "utf-16-be"
 

@@ -4,7 +4,7 @@ import re
 import tomllib
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -35,11 +35,11 @@ def _serve_flags(keys: Collection[str]) -> dict[str, Flag]:
 class ConfigFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._text = re.sub(r"\r\n?", "\n", read_text("--config", path))
+        text = re.sub(r"\r\n?", "\n", read_text("--config", path))
         try:
-            self._root = tomllib.loads(self._text)
+            self._root = tomllib.loads(text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
-            stray = _stray_character(self._text, str(error))
+            stray = _stray_character(text, str(error))
             raise SetupError(f"{path} is not valid TOML: {error}{stray}") from None
         if not self._root:  # a file that lost its keys must not leave the server open
             raise SetupError(f"--config {path} is empty")
@@ -103,7 +103,7 @@ class ConfigFile:
 
     def refuse(self, place: Place, message: str) -> NoReturn:
         keys = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place)[1:]
-        raise SetupError(f"{self.path}, line {self._line(place)}, {keys}: {message}") from None
+        raise SetupError(f"{self.path}, {keys}: {message}") from None
 
     def _names(self, kind: str) -> list[str]:
         for name in (names := list(self.table((kind,)))):
@@ -136,16 +136,6 @@ class ConfigFile:
                 parsed = str(self.beside(Path(parsed)))
             values.append(parsed)
         return tuple(values) if flag.repeats else values[0]
-
-    def _line(self, place: Place) -> int:
-        """tomllib keeps no positions, so this looks for the shortest start of the file with it."""
-        lines, first = self._text.split("\n"), 1
-        for count in range(1, len(lines) + 1):
-            with suppress(tomllib.TOMLDecodeError):  # in the middle of a value
-                if _find(tomllib.loads("\n".join(lines[:count])), place) is not None:
-                    return first
-                first = count + 1
-        return self._line(place[:-1])
 
 
 def with_values(flags: Flags, values: Mapping[str, Any]) -> Flags:

@@ -1,5 +1,6 @@
 """Reads the files that flags name: keys, certificates and the config file."""
 
+import json
 from pathlib import Path
 
 from shardline_checkpoint.errors import SetupError
@@ -24,7 +25,7 @@ def read_text(flag: str, path: Path) -> str:
     """As editors save it, Windows' included."""
     data = read_file(flag, path)
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         raise SetupError(f"{flag} {path} is neither UTF-8 nor UTF-16") from None
 

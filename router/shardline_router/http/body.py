@@ -1,7 +1,6 @@
 """From bytes to a typed body: tolerant of how it was sent, exact about what it says."""
 
 import json
-from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -56,10 +55,10 @@ class Scheduling(Fields):
 
 def parse_json(raw: bytes) -> Any:
     """Raises ValueError, with the position, for anything but JSON of a bounded depth."""
-    if raw.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):  # as Windows PowerShell saves a file
-        raw = raw.decode("utf-16").encode()
+    if (encoding := json.detect_encoding(raw)) != "utf-8":  # as Windows PowerShell saves a file
+        raw = raw.decode(encoding).encode()
     try:
-        value = from_json(raw.removeprefix(BOM_UTF8), allow_inf_nan=False)
+        value = from_json(raw, allow_inf_nan=False)
     except ValueError as error:
         if "recursion limit" not in str(error):
             raise

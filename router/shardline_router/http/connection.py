@@ -1,4 +1,8 @@
-"""The limits on one TCP connection, which ASGI cannot see: time, the head's size, and numbers."""
+"""The limits on one TCP connection, which ASGI cannot see: time, the head's size, and numbers.
+
+uvicorn has no public hook for them, so this overrides its protocol's own methods, and
+pyproject.toml holds it to one minor version.
+"""
 
 import asyncio
 import socket

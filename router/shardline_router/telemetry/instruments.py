@@ -1,20 +1,17 @@
 """Counters, gauges and histograms under exactly the names that they are given.
 
-prometheus-client lays out the text, once, and a scrape only fills in the numbers: a gateway asks
-every 50 ms. Its own instruments do not serve: they add `_total` to a counter, write a bound of 1
-as "1.0", and search their buckets one by one under a lock.
+prometheus-client does not serve, even through a collector: it adds `_total` to the type line of a
+counter, which TGI's names lack, and is too slow for a gateway that asks every 50 ms.
 """
 
-import re
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate, chain
 
-from prometheus_client import generate_latest
-from prometheus_client.core import Metric
-
 Labels = Mapping[str, str]
+
+_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 
 
 class Instrument(ABC):
@@ -92,27 +89,31 @@ class Family:
         self._values: tuple[float, ...] = ()  # and the text
         self._text = b""
 
-    @property
-    def kind(self) -> str:
-        return self.members[0][1].kind
-
-    def collect(self) -> Iterator[Metric]:
-        metric = Metric(self.name, self.meaning, "unknown")
-        for labels, instrument in self.members:
-            for suffix, own_labels in instrument.lines():
-                metric.add_sample(self.name + suffix, {**labels, **own_labels}, 0)
-        yield metric
-
     def render(self) -> bytes:
         lines = [instrument.lines() for _, instrument in self.members]
         if lines != self._lines:
-            blank = generate_latest(self).replace(b" untyped\n", f" {self.kind}\n".encode(), 1)
-            self._template = re.sub(rb"(?m)^(?!#)(.*) 0\.0$", rb"\1 %a", blank.replace(b"%", b"%%"))
-            self._lines, self._values = lines, ()
+            self._lines, self._template, self._values = lines, self._lay_out().encode(), ()
         values = tuple(chain.from_iterable(instrument.values() for _, instrument in self.members))
         if values != self._values:
             self._values, self._text = values, self._template % values
         return self._text
+
+    def _lay_out(self) -> str:
+        """Prometheus' text format, with a `%a` for each value."""
+        kind = self.members[0][1].kind
+        heading = f"# HELP {self.name} {self.meaning}\n# TYPE {self.name} {kind}\n"
+        series = (
+            _series(self.name + suffix, {**labels, **own_labels})
+            for labels, instrument in self.members
+            for suffix, own_labels in instrument.lines()
+        )
+        lines = (f"{each.replace('%', '%%')} %a\n" for each in series)
+        return heading.replace("%", "%%") + "".join(lines)
+
+
+def _series(name: str, labels: Labels) -> str:
+    pairs = ",".join(f'{key}="{labels[key].translate(_ESCAPES)}"' for key in sorted(labels))
+    return f"{name}{{{pairs}}}" if pairs else name
 
 
 class MetricRegistry:

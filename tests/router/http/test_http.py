@@ -3,9 +3,12 @@
 import json
 import logging
 import socket
+import tomllib
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
 
 import httpx
 import pytest
@@ -21,7 +24,7 @@ PROBES = ["/health", "/ping", "/", "/live", "/metrics", "/v2/health/live", "/v2/
 STATIC_FILES = ["/ui", "/ui/page.css", "/ui/page.js"]  # the page itself asks for the key
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("content_type", ["", "application/x-www-form-urlencoded", "text/plain"])
 def test_bodies_as_people_send_them(site, encoding, content_type):
     headers = {"content-type": content_type} if content_type else {}
@@ -248,3 +251,10 @@ def test_stopping_lets_an_open_reply_finish(start_site):
         site.engine.pause_at = None
         assert b'"Hello there"' in read_until(link)
     stopping.result()
+
+
+def test_only_the_uvicorn_that_these_tests_run_on_can_be_installed():
+    """Connection overrides its internals, which a minor version may change."""
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    major, minor = map(int, version("uvicorn").split(".")[:2])
+    assert f"uvicorn>={major}.{minor},<{major}.{minor + 1}" in project["dependencies"]

@@ -5,7 +5,9 @@ import re
 from pathlib import Path
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
+from shardline_router.telemetry.instruments import Histogram, MetricRegistry
 from tests.router.engine.rig import Rig, built, engine_config, request, running
 from tests.router.scheduling.pretend import limits
 
@@ -126,6 +128,20 @@ def test_the_buckets_are_tgis(registry):
     assert bounds("tgi_request_generated_tokens") == [str(60 * k) for k in range(1, 101)]
     assert bounds("tgi_batch_next_size") == [str(size) for size in range(1, 1025)]
     assert bounds("tgi_request_skipped_tokens") == ["0", "1", "2"]
+
+
+def test_prometheus_parser_reads_back_any_label():
+    name, histogram, registry = 'a "b" \\n\n100%s é} 0.0', Histogram([1]), MetricRegistry()
+    registry.add("seconds", "100% of them", {"model": name}, histogram)
+    histogram.observe(2.5)
+    (family,) = text_string_to_metric_families(registry.render().decode())
+    assert (family.type, family.documentation) == ("histogram", "100% of them")
+    assert [sample[:3] for sample in family.samples] == [
+        ("seconds_bucket", {"model": name, "le": "1"}, 0),
+        ("seconds_bucket", {"model": name, "le": "+Inf"}, 1),
+        ("seconds_sum", {"model": name}, 2.5),
+        ("seconds_count", {"model": name}, 1),
+    ]
 
 
 def test_the_manual_lists_every_series_with_its_type(registry):

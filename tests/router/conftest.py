@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from shardline_router.chat.codec import Codec
-from tests.router.fake_engine import Site
+from tests.router.fake_engine import FakeServer
 from tests.router.tokenizers_for_tests import byte_level, sentence_piece, write_model
 
 
@@ -21,19 +21,19 @@ def tiny_pieces(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def shared_site(tiny):
-    with Site(*tiny) as site:
-        yield site
+def shared_server(tiny):
+    with FakeServer(*tiny) as server:
+        yield server
 
 
 @pytest.fixture
-def site(shared_site):
-    shared_site.engine.reset()
-    return shared_site
+def server(shared_server):
+    shared_server.engine.reset()
+    return shared_server
 
 
 @pytest.fixture
-def start_site(tiny):
+def start_server(tiny):
     """Starts a server with other settings, or another model."""
     with ExitStack() as stack:
-        yield lambda model=tiny, **settings: stack.enter_context(Site(*model, **settings))
+        yield lambda model=tiny, **settings: stack.enter_context(FakeServer(*model, **settings))

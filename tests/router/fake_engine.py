@@ -59,7 +59,7 @@ def allowed_ids(mask):
     return [id for id in range(8 * len(mask)) if mask[id // 8] >> id % 8 & 1]
 
 
-class FakeService:
+class FakeEngine:
     def __init__(self, codec):
         self.codec = codec
         self.facts = {"model_device_type": "cpu", "device_name": "Some CPU", "num_shard": 2}
@@ -163,11 +163,11 @@ def prompt_report(request, candidate):
     return PromptReport(0, tuple(-float(place) for place in range(1, len(scored) + 1)), top)
 
 
-class Site:
-    """A running server. `service` steers the engine behind it."""
+class FakeServer:
+    """A running server. `engine` steers what it generates."""
 
     def __init__(self, model, codec, loaded=True, **api):
-        self.engine = FakeService(codec)
+        self.engine = FakeEngine(codec)
         self.sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
         self.address, metrics_address = (bound.getsockname() for bound in self.sockets)
         self.url, self.metrics_url = (
@@ -177,23 +177,23 @@ class Site:
         future = self.loop.create_future()
         if loaded:
             future.set_result(codec)
-        offer = ModelRegistry(replace(API, **api), self.engine.render_metrics)
-        context = Context(model, offer.api, offer.workers, self.engine, future)
-        offer.contexts["tiny"], offer.checkpoints["tiny"] = context, model
-        offer.models["tiny"] = TextToTextModel("tiny", context, Statistics())
-        app = create_app(offer, Journal())
-        self.server = HttpServer(app, offer.api, self.sockets[:1], self.sockets[1:])
+        registry = ModelRegistry(replace(API, **api), self.engine.render_metrics)
+        self.context = context = Context(model, registry.api, registry.workers, self.engine, future)
+        registry.contexts["tiny"], registry.checkpoints["tiny"] = context, model
+        registry.models["tiny"] = TextToTextModel("tiny", context, Statistics())
+        app = create_app(registry, Journal())
+        self.listener = HttpServer(app, registry.api, self.sockets[:1], self.sockets[1:])
         self.thread = threading.Thread(target=self.loop.run_forever, daemon=True)
         self.http = httpx.Client(base_url=self.url, trust_env=False, verify=False, timeout=20)
 
     def __enter__(self):
         self.thread.start()
-        self.run(self.server.start()).result()
+        self.run(self.listener.start()).result()
         return self
 
     def __exit__(self, *_):
         self.http.close()
-        self.run(self.server.stop(0)).result()
+        self.run(self.listener.stop(0)).result()
         self.loop.call_soon_threadsafe(self.loop.stop)
         self.thread.join()
         self.loop.close()

@@ -6,6 +6,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from shardline_router.api import bridges
 from shardline_router.api.admin import debug
 from shardline_router.api.admin import routes as admin
 from shardline_router.api.endpoint import Endpoint, Operation
@@ -14,7 +15,6 @@ from shardline_router.api.openai import embeddings
 from shardline_router.api.openai import routes as openai
 from shardline_router.api.registry import ModelRegistry
 from shardline_router.api.rerank import routes as rerank
-from shardline_router.api.tgi import bridges
 from shardline_router.api.tgi import routes as tgi
 from shardline_router.api.ui import docs
 from shardline_router.api.ui import routes as ui

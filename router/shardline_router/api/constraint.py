@@ -7,12 +7,11 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from shardline_router.api.context import schema_rule
+from shardline_router.api.context import Context, refuse_if
 from shardline_router.errors import InvalidRequest
-from shardline_router.http.body import Fields
-from shardline_router.text.grammar import regex_rule
-
-_ANY_OBJECT = {"type": "object"}
+from shardline_router.http.body import Fields, given, parse_json
+from shardline_router.request import Grammar
+from shardline_router.text.grammar import json_rule, regex_rule
 
 
 class NamedSchema(Fields):
@@ -25,21 +24,35 @@ class Constraint(Fields):
     json_schema: NamedSchema | None = Field(None, description="OpenAI: holds the schema.")
 
     def rule(self, param: str) -> str | None:
-        """The body of a grammar rule for the whole output. None if the output is free."""
         if self.type == "text":
-            if self.value or self.json_schema:
-                raise InvalidRequest(f"`{param}` of type text takes no schema or regex", param)
+            content = self.value or self.json_schema
+            refuse_if(content, param, "of type text takes no schema or regex")
             return None
         if self.type == "regex":
             if not isinstance(self.value, str) or not self.value:
                 raise InvalidRequest(f"`{param}.value` must be a regular expression", param)
             return regex_rule(self.value)
+        schema = self._schema(param)
+        if isinstance(schema, str):
+            try:
+                schema = parse_json(schema.encode())
+            except ValueError as error:
+                raise InvalidRequest(f"cannot read `{param}` as JSON: {error}", param) from None
+        if not isinstance(schema, dict):
+            raise InvalidRequest(f"`{param}` must be a JSON Schema object. {given(schema)}", param)
+        return json_rule(schema)
+
+    def grammar(self, context: Context, param: str) -> Grammar | None:
+        rule = self.rule(param)
+        return context.grammar(f"start: {rule}", param) if rule else None
+
+    def _schema(self, param: str) -> object:
         if self.json_schema is not None:
-            return schema_rule(self.json_schema.definition, param)
+            return self.json_schema.definition
         if self.type == "json_schema" and isinstance(self.value, dict):
-            return schema_rule(self.value.get("schema", self.value), param)
+            return self.value.get("schema", self.value)
         if self.value is not None:
-            return schema_rule(self.value, param)
+            return self.value
         if self.type == "json_object":
-            return schema_rule(_ANY_OBJECT, param)
+            return {"type": "object"}
         raise InvalidRequest(f"`{param}` needs a schema, in `json_schema` or in `value`", param)

@@ -3,16 +3,17 @@
 import asyncio
 import secrets
 from collections.abc import Collection, Sequence
+from dataclasses import fields
 from typing import Any
 
+from shardline_proto.sampling import Sampling
 from shardline_router.chat.codec import Codec
 from shardline_router.config import ApiConfig, ServedModel
 from shardline_router.engine.client import EngineClient
 from shardline_router.errors import ContextTooLong, InvalidRequest, Unavailable
 from shardline_router.http import bounds
-from shardline_router.http.body import given, parse_json
+from shardline_router.http.body import Fields, given
 from shardline_router.request import Candidate, Grammar
-from shardline_router.text.grammar import json_rule
 from shardline_router.workers import Workers
 
 _SEEDS = 2**64
@@ -43,39 +44,28 @@ class Context:
         return self._codec.result()
 
     def prompt_ids(
-        self,
-        prompt: str | Sequence[int],
-        param: str,
-        add_special_tokens: bool = True,
-        truncate: int | None = None,
+        self, prompt: str | Sequence[int], param: str, add_special_tokens: bool = True
     ) -> tuple[int, ...]:
-        """Tokenise a prompt and check it. `truncate` keeps only that many of its last tokens."""
+        """Tokenise a prompt and check it."""
         tokens = (
             self.codec.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
         )
-        length, limit = (
-            min(len(tokens), truncate or len(tokens)),
-            self.engine.limits.max_input_tokens,
-        )
+        length, limit = len(tokens), self.engine.limits.max_input_tokens
         if length > limit:
             raise ContextTooLong(
                 f"`{param}` must have at most {limit} tokens (--max-input-tokens). Given: {length}",
                 param,
             )
-        if length == 0:
-            raise InvalidRequest(f"`{param}` cannot be empty", param)
-        ids = tuple((tokens if isinstance(tokens, Sequence) else tokens.ids)[-length:])
+        refuse_if(length == 0, param, "cannot be empty")
+        ids = tuple(tokens if isinstance(tokens, Sequence) else tokens.ids)
         self.check_token_ids(ids, param)
         return ids
 
     def check_token_ids(self, ids: Collection[int], param: str) -> None:
         for token_id in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token_id < self.model.vocab_size:
-                raise InvalidRequest(
-                    f"`{param}` must hold token ids from 0 to {self.model.vocab_size - 1}. "
-                    + given(token_id),
-                    param,
-                )
+                rule = f"must hold token ids from 0 to {self.model.vocab_size - 1}"
+                raise InvalidRequest(f"`{param}` {rule}. {given(token_id)}", param)
 
     def candidates(
         self,
@@ -106,8 +96,13 @@ class Context:
     def room_after(self, prompt_ids: Sequence[int]) -> int:
         return self.engine.limits.max_total_tokens - len(prompt_ids)
 
-    def top_k(self, value: int) -> int:
-        return value if 0 < value < self.model.vocab_size else 0
+    def sampling(self, options: Fields, **derived: Any) -> Sampling:
+        """An option with the name of a `Sampling` field is that field, unless it is `derived`."""
+        names = {field.name for field in fields(Sampling)}
+        values = {name: value for name, value in options if name in names and value is not None}
+        if not 0 < values.get("top_k", 0) < self.model.vocab_size:
+            values["top_k"] = 0
+        return Sampling(**values | derived)
 
     def stops(self, stop: str | Sequence[str]) -> tuple[str, ...]:
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
@@ -119,24 +114,17 @@ class Context:
         return value
 
     def grammar(self, lark: str, param: str) -> Grammar:
-        if self.api.disable_grammar_support:
-            raise InvalidRequest(f"`{param}` is turned off (--disable-grammar-support)", param)
+        disabled = self.api.disable_grammar_support
+        refuse_if(disabled, param, "is turned off (--disable-grammar-support)")
         check_limit(param, len(lark), bounds.GRAMMAR_CHARACTERS, "characters of grammar")
         return self.codec.grammars.compile(lark, param)
+
+
+def refuse_if(broken: object, param: str, rule: str) -> None:
+    if broken:
+        raise InvalidRequest(f"`{param}` {rule}", param)
 
 
 def check_limit(param: str, value: int, limit: int, source: str) -> None:
     if value > limit:
         raise InvalidRequest(f"`{param}` is limited to {limit} ({source}). {given(value)}", param)
-
-
-def schema_rule(schema: dict[str, Any] | str, param: str) -> str:
-    """The grammar rule for a JSON Schema, given as an object or as its text."""
-    if isinstance(schema, str):
-        try:
-            schema = parse_json(schema.encode())
-        except ValueError as error:
-            raise InvalidRequest(f"cannot read `{param}` as JSON: {error}", param) from None
-    if not isinstance(schema, dict):
-        raise InvalidRequest(f"`{param}` must be a JSON Schema object. {given(schema)}", param)
-    return json_rule(schema)

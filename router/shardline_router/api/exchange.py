@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -19,7 +20,7 @@ from shardline_router.http.body import Fields, validate
 from shardline_router.http.sse import EventStream
 from shardline_router.http.wire import Dialect, dump, json_response
 from shardline_router.request import Request
-from shardline_router.telemetry.request_trace import Timing
+from shardline_router.telemetry.request_trace import RequestTrace, Timing
 
 _INLINE_TOKENS = 256
 
@@ -95,41 +96,31 @@ def generating(
             with context.engine.reserve(1, call.trace):  # counts it as one that failed validation
                 raise
         heavy = call.is_heavy or body.has_grammar
-        exchange = Exchange(
-            call,
-            dialect,
-            sequences,
-            lambda: context.off_loop(lambda: translate(body, context), heavy),
-        )
+        off_loop = partial(context.off_loop, lambda: translate(body, context), heavy)
+        exchange = Exchange(context, call.trace, dialect, sequences, off_loop)
         return CancelOnDisconnect(dialect, call, exchange.answer)
 
     return handle
 
 
+@dataclass
 class Exchange:
     """Holds a request's places from its validation to its last token."""
 
-    def __init__(
-        self,
-        call: Call,
-        dialect: Dialect,
-        sequences: int,
-        translate: Callable[[], Awaitable[Reply]],
-    ) -> None:
-        self._context = call.context
-        self._trace = call.trace
-        self._dialect = dialect
-        self._sequences = sequences
-        self._translate = translate
+    context: Context
+    trace: RequestTrace
+    dialect: Dialect
+    sequences: int
+    translate: Callable[[], Awaitable[Reply]]
 
     async def answer(self, stream: EventStream) -> Response | bytes:
         """Return the whole response, or the last bytes of a stream."""
-        with self._context.engine.reserve(self._sequences, self._trace) as generation:
-            reply = await self._translate()
+        with self.context.engine.reserve(self.sequences, self.trace) as generation:
+            reply = await self.translate()
             generation.submit(reply.request)
             if reply.streamed:
                 await self._relay(generation, reply, stream)
-                return reply.last_events() + self._dialect.end_of_stream
+                return reply.last_events() + self.dialect.end_of_stream
             outputs: list[list[Token]] = [[] for _ in reply.request.candidates]
             async for tokens in generation:
                 for token in tokens:
@@ -141,7 +132,7 @@ class Exchange:
         await stream.open(self._compute_headers(reply))
         async for tokens in generation:
             if reply.is_long(len(tokens)):
-                data = await self._context.off_loop(partial(reply.events, tokens), heavy=False)
+                data = await self.context.off_loop(partial(reply.events, tokens), heavy=False)
             else:
                 data = reply.events(tokens)
             await stream.write(data)
@@ -149,7 +140,7 @@ class Exchange:
     async def _respond(self, reply: Reply, outputs: list[list[Token]], timing: Timing) -> Response:
         generated = sum(map(len, outputs))
         if reply.is_long(generated):
-            content = await self._context.off_loop(lambda: dump(reply.whole(outputs)), heavy=False)
+            content = await self.context.off_loop(lambda: dump(reply.whole(outputs)), heavy=False)
         else:
             content = dump(reply.whole(outputs))
         total = timing.validation + timing.queue + timing.inference
@@ -170,9 +161,9 @@ class Exchange:
         return json_response(content, headers=headers)
 
     def _compute_headers(self, reply: Reply) -> dict[str, str]:
-        facts = self._context.engine.facts
+        facts = self.context.engine.facts
         device = facts.get("device_name") or facts.get("model_device_type", "unknown")
-        kind = self._context.api.compute_type or f"{facts.get('num_shard', 1)}-{device}"
+        kind = self.context.api.compute_type or f"{facts.get('num_shard', 1)}-{device}"
         return {
             "x-compute-type": "-".join(kind.encode("ascii", "ignore").decode().split()),
             "x-compute-characters": str(reply.prompt_characters),

@@ -5,13 +5,9 @@ from contextlib import ExitStack
 from time import monotonic
 from typing import Any
 
-from pydantic import Field
-
-from shardline_router.api.context import Context
-from shardline_router.api.exchange import Reply
-from shardline_router.api.openai.chat import ChatReply
-from shardline_router.api.openai.completions import CompletionReply
-from shardline_router.api.openai.schema import ChatBody, CommonBody, CompletionBody
+from shardline_router.api.chat_options import ChatOptions
+from shardline_router.api.context import Context, check_limit, refuse_if
+from shardline_router.api.options import GenerationOptions
 from shardline_router.config import Limits
 from shardline_router.engine.client import TokenStream
 from shardline_router.errors import InvalidRequest
@@ -20,6 +16,7 @@ from shardline_router.inference.model import Model
 from shardline_router.inference.request import Inference
 from shardline_router.inference.statistics import Statistics
 from shardline_router.inference.tensors import Tensors, conform, to_array
+from shardline_router.request import Request
 from shardline_router.signature import GENERATION, TEXT
 from shardline_router.telemetry.request_trace import PIPELINE_STEP, RequestTrace
 from shardline_router.workers import HEAVY_BYTES
@@ -29,10 +26,15 @@ _SYNONYMS = {"max_new_tokens": "max_tokens", "stop_words": "stop", "random_seed"
 _ONE_TEXT_ONLY = {"n": 1, "best_of": 1, "echo": False, "logprobs": None, "bad_words": ""}
 
 
-class _Options(CommonBody):
-    chat: bool = Field(False, description="The text is a user's message, for the chat template.")
+class _Options(GenerationOptions):
+    chat: bool = False  # the text is a user's message, for the chat template
     exclude_input_in_output: bool = True
     do_sample: bool = False
+
+
+class _CompletionOptions(GenerationOptions):
+    add_special_tokens: bool = True
+    suffix: str = ""
 
 
 class TextToTextModel(Model):
@@ -74,40 +76,36 @@ class TextToTextModel(Model):
             try:
                 tensors = conform(inputs, self.signature.inputs)
                 texts = tensors.pop("text_input").tolist()
-                options, body = _read(texts, tensors, inference)
-                sequences = body.sequences(context.api)
+                mode, options = _read(len(texts), tensors, inference)
+                check_limit("prompt", len(texts), self.most_rows, "--max-client-batch-size")
             except InvalidRequest:
                 stack.enter_context(context.engine.reserve(1, trace))  # counts the failure
                 raise
-            generation = stack.enter_context(context.engine.reserve(sequences, trace))
-            heavy = body.has_grammar or sum(map(len, texts)) > HEAVY_BYTES
-            reply = await context.off_loop(lambda: _translate(body, context), heavy)
-            generation.submit(reply.request)
-            leads = [""] * len(texts) if options.exclude_input_in_output else texts
-            return await _collect(generation, leads, inference, options.stream)
+            generation = stack.enter_context(context.engine.reserve(len(texts), trace))
+            heavy = options.has_grammar or sum(map(len, texts)) > HEAVY_BYTES
+            request = await context.off_loop(lambda: _translate(texts, options, context), heavy)
+            generation.submit(request)
+            leads = [""] * len(texts) if mode.exclude_input_in_output else texts
+            return await _collect(generation, leads, inference, mode.stream)
 
 
 def _read(
-    texts: list[str], tensors: Tensors, inference: Inference
-) -> tuple[_Options, ChatBody | CompletionBody]:
+    rows: int, tensors: Tensors, inference: Inference
+) -> tuple[_Options, ChatOptions | _CompletionOptions]:
     data = dict(inference.parameters)
     for name, tensor in tensors.items():
-        if len(set(tensor.tolist())) > 1:
-            raise InvalidRequest(f"`{name}` must be the same for every row", name)
+        refuse_if(len(set(tensor.tolist())) > 1, name, "must be the same for every row")
         data[name] = tensor.item(0)
     data |= _packed(data.pop("sampling_parameters", {}))
     data = {_SYNONYMS.get(name, name): value for name, value in data.items()}
     for name, neutral in _ONE_TEXT_ONLY.items():
-        if data.pop(name, None) not in (None, neutral, []):
-            raise InvalidRequest(f"`{name}` is not supported here: use /v1/completions", name)
+        is_set = data.pop(name, None) not in (None, neutral, [])
+        refuse_if(is_set, name, "is not supported here: use /v1/completions")
     data["priority"] = inference.priority
-    options = validate(_Options, data)
-    data = {"temperature": float(options.do_sample), **data, "stream": False}
-    if not options.chat:
-        return options, validate(CompletionBody, data | {"prompt": texts})
-    if len(texts) > 1:
-        raise InvalidRequest(f"`chat` takes one row of `text_input`. Given: {len(texts)}", "chat")
-    return options, validate(ChatBody, data | {"messages": [{"role": "user", "content": texts[0]}]})
+    mode = validate(_Options, data)
+    refuse_if(mode.chat and rows > 1, "chat", f"takes one row of `text_input`. Given: {rows}")
+    data = {"temperature": float(mode.do_sample), **data}
+    return mode, validate(ChatOptions, data) if mode.chat else validate(_CompletionOptions, data)
 
 
 def _packed(value: object) -> dict[str, Any]:
@@ -120,10 +118,15 @@ def _packed(value: object) -> dict[str, Any]:
     return options
 
 
-def _translate(body: ChatBody | CompletionBody, context: Context) -> Reply:
-    if isinstance(body, ChatBody):
-        return ChatReply(body, context)
-    return CompletionReply(body, context)
+def _translate(
+    texts: list[str], options: ChatOptions | _CompletionOptions, context: Context
+) -> Request:
+    if isinstance(options, ChatOptions):
+        chat = options.conversation([{"role": "user", "content": texts[0]}])
+        return options.chat_request(context, chat)[0]
+    refuse_if(options.suffix, "suffix", "is not supported")
+    refuse_if("" in texts, "prompt", "cannot be empty")
+    return options.completion_request(context, texts, options.add_special_tokens)
 
 
 async def _collect(

@@ -1,1 +1,1 @@
-"""Conversations: chat templates and tool calls."""
+"""A conversation goes in, and the events of its reply come out. No dialect is known here."""

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from tokenizers import Encoding, Tokenizer
 
+from shardline_router.chat.format import ChatFormat
 from shardline_router.chat.template import ChatTemplate
-from shardline_router.chat.tools import Tools
 from shardline_router.config import ServedModel
+from shardline_router.errors import InvalidRequest
 from shardline_router.request import Candidate, Request
 from shardline_router.text.decoding import Detokenizer, TextStream
 from shardline_router.text.grammar import Grammars
@@ -26,13 +27,10 @@ class Codec:
         self, tokenizer: "TokenizersBackend", end_ids: frozenset[int], vocab_size: int
     ) -> None:
         self._tokenizer: Tokenizer = tokenizer.backend_tokenizer
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         self.end_ids = frozenset(token_id for token_id in end_ids if 0 <= token_id < vocab_size)
         self.vocabulary = Vocabulary(self._tokenizer)
-        self.template = ChatTemplate(tokenizer)
         self.grammars = Grammars(self._tokenizer, self.end_ids, vocab_size)
-        self.tools = Tools(self._tokenizer, self.template, self.grammars)
+        self.chat = ChatFormat(self._tokenizer, ChatTemplate(tokenizer), self.grammars)
 
     @classmethod
     def load(cls, model: ServedModel) -> "Codec":
@@ -46,6 +44,19 @@ class Codec:
         encode = self._tokenizer.encode_batch if offsets else self._tokenizer.encode_batch_fast
         encoding: Encoding = encode([text], add_special_tokens=add_special_tokens)[0]
         return encoding
+
+    def truncated(self, text: str, length: int) -> list[int]:
+        """At most `length` tokens: the end of the text, inside those that the tokenizer adds."""
+        if length < (added := self._tokenizer.num_special_tokens_to_add(False)):
+            rule = f"must be at least {added}, the special tokens that this model adds"
+            raise InvalidRequest(f"`truncate` {rule}. Given: {length}", "truncate")
+        # The library's truncation is a setting, which all threads would share.
+        encoding = self.encode(text, add_special_tokens=True)
+        ids: list[int] = encoding.ids
+        if len(ids) > length:
+            start = encoding.special_tokens_mask.index(0)
+            del ids[start : start + len(ids) - length]
+        return ids
 
     def token_texts(self, prompt_ids: Sequence[int]) -> list[str]:
         """What each token of a prompt says in its place."""

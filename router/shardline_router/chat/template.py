@@ -1,15 +1,13 @@
 """Renders a conversation with the model's chat template, in transformers' Jinja sandbox."""
 
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from shardline_router.chat.conversation import Conversation
 from shardline_router.errors import InvalidRequest, TemplateError
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
-
-Json = dict[str, Any]
 
 # Names that the renderer takes besides the arguments of `apply_chat_template`.
 _RENDERER_NAMES = frozenset({"self", "messages", "conversations"})
@@ -21,15 +19,7 @@ class ChatTemplate:
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = (_RENDERER_NAMES | arguments.keys()) - {"documents"}
 
-    def render(
-        self,
-        messages: Sequence[Json],
-        *,
-        tools: Sequence[Json] = (),
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        variables: Mapping[str, Any] | None = None,
-    ) -> str:
+    def render(self, chat: Conversation) -> str:
         if not self._tokenizer.chat_template:
             raise TemplateError(
                 "this model has no chat template: send a prompt to /v1/completions or /generate, "
@@ -37,18 +27,19 @@ class ChatTemplate:
                 "messages",
             )
         # A variable named `chat_template` would let a client run a template of its own.
-        if reserved := sorted(self._reserved.intersection(variables or ())):
+        if reserved := sorted(self._reserved.intersection(chat.template_variables)):
             raise InvalidRequest(
                 f"`chat_template_kwargs` may not set `{reserved[0]}`", "chat_template_kwargs"
             )
+        opens_turn = chat.add_generation_prompt and not chat.continue_final_message
         try:
             text = self._tokenizer.apply_chat_template(
-                list(messages),
-                tools=list(tools) or None,
+                list(chat.messages),
+                tools=[{"type": "function", "function": tool} for tool in chat.tools] or None,
                 tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                **(variables or {}),
+                add_generation_prompt=opens_turn,
+                continue_final_message=chat.continue_final_message,
+                **chat.template_variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise TemplateError(

@@ -8,8 +8,8 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from shardline_router.chat.conversation import CallDelta, Event, TextDelta
 from shardline_router.text.stops import Finder
 
 _STRUCTURE = re.compile(r'[\\"{}]')
@@ -51,12 +51,6 @@ KNOWN_FORMATS = (
 )
 
 
-class CallFragment(NamedTuple):
-    index: int  # type: ignore[assignment]
-    name: str | None  # only in a call's first fragment
-    arguments: str
-
-
 class CallReader:
     """Splits one reply into content and calls. How the text is cut does not change the result.
 
@@ -64,7 +58,7 @@ class CallReader:
     """
 
     def __init__(
-        self, format: CallFormat, names: Iterable[str], required: bool, allows_prose: bool = True
+        self, format: CallFormat, names: Iterable[str], required: bool, allows_prose: bool
     ) -> None:
         self._names = {format.head(name): name for name in names}
         self._heads = Finder(list(self._names))
@@ -75,7 +69,7 @@ class CallReader:
         if required:
             self._state = self._read_between
         self._content = ""
-        self._fragments: list[CallFragment] = []
+        self._deltas: list[CallDelta] = []
         self._calls = 0
         self._depth = 0  # of braces, in the arguments
         self._in_string = False
@@ -85,15 +79,16 @@ class CallReader:
     def made_whole_calls(self) -> bool:
         return self._calls > 0 and self._state == self._read_between
 
-    def feed(self, text: str, is_last: bool) -> tuple[str, list[CallFragment]]:
-        """Return the content that `text` adds, and at most one fragment for each call."""
+    def feed(self, text: str, is_last: bool) -> list[Event]:
+        """What `text` adds to the reply, in order, with at most one delta for each call."""
         while text:
             text = self._state(text)
         if is_last and self._state in (self._read_prose, self._read_opening):
             self._content += self._marker.held if self._marker else self._opening
-        result = self._content, self._fragments
-        self._content, self._fragments = "", []
-        return result
+        events: list[Event] = [TextDelta(self._content)] if self._content else []
+        events += self._deltas
+        self._content, self._deltas = "", []
+        return events
 
     # Each state reads what it can of a text, and returns the rest.
 
@@ -126,7 +121,7 @@ class CallReader:
         _, match = self._heads.feed(text)
         if match is None:
             return ""
-        self._fragments.append(CallFragment(self._calls, self._names[match.found], ""))
+        self._deltas.append(CallDelta(self._calls, self._names[match.found], ""))
         self._calls += 1
         self._state = self._read_arguments
         return match.rest
@@ -135,10 +130,10 @@ class CallReader:
         end = self._end_of_arguments(text)
         if end is not None:
             self._state = self._read_between
-        if not self._fragments:
-            self._fragments.append(CallFragment(self._calls - 1, None, ""))
-        last = self._fragments[-1]
-        self._fragments[-1] = last._replace(arguments=last.arguments + text[:end])
+        if not self._deltas:
+            self._deltas.append(CallDelta(self._calls - 1, None, ""))
+        last = self._deltas[-1]
+        self._deltas[-1] = last._replace(arguments=last.arguments + text[:end])
         return "" if end is None else text[end:]
 
     def _end_of_arguments(self, text: str) -> int | None:

@@ -1,1 +1,1 @@
-"""Between text and token ids: tokenising, chat templates, decoding, stop strings and grammars."""
+"""Between text and token ids: tokenising, decoding, stop strings and grammars."""

@@ -35,8 +35,6 @@ class RowTokenizer:
     def __init__(self, config: EncoderConfig) -> None:
         tokenizer = load_tokenizer(config.model)
         self._tokenizer: Tokenizer = tokenizer.backend_tokenizer
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
         if config.lower_case:
             steps = [normalizers.Lowercase(), self._tokenizer.normalizer]
             self._tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])

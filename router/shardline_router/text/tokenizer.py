@@ -36,6 +36,8 @@ def load_tokenizer(model: ServedModel) -> "TokenizersBackend":
             f"{model.id} has only a Python tokenizer ({type(tokenizer).__name__}); "
             "Shardline needs one that the tokenizers library can run (tokenizer.json)"
         )
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
     return tokenizer
 
 

@@ -10,8 +10,9 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from shardline_router.chat.codec import Codec
+from shardline_router.chat.conversation import TextDelta
 from shardline_router.chat.tool_calls import KNOWN_FORMATS, PLAIN, CallReader
-from tests.router.fake_engine import Site
+from tests.router.fake_engine import FakeServer
 from tests.router.tokenizers_for_tests import TOOL_TEMPLATES, byte_level, write_model
 
 CHAT = "/v1/chat/completions"
@@ -45,17 +46,17 @@ def styled(request, tmp_path_factory):
     template, tags, _ = STYLES[request.param]
     folder = tmp_path_factory.mktemp(request.param)
     model = write_model(folder, byte_level(), TOOL_TEMPLATES[template], tags)
-    with Site(model, Codec.load(model)) as site:
-        yield request.param, site
+    with FakeServer(model, Codec.load(model)) as server:
+        yield request.param, server
 
 
-def answer(site, script, **body):
+def answer(server, script, **body):
     """The one choice, which has to be the same when the client puts it together from a stream."""
-    site.engine.script = script
+    server.engine.script = script
     body = {"messages": HI, "tools": TOOLS, "seed": 0, "max_tokens": 300} | body
-    (whole,) = ChatCompletion.model_validate(site.ok(CHAT, **body)).choices
+    (whole,) = ChatCompletion.model_validate(server.ok(CHAT, **body)).choices
     state = ChatCompletionStreamState()
-    for event in site.events(CHAT, **body):
+    for event in server.events(CHAT, **body):
         state.handle_chunk(ChatCompletionChunk.model_validate(event))
     (joined,) = state.current_completion_snapshot.choices
     assert (calls_of(joined), joined.finish_reason) == (calls_of(whole), whole.finish_reason)
@@ -71,8 +72,8 @@ def calls_of(choice):
 
 
 def test_auto_reads_the_models_own_calls(styled):
-    style, site = styled
-    choice = answer(site, STYLES[style][2])
+    style, server = styled
+    choice = answer(server, STYLES[style][2])
     expected = [("weather", '{"city": "P}\\"s"}'), ("weather_map", "{}")]
     assert calls_of(choice) == expected[: 1 if style == "llama" else 2]
     assert choice.message.content == {"hermes": "Wait.", "qwen": "<think>Wait."}.get(style)
@@ -86,38 +87,38 @@ def test_auto_lets_the_model_answer_in_words(styled, prose):
 
 
 def test_auto_cannot_call_an_unknown_tool(styled):
-    style, site = styled
-    site.engine.script = STYLES[style][2].replace("weather", "launch")
-    assert "forbids" in site.post(CHAT, messages=HI, tools=TOOLS).text
+    style, server = styled
+    server.engine.script = STYLES[style][2].replace("weather", "launch")
+    assert "forbids" in server.post(CHAT, messages=HI, tools=TOOLS).text
 
 
 def test_a_marker_spelt_letter_by_letter_does_not_escape_the_grammar(styled):
-    style, site = styled
+    style, server = styled
     text = STYLES[style][2].removeprefix("<think>").replace("city", "town")
-    site.engine.script = [site.engine.codec.encode(letter, False).ids[0] for letter in text]
-    assert "forbids" in site.post(CHAT, messages=HI, tools=TOOLS).text
+    server.engine.script = [server.engine.codec.encode(letter, False).ids[0] for letter in text]
+    assert "forbids" in server.post(CHAT, messages=HI, tools=TOOLS).text
 
 
 def test_an_answer_in_a_response_format_may_quote_a_marker(styled):
-    site, text = styled[1], '{"a": "<tool_call> or [TOOL_CALLS] opens a call"}'
-    letters = [site.engine.codec.encode(letter, False).ids[0] for letter in text]
-    assert answer(site, letters, response_format={"type": "json_object"}).message.content == text
+    server, text = styled[1], '{"a": "<tool_call> or [TOOL_CALLS] opens a call"}'
+    letters = [server.engine.codec.encode(letter, False).ids[0] for letter in text]
+    assert answer(server, letters, response_format={"type": "json_object"}).message.content == text
 
 
-def test_auto_with_a_tokenizer_that_opens_every_text_with_a_space(start_site, tiny_pieces):
-    site = start_site(tiny_pieces)
-    assert answer(site, "The cat").message.content == "The cat"
-    choice = answer(site, _TWO)
+def test_auto_with_a_tokenizer_that_opens_every_text_with_a_space(start_server, tiny_pieces):
+    server = start_server(tiny_pieces)
+    assert answer(server, "The cat").message.content == "The cat"
+    choice = answer(server, _TWO)
     assert (choice.message.content, calls_of(choice)) == (None, [("weather_map", "{}")])
 
 
-def test_a_result_is_named_after_the_latest_call_with_its_id(site):
+def test_a_result_is_named_after_the_latest_call_with_its_id(server):
     history = [*HI]
     for name, result in [("weather", "rain"), ("weather_map", "a map")]:
         call = {"id": "0", "function": {"name": name}}  # TGI gave every call this id
         history.append({"role": "assistant", "tool_calls": [call]})
         history.append({"role": "tool", "tool_call_id": "0", "content": result})
-    text = site.ok("/chat_tokenize", messages=history)["templated_text"]
+    text = server.ok("/chat_tokenize", messages=history)["templated_text"]
     assert "weather returned: rain" in text
     assert "weather_map returned: a map" in text
 
@@ -147,25 +148,27 @@ def test_a_call_cut_short_ends_with_length(styled):
 
 
 def test_tools_and_a_response_format_allow_either(styled):
-    style, site = styled
+    style, server = styled
     json_only = {"response_format": {"type": "json_object"}}
-    assert answer(site, '{"name": "Bob"}', **json_only).message.content == '{"name": "Bob"}'
+    assert answer(server, '{"name": "Bob"}', **json_only).message.content == '{"name": "Bob"}'
     calls = STYLES[style][2].removeprefix("<think>").removeprefix("Wait.")
-    assert answer(site, calls, **json_only).finish_reason == "tool_calls"
+    assert answer(server, calls, **json_only).finish_reason == "tool_calls"
 
 
 def test_the_prompt_has_the_tools_and_what_they_returned(styled):
-    style, site = styled
+    style, server = styled
     call = {"id": "call_1", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     history = [
         *HI,
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "call_1", "content": "rain"},
     ]
-    text = site.ok("/chat_tokenize", messages=history, tools=TOOLS)["templated_text"]
+    text = server.ok("/chat_tokenize", messages=history, tools=TOOLS)["templated_text"]
     assert all(part in text for part in ["weather_map", '{"city": "Oslo"}', "rain"])
     assert ("<s>tools" in text) == (style != "plain")
-    text = site.ok("/chat_tokenize", messages=HI, tools=TOOLS, tool_choice="none")["templated_text"]
+    text = server.ok("/chat_tokenize", messages=HI, tools=TOOLS, tool_choice="none")[
+        "templated_text"
+    ]
     assert "weather" not in text
 
 
@@ -178,17 +181,18 @@ def test_the_prompt_has_the_tools_and_what_they_returned(styled):
         ({"tools": [{"function": {"name": "a", "parameters": {"type": "array"}}}]}, "tools"),
     ],
 )
-def test_bad_tools_are_refused(site, body, param):
+def test_bad_tools_are_refused(server, body, param):
     assert (
-        site.post(CHAT, **{"messages": HI, "tools": TOOLS} | body).json()["error"]["param"] == param
+        server.post(CHAT, **{"messages": HI, "tools": TOOLS} | body).json()["error"]["param"]
+        == param
     )
 
 
-def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(site):
+def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(server):
     parameters = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
     for strict, status in [(False, 200), (True, 400)]:
         tools = [{"function": {"name": "tag", "parameters": parameters, "strict": strict}}]
-        assert site.post(CHAT, messages=HI, tools=tools).status_code == status
+        assert server.post(CHAT, messages=HI, tools=tools).status_code == status
 
 
 awkward = st.text('{}"\\ a\n🦊') | st.sampled_from(["</tool_call>", _TWO])
@@ -204,15 +208,17 @@ calls = st.lists(
 def test_reader_finds_the_same_calls_however_the_text_is_cut(form, prose, calls, rng):
     prose = "" if calls and not form.marker else prose
     text = prose + (form.write(calls) if calls else "")
-    reader, content, found = CallReader(form, SCHEMAS, required=False), "", []
+    reader, content, found = CallReader(form, SCHEMAS, required=False, allows_prose=True), "", []
     while text:
         size = rng.choice([1, 1, 2, 3, 50])
         piece, text = text[:size], text[size:]
-        said, fragments = reader.feed(piece, is_last=not text)
-        content += said
-        for index, name, arguments in fragments:
-            if name:
-                found.append([name, ""])
-            found[index][1] += arguments
+        for event in reader.feed(piece, is_last=not text):
+            if isinstance(event, TextDelta):
+                assert not found
+                content += event.text
+                continue
+            if event.name:
+                found.append([event.name, ""])
+            found[event.number][1] += event.arguments
     assert (content, [(name, json.loads(arguments)) for name, arguments in found]) == (prose, calls)
     assert reader.made_whole_calls == bool(calls)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from shardline_proto.sampling import Sampling
 from shardline_router.chat.codec import Codec
+from shardline_router.chat.conversation import Conversation
 from shardline_router.errors import TemplateError
 from shardline_router.request import Candidate, Request
 from shardline_router.text.stops import Finder
@@ -90,27 +91,27 @@ def test_finder_holds_back_only_what_may_start_a_match(pieces, targets):
 
 @settings(seeded, max_examples=120)
 @given(text=texts, limit=st.integers(1, 30), data=st.data())
-def test_streamed_pieces_join_to_the_unstreamed_reply(shared_site, text, limit, data):
-    site, text = shared_site, text.replace("</s>", "s")
-    site.engine.script = ids = BYTES.encode(text).ids
+def test_streamed_pieces_join_to_the_unstreamed_reply(shared_server, text, limit, data):
+    server, text = shared_server, text.replace("</s>", "s")
+    server.engine.script = ids = BYTES.encode(text).ids
     parts = st.slices(len(text)).map(lambda span: text[span])
     stops = data.draw(st.lists((parts | texts).filter(bool), max_size=3))
     said = BYTES.decode(ids[:limit])
 
     body = {"stop": stops, "max_tokens": limit, "prompt": "a", "messages": HI}
     expected, _ = cut_at_stop(said, stops, keep=False)
-    chunks = [event["choices"][0] for event in site.events("/v1/completions", **body)]
-    (whole,) = site.ok("/v1/completions", **body)["choices"]
+    chunks = [event["choices"][0] for event in server.events("/v1/completions", **body)]
+    (whole,) = server.ok("/v1/completions", **body)["choices"]
     assert "".join(chunk["text"] for chunk in chunks) == whole["text"] == expected
     assert chunks[-1]["finish_reason"] == whole["finish_reason"]
-    chunks = [event["choices"][0] for event in site.events("/v1/chat/completions", **body)]
+    chunks = [event["choices"][0] for event in server.events("/v1/chat/completions", **body)]
     assert "".join(chunk["delta"]["content"] for chunk in chunks) == expected
 
     body = {"inputs": "a", "parameters": {"stop": stops, "max_new_tokens": limit}}
-    events = site.events("/generate_stream", **body)
+    events = server.events("/generate_stream", **body)
     expected, _ = cut_at_stop(said, stops, keep=True)
     assert events[-1]["generated_text"] == expected
-    assert site.ok("/generate", **body)["generated_text"] == expected
+    assert server.ok("/generate", **body)["generated_text"] == expected
     if "\ufffd" not in said:  # an end token cannot carry the half character before it
         assert shown(events) == expected
 
@@ -120,17 +121,17 @@ def shown(events):
     return "".join(event["token"]["text"] for event in events if not event["token"]["special"])
 
 
-def test_a_native_stream_shows_nothing_after_a_stop_inside_a_token(site):
-    events = site.events("/generate_stream", inputs="a", parameters={"stop": [" th"]})
+def test_a_native_stream_shows_nothing_after_a_stop_inside_a_token(server):
+    events = server.events("/generate_stream", inputs="a", parameters={"stop": [" th"]})
     assert shown(events) == events[-1]["generated_text"] == "Hello th"
 
 
-def test_a_native_stream_does_not_show_an_end_token_that_is_ordinary_text(start_site, tmp_path):
+def test_a_native_stream_does_not_show_an_end_token_that_is_ordinary_text(start_server, tmp_path):
     model = write_model(tmp_path, byte_level(), tags=["<end>"])
     (tmp_path / "generation_config.json").write_text(f'{{"eos_token_id": {model.vocab_size - 4}}}')
-    site = start_site((model, Codec.load(model)))
-    site.engine.script = "Hello<end>"
-    events = site.events("/generate_stream", inputs="a")
+    server = start_server((model, Codec.load(model)))
+    server.engine.script = "Hello<end>"
+    events = server.events("/generate_stream", inputs="a")
     assert shown(events) == events[-1]["generated_text"] == "Hello"
 
 
@@ -183,7 +184,7 @@ def test_tokenizer_config_path_replaces_the_template(tmp_path):
     path = tmp_path / "other.json"
     path.write_text(json.dumps({"chat_template": "{{ messages[0].content }}{{ eos_token }}"}))
     codec = Codec.load(write_model(tmp_path, byte_level(), tokenizer_config_path=path))
-    assert codec.template.render(HI) == "Hi</s>"
+    assert codec.chat.prompt(Conversation(HI)) == "Hi</s>"
 
 
 @pytest.mark.parametrize(
@@ -198,11 +199,11 @@ def test_tokenizer_config_path_replaces_the_template(tmp_path):
 def test_templates_fail_cleanly_and_are_sandboxed(tmp_path, template, words):
     codec = Codec.load(write_model(tmp_path, byte_level(), template))
     with pytest.raises(TemplateError, match=words):
-        codec.template.render(HI)
+        codec.chat.prompt(Conversation(HI))
 
 
 @pytest.mark.parametrize("part", [{"image_url": {"url": "data:,"}}, {"type": "text", "txt": "Hi"}])
-def test_a_part_without_text_is_refused_rather_than_dropped(site, part):
-    response = site.post("/v1/chat/completions", messages=[{"role": "user", "content": [part]}])
+def test_a_part_without_text_is_refused_rather_than_dropped(server, part):
+    response = server.post("/v1/chat/completions", messages=[{"role": "user", "content": [part]}])
     assert response.status_code == 400
     assert response.json()["error"]["param"] == "messages[0].content[0].text"

@@ -1,23 +1,17 @@
-"""What chat and completions share: the sampling fields, the envelope of a reply, and usage."""
+"""What chat and completions share: the envelope of a reply, and usage."""
 
 import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
-from shardline_proto.sampling import Sampling
-from shardline_router.api.context import Context, check_limit
+from shardline_router.api.context import Context
 from shardline_router.api.exchange import Reply
-from shardline_router.api.openai.schema import CommonBody
+from shardline_router.api.options import GenerationOptions
 from shardline_router.api.version import VERSION
-from shardline_router.errors import InvalidRequest
+from shardline_router.chat.conversation import Json
 from shardline_router.events import Token
-from shardline_router.http import bounds
 from shardline_router.http.wire import dump, event
-from shardline_router.request import Candidate, Grammar, Request
-
-Json = dict[str, Any]
 
 FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}
 _LOWEST_LOGPROB = -9999.0  # OpenAI's, since JSON has no -inf
@@ -25,55 +19,6 @@ _LOWEST_LOGPROB = -9999.0  # OpenAI's, since JSON has no -inf
 
 def finite(logprob: float) -> float:
     return max(logprob, _LOWEST_LOGPROB)
-
-
-def to_request(
-    body: CommonBody,
-    context: Context,
-    candidates: tuple[Candidate, ...],
-    top_n: int | None,
-    grammar: Grammar | None,
-) -> Request:
-    """`top_n` is None if no logprobs are needed."""
-    shortest = min(candidate.max_new_tokens for candidate in candidates)
-    check_limit("min_tokens", body.min_tokens, shortest, "the most tokens that may be generated")
-    if grammar and body.min_tokens:
-        raise InvalidRequest(
-            "`min_tokens` cannot be combined with `response_format` or `tools`", "min_tokens"
-        )
-    return Request(
-        candidates=candidates,
-        sampling=_sampling(body, context, top_n),
-        stop=context.stops(body.stop),
-        keep_stop_text=body.include_stop_str_in_output,
-        skip_special_tokens=body.skip_special_tokens,
-        grammar=grammar,
-        priority=body.priority,
-        cache_salt=body.cache_salt,
-    )
-
-
-def _sampling(body: CommonBody, context: Context, top_n: int | None) -> Sampling:
-    bias = {int(token_id): value for token_id, value in body.logit_bias.items()}
-    context.check_token_ids(bias, "logit_bias")
-    context.check_token_ids(body.stop_token_ids, "stop_token_ids")
-    model_ends = frozenset() if body.ignore_eos else context.codec.end_ids
-    greedy = min(body.temperature, body.top_p) < 1 / bounds.SCALE
-    return Sampling(
-        logit_bias=bias,
-        repetition_penalty=body.repetition_penalty,
-        frequency_penalty=body.frequency_penalty,
-        presence_penalty=body.presence_penalty,
-        min_new_tokens=body.min_tokens,
-        end_ids=model_ends.union(body.stop_token_ids),
-        temperature=0.0 if greedy else body.temperature,
-        top_k=context.top_k(body.top_k),
-        top_p=1.0 if greedy else body.top_p,
-        min_p=body.min_p,
-        typical_p=body.typical_p,
-        logprobs="none" if top_n is None else "raw",
-        top_n=top_n or 0,
-    )
 
 
 class ChoicesReply(Reply):
@@ -84,7 +29,7 @@ class ChoicesReply(Reply):
     chunk_object: str
     counts_output = True
 
-    def __init__(self, body: CommonBody, context: Context) -> None:
+    def __init__(self, body: GenerationOptions, context: Context) -> None:
         self.streamed = body.stream
         self._options = body.stream_options
         self._envelope = {

@@ -4,53 +4,27 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shardline_router.api.context import Context
+from shardline_router.api.context import Context, refuse_if
 from shardline_router.api.exchange import mean_logprob
-from shardline_router.api.openai.common import (
-    FINISH_REASONS,
-    ChoicesReply,
-    Json,
-    finite,
-    to_request,
-)
+from shardline_router.api.openai.common import FINISH_REASONS, ChoicesReply, finite
 from shardline_router.api.openai.schema import CompletionBody
-from shardline_router.errors import InvalidRequest
+from shardline_router.chat.conversation import Json
 from shardline_router.events import Token, TopTokens
 from shardline_router.request import Candidate, Request
-
-_DEFAULT_MAX_TOKENS = 16
 
 
 def _translate(body: CompletionBody, context: Context) -> Request:
     prompts, ranks = body.prompts, body.samples > body.n
-    for broken, param, rule in (
-        (body.suffix, "suffix", "is not supported"),
-        ("" in prompts, "prompt", "cannot be empty"),
-        (body.max_tokens == 0 and not body.echo, "max_tokens", "of 0 needs `echo`"),
-        ((body.best_of or body.n) < body.n, "best_of", "must be at least `n`"),
-        (ranks and body.stream, "best_of", "above `n` cannot be streamed"),
-    ):
-        if broken:
-            raise InvalidRequest(f"`{param}` {rule}", param)
-
+    refuse_if(body.suffix, "suffix", "is not supported")
+    refuse_if("" in prompts, "prompt", "cannot be empty")
+    refuse_if(body.max_tokens == 0 and not body.echo, "max_tokens", "of 0 needs `echo`")
+    refuse_if((body.best_of or body.n) < body.n, "best_of", "must be at least `n`")
+    refuse_if(ranks and body.stream, "best_of", "above `n` cannot be streamed")
     reports = body.logprobs is not None
     top_n = context.top_n(body.logprobs or 0, "logprobs") if reports or ranks else None
-    candidates = tuple(c for prompt in prompts for c in _candidates(body, context, prompt))
-    constraint = body.response_format.rule("response_format") if body.response_format else None
-    grammar = context.grammar(f"start: {constraint}", "response_format") if constraint else None
-    request = to_request(body, context, candidates, top_n, grammar)
+    add_special_tokens = body.add_special_tokens
+    request = body.completion_request(context, prompts, add_special_tokens, body.samples, top_n)
     return replace(request, score_prompt=body.echo and reports)
-
-
-def _candidates(
-    body: CompletionBody, context: Context, prompt: str | list[int]
-) -> tuple[Candidate, ...]:
-    ids = context.prompt_ids(prompt, "prompt", body.add_special_tokens)
-    if body.max_tokens is None:
-        limit = min(_DEFAULT_MAX_TOKENS, context.room_after(ids))
-    else:
-        limit = max(body.max_tokens, 1)  # scoring alone still samples a token, which is not shown
-    return context.candidates(ids, body.samples, body.seed, limit, "max_tokens")
 
 
 class _Entry(NamedTuple):

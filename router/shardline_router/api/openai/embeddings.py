@@ -8,7 +8,7 @@ from pydantic import Field
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from shardline_router.api.context import check_limit
+from shardline_router.api.context import check_limit, refuse_if
 from shardline_router.api.disconnect import CancelOnDisconnect
 from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.openai.routes import DIALECT
@@ -43,8 +43,7 @@ async def embeddings(call: Call) -> ASGIApp:
     workers = call.registry.workers
     body = await workers.in_proportion(call.size, lambda: validate(EmbeddingBody, call.data))
     model, rows = call.registry.choose(body.model, "embedding", _embeds), body.rows
-    if not rows:
-        raise InvalidRequest("`input` cannot be empty", "input")
+    refuse_if(not rows, "input", "cannot be empty")
     check_limit("input", len(rows), MOST_ROWS, "rows in a request")
     if body.dimensions and isinstance(model, Encoder):  # before the work, where the width is known
         (width,) = model.signature.outputs["embedding"].dims

@@ -1,16 +1,14 @@
 """From tokens to TGI's replies."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from shardline_router.api.context import Context
 from shardline_router.api.exchange import Reply, cached_tokens, mean_logprob
 from shardline_router.api.tgi.schema import GenerateBody
 from shardline_router.api.tgi.translate import to_request
+from shardline_router.chat.conversation import Json
 from shardline_router.events import Token
 from shardline_router.http.wire import event
-
-Json = dict[str, Any]
 
 
 class GenerateReply(Reply):

@@ -30,7 +30,7 @@ class Parameters(Scheduling):
     frequency_penalty: Penalty = Field(0.0, description="Times a token's share of the sequence.")
     seed: Integer | None = Field(None, ge=0, lt=2**64)
     stop: Items[StopString] | StopString = Field([], description="The match stays in the output.")
-    truncate: Integer | None = Field(None, ge=1, description="Keep this many last prompt tokens.")
+    truncate: Integer | None = Field(None, ge=1, description="Cut the prompt's text from the left.")
     best_of: Integer = Field(1, ge=1, description="Sample this many, and return the likeliest.")
     grammar: Constraint | None = None
     details: bool = Field(False, description="Report each token with its log probability.")

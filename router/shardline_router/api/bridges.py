@@ -5,7 +5,6 @@ from starlette.types import ASGIApp
 
 from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.openai import routes as openai
-from shardline_router.api.openai.conversation import chat_prompt
 from shardline_router.api.openai.schema import ChatBody, CompletionBody
 from shardline_router.api.tgi import routes as tgi
 from shardline_router.api.tgi.schema import RootBody
@@ -33,7 +32,8 @@ async def invocations(call: Call) -> ASGIApp:
 
 async def chat_tokenize(call: Call) -> Response:
     def work() -> bytes:
-        text = chat_prompt(validate(ChatBody, call.data), call.context)
+        chat = validate(ChatBody, call.data).to_conversation()
+        text = call.context.codec.chat.prompt(chat)
         tokens = token_list(call.context.codec, text, add_special_tokens=False)
         return b'{"tokenize_response":%b,"templated_text":%b}' % (tokens, dump(text))
 

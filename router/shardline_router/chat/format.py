@@ -1,4 +1,4 @@
-"""Tells a model about its tools, and holds it to valid calls.
+"""One model's way to chat: a conversation's prompt, and the grammar and reader of its reply.
 
 A template that writes calls in a known format is given the tools. Any other model is told about
 them in words, and calls in plain JSON.
@@ -8,12 +8,13 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
-from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from shardline_router.chat.template import ChatTemplate, Json
+from shardline_router.chat.conversation import Conversation, Json
+from shardline_router.chat.template import ChatTemplate
 from shardline_router.chat.tool_calls import KNOWN_FORMATS, PLAIN, CallFormat, CallReader
 from shardline_router.errors import TemplateError
 from shardline_router.text.grammar import Grammars, json_rule
@@ -24,16 +25,9 @@ _AFTER_RESULTS = "\n\nNow answer in words, using this result, unless you need an
 _MISTRAL_ID_LENGTH = 9  # its template refuses any other; the rest do not look
 
 
-class Offer(NamedTuple):
-    """The calls that one reply may make."""
-
-    functions: tuple[Json, ...]  # each has a name, a description, parameters and maybe `strict`
-    required: bool
-    parallel: bool
-
-
-class Tools:
+class ChatFormat:
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, grammars: Grammars) -> None:
+        self._template = template
         self._native = _native_format(template)
         self._format = self._native or PLAIN
         added = tokenizer.get_added_tokens_decoder()
@@ -46,41 +40,37 @@ class Tools:
             id for id, token in controls.items() if not token.special and id != marker_id
         ]
 
-    def present(
-        self, messages: list[Json], offer: Offer | None, introduction: str | None
-    ) -> tuple[list[Json], list[Json]]:
-        """The messages and the tools to give the template."""
+    def prompt(self, chat: Conversation) -> str:
         if self._native is None:
-            instruction = _instruction(offer, introduction) if offer else None
-            return _in_words(_tell(messages, instruction)), []
-        if offer is None:
-            return _with_short_ids(messages), []
-        tools = [{"type": "function", "function": function} for function in offer.functions]
-        return _with_short_ids(_tell(messages, introduction)), tools
+            messages = _in_words(_tell(chat.messages, _instruction(chat) if chat.tools else None))
+            return self._template.render(replace(chat, messages=messages, tools=()))
+        messages = _with_short_ids(_tell(chat.messages, chat.tool_prompt if chat.tools else None))
+        return self._template.render(replace(chat, messages=messages))
 
-    def reader(self, offer: Offer, allows_prose: bool) -> CallReader:
-        names = [function["name"] for function in offer.functions]
-        return CallReader(self._format, names, offer.required, allows_prose)
+    def reader(self, chat: Conversation, allows_prose: bool) -> CallReader | None:
+        """Turns one reply into events. None if it is all text, which then needs no reading."""
+        names = [tool["name"] for tool in chat.tools]
+        return CallReader(self._format, names, chat.requires_call, allows_prose) if names else None
 
-    def grammar(self, offer: Offer, answer: str | None) -> str:
+    def grammar(self, chat: Conversation, answer: str | None) -> str:
         """Lark for a reply. If it makes no call it matches the rule `answer`, or is free prose."""
         form = self._format
-        separator = form.separator if offer.parallel else None
+        separator = form.separator if chat.parallel_calls else None
         more = f"({self._literal(separator)} call)*" if separator else ""
         rules = [
             f"calls: {self._literal(form.lead)} call {more} {self._literal(form.end)}",
-            "call: " + " | ".join(f"call_{n}" for n in range(len(offer.functions))),
+            "call: " + " | ".join(f"call_{n}" for n in range(len(chat.tools))),
         ]
-        for n, function in enumerate(offer.functions):
+        for n, function in enumerate(chat.tools):
             # The lexer never backs up, so a head is cut as an answer in JSON would be.
             lexemes = re.findall(r'"[^"]*"|[^"]+', form.head(function["name"]))
             rules.append(f'call_{n}: {" ".join(map(json.dumps, lexemes))} arguments_{n} "}}"')
             rules.append(f"arguments_{n}: {_arguments_rule(function)}")
-        return "\n".join([*self._start_rules(offer, answer), *rules])
+        return "\n".join([*self._start_rules(chat, answer), *rules])
 
-    def _start_rules(self, offer: Offer, answer: str | None) -> list[str]:
+    def _start_rules(self, chat: Conversation, answer: str | None) -> list[str]:
         marker = self._literal(self._format.marker)
-        if offer.required:
+        if chat.requires_call:
             return [f"start: {marker} calls"]
         if answer:
             return [f"start: {marker} calls | answer", f"answer: {answer}"]
@@ -117,18 +107,11 @@ def _arguments_rule(function: Json) -> str:
 def _native_format(template: ChatTemplate) -> CallFormat | None:
     """Show the template a tool and a call, and see what it makes of them."""
     function = {"name": "probe", "description": "described", "parameters": {"properties": {}}}
-    call = {"name": "probe", "arguments": {"key": 1}}
-    messages: list[Json] = [
-        {"role": "user", "content": "Go."},
-        {
-            "role": "assistant",
-            "content": "",
-            "tool_calls": [{"type": "function", "function": call}],
-        },
-    ]
-    tools = [{"type": "function", "function": function}]
+    calls = [{"type": "function", "function": {"name": "probe", "arguments": {"key": 1}}}]
+    answer: Json = {"role": "assistant", "content": "", "tool_calls": calls}
+    messages = _with_short_ids([{"role": "user", "content": "Go."}, answer])
     try:
-        text = template.render(_with_short_ids(messages), tools=tools, add_generation_prompt=False)
+        text = template.render(Conversation(messages, [function], add_generation_prompt=False))
     except TemplateError:
         return None
     for form in KNOWN_FORMATS:
@@ -151,13 +134,13 @@ def _with_short_ids(messages: Sequence[Json]) -> list[Json]:
     return shortened
 
 
-def _instruction(offer: Offer, introduction: str | None) -> str:
-    listing = "\n".join(json.dumps(function, ensure_ascii=False) for function in offer.functions)
-    when = "To answer," if offer.required else "If a function helps to answer,"
-    return f"{introduction or _INTRODUCTION}\n{listing}\n{when} {_HOW_TO_CALL}"
+def _instruction(chat: Conversation) -> str:
+    listing = "\n".join(json.dumps(function, ensure_ascii=False) for function in chat.tools)
+    when = "To answer," if chat.requires_call else "If a function helps to answer,"
+    return f"{chat.tool_prompt or _INTRODUCTION}\n{listing}\n{when} {_HOW_TO_CALL}"
 
 
-def _tell(messages: list[Json], words: str | None) -> list[Json]:
+def _tell(messages: Sequence[Json], words: str | None) -> Sequence[Json]:
     """Add words to the last user message, since not every template has a system role."""
     if not words:
         return messages

@@ -1,0 +1,118 @@
+"""The generation options of /v1 and of KServe, and the `Request` that they make."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field
+
+from shardline_router.api.constraint import Constraint
+from shardline_router.api.context import Context, check_limit, refuse_if
+from shardline_router.api.exchange import GenerationBody
+from shardline_router.http import bounds
+from shardline_router.http.body import (
+    Fields,
+    Integer,
+    Items,
+    Penalty,
+    RepetitionPenalty,
+    Scheduling,
+    StopString,
+)
+from shardline_router.request import Candidate, Grammar, Request
+
+_DEFAULT_MAX_TOKENS = 16  # of a completion
+
+Bias = Annotated[float, Field(ge=-100, le=100)]
+TokenIdText = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
+
+
+class StreamOptions(Fields):
+    include_usage: bool = Field(False, description="Add a last chunk with the usage.")
+    continuous_usage_stats: bool = Field(False, description="Put the usage so far in every chunk.")
+
+
+class GenerationOptions(GenerationBody, Scheduling):
+    model: str | None = Field(None, description="With one generator, any name reaches it.")
+    max_tokens: Integer | None = Field(None, ge=1)
+    n: Integer = Field(1, ge=1, le=bounds.CHOICES)
+    temperature: float = Field(1.0, ge=0, le=2, description="0 is greedy.")
+    top_p: float = Field(1.0, ge=0, le=1)
+    top_k: Integer = Field(0, ge=-1, description="0 and -1 are off.")
+    min_p: float = Field(0.0, ge=0, le=1)
+    typical_p: float = Field(1.0, gt=0, le=1)
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    repetition_penalty: RepetitionPenalty = 1.0
+    logit_bias: dict[TokenIdText, Bias] = Field(
+        {}, max_length=bounds.TOKEN_ID_ENTRIES, fail_fast=True
+    )
+    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Items[StopString] | StopString = Field([], description="The match is left out.")
+    stop_token_ids: Items[Integer] = Field([], max_length=bounds.TOKEN_ID_ENTRIES)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = Field(False, description="Go on after the model's end tokens.")
+    min_tokens: Integer = Field(0, ge=0, description="Nothing ends the output before this many.")
+    skip_special_tokens: bool = True
+    response_format: Constraint | None = None
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=lambda: StreamOptions.model_validate({}))
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.response_format is not None
+
+    def completion_request(
+        self,
+        context: Context,
+        prompts: Sequence[str | list[int]],
+        add_special_tokens: bool,
+        samples: int = 1,
+        top_n: int | None = None,
+    ) -> Request:
+        candidates: list[Candidate] = []
+        for prompt in prompts:
+            ids = context.prompt_ids(prompt, "prompt", add_special_tokens)
+            if self.max_tokens is None:
+                limit = min(_DEFAULT_MAX_TOKENS, context.room_after(ids))
+            else:
+                limit = max(self.max_tokens, 1)  # scoring alone samples a token, which is not shown
+            candidates += context.candidates(ids, samples, self.seed, limit, "max_tokens")
+        constraint = self.response_format
+        grammar = constraint.grammar(context, "response_format") if constraint else None
+        return self._request(context, candidates, top_n, grammar)
+
+    def _request(
+        self,
+        context: Context,
+        candidates: Sequence[Candidate],
+        top_n: int | None,  # None if no logprobs are needed
+        grammar: Grammar | None,
+    ) -> Request:
+        most = min(candidate.max_new_tokens for candidate in candidates)
+        check_limit("min_tokens", self.min_tokens, most, "the most tokens that may be generated")
+        rule = "cannot be combined with `response_format` or `tools`"
+        refuse_if(grammar and self.min_tokens, "min_tokens", rule)
+        bias = {int(token_id): value for token_id, value in self.logit_bias.items()}
+        context.check_token_ids(bias, "logit_bias")
+        context.check_token_ids(self.stop_token_ids, "stop_token_ids")
+        model_ends = frozenset() if self.ignore_eos else context.codec.end_ids
+        greedy = min(self.temperature, self.top_p) < 1 / bounds.SCALE
+        sampling = context.sampling(
+            self,
+            logit_bias=bias,
+            min_new_tokens=self.min_tokens,
+            end_ids=model_ends.union(self.stop_token_ids),
+            logprobs="none" if top_n is None else "raw",
+            top_n=top_n or 0,
+            **{"temperature": 0.0, "top_p": 1.0} if greedy else {},
+        )
+        return Request(
+            candidates=tuple(candidates),
+            sampling=sampling,
+            stop=context.stops(self.stop),
+            keep_stop_text=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+            grammar=grammar,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+        )

@@ -30,9 +30,10 @@ CASES = {"long": 512, "short": 32, "whole": 512, "scraped": 512}  # tokens; `who
 # A sample counts if any frame of its stack matches: by its file, its function or its line of code.
 # The timeline includes the log line.
 _TIMELINE = (
-    r"/(batches|journal|recorder|request_log|token_times|request_trace)\.py|timeline"
+    r"/(batches|journal|request_log|token_times|request_trace)\.py|timeline"
     r"|\b(spent|explain_queue|_time_prefills) \(|\bStage\.|_readings|\.hold\("
-    r"|last_token_at|last_step_at|\bunwanted\b|\.tracing\b|trace\.headers|_recorder\."
+    r"|last_token_at|last_step_at|\bunwanted\b|\.tracing\b|trace\.headers|_journal\."
+    r"|\b(end|record) \(\S*lifecycle\.py"
 )
 _LOG_LINE = r"telemetry/request_log\.py"
 _SCRAPE = r"admin/routes\.py"

@@ -1,4 +1,4 @@
-"""Every model and pipeline of one router: built from the config, run, and stopped in order."""
+"""Every model and pipeline of one router: built from the config, and run."""
 
 import asyncio
 import gc
@@ -13,15 +13,15 @@ from shardline_router.api.registry import ModelRegistry
 from shardline_router.api.text_to_text import TextToTextModel
 from shardline_router.chat.codec import Codec
 from shardline_router.config import EncoderConfig, GeneratorConfig, RouterConfig, ServedModel
-from shardline_router.engine.dispatcher import DRAINING
 from shardline_router.engine.engine import Engine
+from shardline_router.engine.lifecycle import Lifecycle
 from shardline_router.errors import CannotServe
 from shardline_router.inference.encoder import Encoder
-from shardline_router.inference.model import RowModel, Telemetry
+from shardline_router.inference.model import RowModel
 from shardline_router.inference.pipeline import Pipeline
 from shardline_router.inference.statistics import Statistics
 from shardline_router.telemetry.instruments import MetricRegistry
-from shardline_router.telemetry.journal import Journal
+from shardline_router.telemetry.journal import Journal, Telemetry
 from shardline_router.telemetry.metrics import Series
 from shardline_router.text.rows import RowTokenizer
 from shardline_router.transport.link import Supervisor
@@ -40,8 +40,7 @@ class Catalog:
     ) -> None:
         metrics = MetricRegistry()
         self.registry = ModelRegistry(config.api, metrics.render)
-        self._engines: list[Engine] = []
-        self._row_models: list[RowModel] = []
+        self.lifecycles: list[Lifecycle[Any]] = []  # one for each model and pipeline
         self._runs: list[tuple[Run, asyncio.Event]] = []  # each with the sign that it is ready
         self._loading = asyncio.Lock()  # transformers' lazy imports are not safe in two threads
 
@@ -51,11 +50,13 @@ class Catalog:
         remaining = iter(supervisors)
         for name, model in config.models.items():
             own = list(islice(remaining, len(model.shard_addresses)))
-            self.registry.checkpoints[name] = model.model
+            self.registry.checkpoints[name] = served = model.model
             if isinstance(model, EncoderConfig):
-                self._add_encoder(name, model, own, telemetry(name))
+                self._add(encoder := Encoder(name, model, self.registry.workers, telemetry(name)))
+                tokenizer = asyncio.create_task(self._load(served, partial(RowTokenizer, model)))
+                self._runs.append((partial(encoder.run, own, tokenizer), encoder.ready))
             else:  # alone, its series are exactly TGI's
-                self._add_generator(name, model, own, telemetry(name, len(config.models) > 1))
+                self._add_engine(name, model, own, telemetry(name, len(config.models) > 1))
         for name, pipeline in config.pipelines.items():
             self._add(Pipeline(name, pipeline, self.registry.models, telemetry(name)))
 
@@ -68,38 +69,11 @@ class Catalog:
                 await ready.wait()
             log.info("Connected")  # TGI's word for ready, which start-up scripts wait for
 
-    async def drain(self) -> None:
-        """Pipelines end first, since they may yet call a generator."""
-        for model in self._row_models:
-            model.refusal = DRAINING
-        for engine in self._engines:
-            engine.dispatcher.refusal = DRAINING
-        for model in self._row_models:
-            if isinstance(model, Pipeline):
-                await model.drained()
-        await asyncio.gather(
-            *(model.drained() for model in self._row_models),
-            *(engine.dispatcher.drain() for engine in self._engines),
-        )
-
-    def close(self, reason: str) -> None:
-        for model in self._row_models:
-            model.close(reason)
-        for engine in self._engines:
-            engine.dispatcher.close(reason)
-
     def _add(self, model: RowModel) -> None:
         self.registry.models[model.name] = model
-        self._row_models.append(model)
+        self.lifecycles.append(model)
 
-    def _add_encoder(
-        self, name: str, config: EncoderConfig, supervisors: list[Supervisor], telemetry: Telemetry
-    ) -> None:
-        self._add(encoder := Encoder(name, config, self.registry.workers, telemetry))
-        tokenizer = asyncio.create_task(self._load(config.model, partial(RowTokenizer, config)))
-        self._runs.append((partial(encoder.run, supervisors, tokenizer), encoder.ready))
-
-    def _add_generator(
+    def _add_engine(
         self,
         name: str,
         config: GeneratorConfig,
@@ -108,14 +82,14 @@ class Catalog:
     ) -> None:
         registry, served = self.registry, config.model
         engine = Engine(
-            config.limits, config.engine, config.shard_addresses, served.name, *telemetry
+            config.limits, config.engine, config.shard_addresses, served.name, telemetry
         )
         codec = asyncio.create_task(self._load(served, partial(Codec.load, served)))
         statistics = Statistics()
-        engine.recorder.listeners += statistics.count, statistics.count_as_batch
+        engine.dispatcher.listeners += statistics.count, statistics.count_as_batch
         registry.contexts[name] = Context(served, registry.api, registry.workers, engine, codec)
         registry.models[name] = TextToTextModel(name, registry.contexts[name], statistics)
-        self._engines.append(engine)
+        self.lifecycles.append(engine.dispatcher)
         self._runs.append((partial(engine.run, supervisors, codec), engine.ready))
 
     async def _load(self, model: ServedModel, load: Callable[[], T]) -> T:

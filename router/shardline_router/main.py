@@ -12,6 +12,7 @@ from time import monotonic
 from shardline_router.api.app import create_app
 from shardline_router.catalog import Catalog
 from shardline_router.config import RouterConfig
+from shardline_router.engine.lifecycle import drain
 from shardline_router.errors import CannotServe
 from shardline_router.http.server import HttpServer
 from shardline_router.telemetry.journal import Journal
@@ -36,7 +37,7 @@ async def serve(
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    journal = Journal.open(config.api.otlp_endpoint, config.api.otlp_service_name)
+    journal = Journal(config.api.otlp_endpoint, config.api.otlp_service_name)
     catalog = Catalog(config, supervisors, journal)
     http = HttpServer(create_app(catalog.registry, journal), config.api, sockets, metrics_sockets)
     stops: list[Callable[[float], Awaitable[None]]] = [http.stop]
@@ -56,14 +57,15 @@ async def serve(
             deadline = monotonic() + config.api.graceful_termination_timeout
             with suppress(TimeoutError):
                 async with asyncio.timeout(config.api.graceful_termination_timeout):
-                    await catalog.drain()
+                    await drain(catalog.lifecycles)
             running.cancel()
     except ExceptionGroup as errors:
         error = _first(errors)
         reason = str(error) if isinstance(error, CannotServe) else "the router has failed"
         raise error from None
     finally:
-        catalog.close(reason)
+        for lifecycle in catalog.lifecycles:
+            lifecycle.close(reason)
         seconds = max(deadline - monotonic(), LAST_REPLIES_SECONDS)
         try:
             await asyncio.gather(*(stop(seconds) for stop in stops))

@@ -15,7 +15,7 @@ from shardline_router.errors import RequestError, Unavailable, log_defect
 from shardline_router.http.body import Fields, parse_object
 from shardline_router.http.connection import OVER_LIMIT
 from shardline_router.http.wire import Dialect, HttpError
-from shardline_router.telemetry.request_trace import RequestTrace
+from shardline_router.telemetry.request_trace import Identity, RequestTrace
 from shardline_router.workers import HEAVY_BYTES
 
 
@@ -31,7 +31,7 @@ class Call:
 
     @property
     def context(self) -> Context:
-        """Of the generator that the body names, or else of the first."""
+        """Of the generating model that the body names, or else of the first."""
         return self.registry.context(self.data.get("model"))
 
     @property
@@ -84,18 +84,18 @@ class Endpoint:
             allowed = ", ".join(self._operations)
             raise HttpError(405, "method", f"this route takes {allowed}", {"allow": allowed})
         if not operation.is_probe:
-            self._admit(http)
+            trace.identity = self._admit(http)
         raw = await self._read(http) if operation.method == "POST" else b"{}"
         data = {}
         if operation.takes_json:
             data = await self._registry.workers.in_proportion(len(raw), lambda: parse_object(raw))
         return await operation.handle(Call(self._registry, http, data, raw, trace))
 
-    def _admit(self, http: HttpRequest) -> None:
+    def _admit(self, http: HttpRequest) -> Identity:
         if http.scope.get(OVER_LIMIT):
             limit = self._registry.api.max_connections
             raise Unavailable(f"the server has {limit} open connections (--max-connections)")
-        self._registry.check_key(http.headers.get("authorization", ""))
+        return self._registry.keys.identify(http.headers.get("authorization", ""))
 
     async def _read(self, http: HttpRequest) -> bytes:
         self._check_size(int(http.headers.get("content-length", 0)))

@@ -1,12 +1,11 @@
-"""All that one server offers: its models by name, and who may call them."""
+"""All that one server offers: its models by name, and what their routes share."""
 
-import hashlib
-import hmac
 from collections.abc import Callable
 
 from shardline_router.api.context import Context
 from shardline_router.config import ApiConfig, ServedModel
 from shardline_router.http.body import given
+from shardline_router.http.keys import ApiKeys
 from shardline_router.http.wire import HttpError
 from shardline_router.inference.model import Model
 from shardline_router.workers import Workers
@@ -20,7 +19,7 @@ class ModelRegistry:
         self.models: dict[str, Model] = {}
         self.checkpoints: dict[str, ServedModel] = {}  # of those that are not pipelines
         self.contexts: dict[str, Context] = {}  # of those that generate
-        self._key_digests = [_digest(key.encode()) for key in api.api_keys]
+        self.keys = ApiKeys(api.api_keys)
 
     @property
     def unready_reason(self) -> str | None:
@@ -57,18 +56,3 @@ class ModelRegistry:
     def context(self, name: object) -> Context:
         model = self.choose(name, "generation", lambda model: model.name in self.contexts)
         return self.contexts[model.name]
-
-    def check_key(self, authorization: str) -> None:
-        if not self._key_digests:
-            return
-        scheme, _, key = authorization.partition(" ")
-        # Digests have one length, and every key is tried: the time taken tells nothing of them.
-        offered = _digest(key.strip().encode("latin-1", "replace"))
-        matches = [hmac.compare_digest(offered, known) for known in self._key_digests]
-        if scheme.lower() != "bearer" or not any(matches):
-            message = "missing or wrong API key: send `Authorization: Bearer <key>`"
-            raise HttpError(401, "invalid_api_key", message, {"www-authenticate": "Bearer"})
-
-
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()

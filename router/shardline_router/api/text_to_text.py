@@ -60,7 +60,9 @@ class TextToTextModel(Model):
         return {**super().card(), **older, **self._context.engine.facts}
 
     async def infer(self, inputs: Mapping[str, object], inference: Inference) -> Tensors:
-        trace = inference.trace or RequestTrace(PIPELINE_STEP, arrived=inference.arrived)
+        trace = inference.trace or RequestTrace(
+            PIPELINE_STEP, {}, inference.identity, inference.arrived
+        )
         inference.model = self.name
         try:
             return await self._generate(inputs, inference, trace)

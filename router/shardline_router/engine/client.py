@@ -1,9 +1,9 @@
 """All that a dialect knows of the engine.
 
-with engine.reserve(sequences, trace) as generation:
+with engine.reserve(sequences, trace) as stream:
     request = await validate(...)
-    generation.submit(request)
-    async for tokens in generation:
+    stream.submit(request)
+    async for tokens in stream:
         ...
 """
 
@@ -29,7 +29,7 @@ class TokenStream(Protocol):
     async def __anext__(self) -> list[Token]:
         """The tokens made since the last call, at least one. Raises the request's RequestError.
 
-        Cancelling the wait loses no token. Generation never waits for this call.
+        Cancelling the wait loses no token. The model never waits for this call.
         """
 
     @property

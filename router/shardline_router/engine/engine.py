@@ -1,4 +1,4 @@
-"""One served model: its scheduler, requests and engines, put together as a EngineClient."""
+"""One model that generates: its scheduler, its dispatcher and a step loop for each replica."""
 
 import asyncio
 import logging
@@ -11,15 +11,14 @@ from shardline_proto import shard_pb2 as pb
 from shardline_router.config import EngineConfig, Limits
 from shardline_router.engine.client import TokenStream
 from shardline_router.engine.dispatcher import Dispatcher
+from shardline_router.engine.lifecycle import LOADING
 from shardline_router.engine.output import TextStreams
 from shardline_router.engine.step_loop import StepLoop
 from shardline_router.errors import CannotServe
 from shardline_router.scheduling.recovery import Recovery
 from shardline_router.scheduling.scheduler import Scheduler
-from shardline_router.scheduling.timeline import GENERATION_STAGES
-from shardline_router.telemetry.journal import Journal, Status
-from shardline_router.telemetry.metrics import Metrics, Series
-from shardline_router.telemetry.recorder import Recorder
+from shardline_router.telemetry.journal import Status, Telemetry
+from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.request_trace import RequestTrace
 from shardline_router.telemetry.status import meters, sentence
 from shardline_router.transport import messages
@@ -29,24 +28,24 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
+    """Implements EngineClient."""
+
     def __init__(
         self,
         limits: Limits,
         config: EngineConfig,
         addresses: tuple[tuple[str, ...], ...],
         name: str,
-        journal: Journal,
-        series: Series,
+        telemetry: Telemetry,
     ) -> None:
         self.facts: Mapping[str, object] = {}
         self.ready = asyncio.Event()
         self.scheduler = Scheduler(limits, replicas=len(addresses))
         self._config = config
         self._addresses = addresses
-        self._metrics = Metrics(series, self.scheduler, config.speculate, name)
-        self.recorder = Recorder(journal, series, name, GENERATION_STAGES)
-        journal.models.append(self._status)
-        self.dispatcher = Dispatcher(self.scheduler, self._metrics, self.recorder, self._wake)
+        self._metrics = Metrics(telemetry.series, self.scheduler, config.speculate, name)
+        telemetry.journal.models.append(self._status)
+        self.dispatcher = Dispatcher(name, telemetry, self.scheduler, self._metrics, self._wake)
         shared = self.scheduler, self.dispatcher, Recovery(config.max_restarts), self._metrics
         self._loops = [
             StepLoop(replica, *shared, config, partial(self._on_ready, index))
@@ -61,6 +60,8 @@ class Engine:
 
     @property
     def unready_reason(self) -> str | None:
+        if self.dispatcher.text_streams is None:
+            return self.dispatcher.refusal or LOADING
         serving = any(replica.up for replica in self.scheduler.replicas)
         return self.dispatcher.refusal or (None if serving else "restarting")
 
@@ -78,15 +79,17 @@ class Engine:
                 tasks.create_task(loop.run(self._addresses[index], supervisors[index]))
             loaded = await text_streams
             await self._sized.wait()
-            await asyncio.sleep(0)  # lets the engines open their replicas
-            self.dispatcher.open(loaded)
-            self._announce()
+            await asyncio.sleep(0)  # lets the step loops open their replicas
+            self.dispatcher.text_streams = loaded
+            shown = ("model_device_type", "model_dtype", "backend", "num_shard", "collectives")
+            log.info("Shards: %s", ", ".join(f"{name} {self.facts[name]}" for name in shown))
+            log.info("Limits: %s", self.limits.describe())
             self.ready.set()
 
     def _status(self) -> Status:
-        said = sentence(self.scheduler, self.unready_reason, self.recorder.refusal)
+        said = sentence(self.scheduler, self.unready_reason, self.dispatcher.overload)
         tokens = int(self._metrics.requests.tokens.value)
-        return Status(self.recorder.model, said, meters(self.scheduler), tokens)
+        return Status(self.dispatcher.name, said, meters(self.scheduler), tokens)
 
     def _wake(self) -> None:
         for loop in self._loops:
@@ -116,11 +119,6 @@ class Engine:
             max_input_tokens=min(self.limits.max_input_tokens, total - 1),
         )
         self._metrics.requests.fit_buckets(self.limits)
-
-    def _announce(self) -> None:
-        shown = ("model_device_type", "model_dtype", "backend", "num_shard", "collectives")
-        log.info("Shards: %s", ", ".join(f"{name} {self.facts[name]}" for name in shown))
-        log.info("Limits: %s", self.limits.describe())
 
 
 def _check_fit(cache_tokens: int, needed: int) -> None:

@@ -21,15 +21,14 @@ class TextStreams(Protocol):
 
 class Output:
     def __init__(
-        self, generation: RequestState, index: int, sequence: Sequence, text: TextStream
+        self, state: RequestState, index: int, sequence: Sequence, text: TextStream
     ) -> None:
-        self.generation = generation
+        self.state = state
         self.guide: Guide | None = None
         self.last_token_at = 0.0  # 0 until its first
         self._index = index
         self._sequence = sequence
         self._text = text
-        self._started = False
         self._prompt_logprobs: list[float] = []
         self._prompt_top: list[TopTokens] = []
 
@@ -46,11 +45,10 @@ class Output:
         if stopped:
             reason = "stop_sequence"
         token = Token(self._index, token_id, logprob, text, delta, reason, top)
-        if not self._started:
-            self._started = True
+        if not self.last_token_at:
             cached = self._sequence.cached_tokens or 0
             token.prompt = PromptReport(
                 cached, tuple(self._prompt_logprobs), tuple(self._prompt_top)
             )
-        self.generation.add(token)
+        self.state.add(token)
         return reason

@@ -11,7 +11,7 @@ from shardline_router.request import Request
 from shardline_router.scheduling.queue import WaitQueue
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.timeline import Stage
-from shardline_router.telemetry.request_trace import BatchSpan, Progress, Timing
+from shardline_router.telemetry.request_trace import BatchSpan, Progress, RequestTrace, Timing
 
 READERS_PER_TURN = 8
 _STAGES = tuple(Stage)  # iterating an enum is slow
@@ -44,9 +44,15 @@ class RequestState:
     """Implements TokenStream. Unread tokens are bounded by the request's own limits."""
 
     def __init__(
-        self, submit: Callable[["RequestState", Request], None], readers: Readers, arrived: float
+        self,
+        trace: RequestTrace,
+        submit: Callable[["RequestState", Request], None],
+        queue: WaitQueue[Sequence],
+        readers: Readers,
     ) -> None:
-        self.arrived = arrived
+        self.trace: RequestTrace | None = trace
+        self.identity = trace.identity
+        self.arrived = trace.arrived
         self.first_token: float | None = None  # seconds after that
         self.batches: dict[BatchSpan, None] = {}  # that it ran in, in order
         self.reserved = 0  # sequences counted as being validated
@@ -56,6 +62,7 @@ class RequestState:
         self.error: RequestError | None = None
         self.timeout: asyncio.TimerHandle | None = None  # set while it can time out in the queue
         self._submit = submit
+        self._queue = queue
         self._readers = readers
         self._loop = asyncio.get_running_loop()
         self._unread: list[Token] = []
@@ -88,8 +95,8 @@ class RequestState:
         """Every token has been made and read."""
         return bool(self.sequences) and not (self.unfinished or self._unread or self.error)
 
-    def progress(self, queue: WaitQueue[Sequence]) -> Progress:
-        now = monotonic()
+    def progress(self) -> Progress:
+        now, queue = monotonic(), self._queue
         if not self.sequences:
             return Progress({Stage.VALIDATION: now - self.arrived}, Stage.VALIDATION, {})
         last = self._last_to_end(now)
@@ -123,8 +130,7 @@ class RequestState:
         self._notify()
 
     def fail(self, error: RequestError) -> None:
-        self.error = error
-        self.stop_timeout()
+        self.error = self.error or error
         self._notify()
 
     def stop_timeout(self) -> None:

@@ -17,12 +17,12 @@ class TokenTimes:
     def count_other(self, output: Output, now: float) -> None:
         """A first token, an accepted draft, or a token after steps that gave its sequence none."""
         self._others += 1
-        generation = output.generation
+        state = output.state
         if output.last_token_at:
             self._metrics.between_tokens.observe(now - output.last_token_at)
-        elif generation.first_token is None:
-            generation.first_token = now - generation.arrived
-            self._metrics.first_token.observe(generation.first_token)
+        elif state.first_token is None:
+            state.first_token = now - state.arrived
+            self._metrics.first_token.observe(state.first_token)
 
     def end_step(self, tokens: int, now: float) -> None:
         """`tokens` includes the others."""

@@ -4,18 +4,19 @@ import asyncio
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 from typing import Generic, TypeVar
 
 from shardline_router.config import RowLimits
-from shardline_router.errors import GenerationError, QueueTimeout, RequestError, Unavailable
-from shardline_router.inference.model import Telemetry
+from shardline_router.engine.lifecycle import start_queue_timeout
+from shardline_router.errors import GenerationError, RequestError
 from shardline_router.inference.request import Inference
 from shardline_router.inference.statistics import Statistics
 from shardline_router.inference.tensors import Tensors, join, take
 from shardline_router.scheduling.batcher import Batcher, Job, Reason, RowBatch
 from shardline_router.scheduling.timeline import Stage
-from shardline_router.telemetry.journal import Meter
+from shardline_router.telemetry.journal import Meter, Telemetry
 from shardline_router.telemetry.request_trace import BatchSpan
 
 log = logging.getLogger(__name__)
@@ -58,8 +59,6 @@ class Batching(Generic[Rows]):
         self._start = start
         self._statistics = statistics
         self._tracing = telemetry.journal.tracer is not None
-        self._jobs: set[Job[Ticket[Rows]]] = set()
-        self._closed: str | None = None
         self._soon: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
         series, sizes = telemetry.series, sorted({*_SIZES, limits.max_batch_size or 1})
@@ -78,15 +77,13 @@ class Batching(Generic[Rows]):
     async def run(
         self, rows: Rows, row_tokens: Sequence[int], inference: Inference, kind: Hashable = None
     ) -> Tensors:
-        if self._closed:
-            raise Unavailable.because(self._closed)
+        if inference.error:
+            raise inference.error
         loop = asyncio.get_running_loop()
         ticket = Ticket(rows, inference, loop.create_future())
         inference.job = job = Job(ticket, row_tokens, inference.priority, kind)
-        timeouts = filter(None, (self.batcher.limits.queue_timeout, inference.queue_timeout))
-        timeout = min(timeouts, default=None)
-        timer = loop.call_later(timeout, self._expire, job, timeout) if timeout else None
-        self._jobs.add(job)
+        limit = self.batcher.limits.queue_timeout
+        timer = start_queue_timeout(partial(self._expire, job), limit, inference.queue_timeout)
         # Not at once, so that the calls made in this turn of the loop share a batch.
         self._soon = self._soon or loop.call_soon(self.plan)
         try:
@@ -94,7 +91,6 @@ class Batching(Generic[Rows]):
             await ticket.done
         finally:
             self.batcher.cancel(job, monotonic())
-            self._jobs.remove(job)
             if timer:
                 timer.cancel()
         # Popped, since a ticket is in a cycle, which only the garbage collector frees.
@@ -143,12 +139,8 @@ class Batching(Generic[Rows]):
         if not job.payload.done.done():
             job.payload.done.set_exception(error)
 
-    def close(self, reason: str) -> None:
-        self._closed = reason
-        for job in self._jobs:
-            self.fail(job, Unavailable.because(reason))
-
     def load(self) -> tuple[str | None, list[Meter]]:
+        """Why requests wait, if any do, and what is in use."""
         batcher, limits = self.batcher, self.batcher.limits
         rows = sum(batch.rows for batch in batcher.running.values())
         most = limits.max_batch_size and limits.max_batch_size * len(batcher.up)
@@ -158,12 +150,9 @@ class Batching(Generic[Rows]):
             Meter("Queue", batcher.waiting, limits.max_queued_requests, "--max-queued-requests"),
         ]
 
-    def _expire(self, job: Job[Ticket[Rows]], timeout: float) -> None:
+    def _expire(self, job: Job[Ticket[Rows]], error: RequestError) -> None:
         if not job.started:
-            source = (
-                "--queue-timeout" if timeout == self.batcher.limits.queue_timeout else "its own"
-            )
-            self.fail(job, QueueTimeout(f"the request waited for {timeout:g} s ({source})"))
+            self.fail(job, error)
 
 
 def _facts(worker: int, batch: RowBatch[Ticket[Rows]]) -> dict[str, str | int]:

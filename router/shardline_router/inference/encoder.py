@@ -7,17 +7,18 @@ from collections.abc import Awaitable, Mapping, Sequence
 import numpy as np
 
 from shardline_router.config import EncoderConfig
+from shardline_router.engine.lifecycle import LOADING
 from shardline_router.errors import GenerationError, InvalidRequest, Unavailable
 from shardline_router.inference.batching import Batching, Ticket
 from shardline_router.inference.encoder_loop import EncoderLoop
-from shardline_router.inference.model import RowModel, Telemetry
+from shardline_router.inference.model import RowModel
 from shardline_router.inference.request import Inference
 from shardline_router.inference.tensors import Tensors, same_rows
 from shardline_router.scheduling.batcher import RowBatch
 from shardline_router.scheduling.recovery import Recovery
 from shardline_router.scheduling.timeline import Stage
 from shardline_router.signature import RERANKING
-from shardline_router.telemetry.journal import Meter
+from shardline_router.telemetry.journal import Telemetry
 from shardline_router.text.rows import Row, RowTokenizer
 from shardline_router.transport.link import Supervisor
 from shardline_router.workers import Workers
@@ -58,7 +59,7 @@ class Encoder(RowModel):
     @property
     def unready_reason(self) -> str | None:
         if self._tokenizer is None:
-            return self.refusal or "loading"
+            return self.refusal or LOADING
         return self.refusal or (None if any(self.batching.batcher.up) else "restarting")
 
     def card(self) -> dict[str, object]:
@@ -69,8 +70,8 @@ class Encoder(RowModel):
     ) -> None:
         """Serve until cancelled, or raise CannotServe in an exception group."""
         async with asyncio.TaskGroup() as tasks:
-            groups = zip(self._replicas, self.config.shard_addresses, supervisors, strict=True)
-            for replica, addresses, supervisor in groups:
+            replicas = zip(self._replicas, self.config.shard_addresses, supervisors, strict=True)
+            for replica, addresses, supervisor in replicas:
                 tasks.create_task(replica.run(addresses, supervisor))
             loaded = await tokenizer
             for replica in self._replicas:
@@ -80,23 +81,14 @@ class Encoder(RowModel):
             log.info("Limits of %s: %s %s", self.name, self.limits.describe(), cut)
             self.ready.set()
 
-    def infer_ids(self, rows: Sequence[Sequence[int]], inference: Inference) -> Awaitable[Tensors]:
+    def infer_ids(self, ids: Sequence[Sequence[int]], inference: Inference) -> Awaitable[Tensors]:
         """As `infer`, for rows that the caller has tokenised."""
-        return self._recorded(inference, self._run_ids, rows)
-
-    def close(self, reason: str) -> None:
-        self.refusal = reason
-        self.batching.close(reason)
-
-    def _load(self) -> tuple[str | None, list[Meter]]:
-        return self.batching.load()
+        return self._serve(inference, lambda: self._run_ids(ids, inference))
 
     async def _run(self, inputs: Tensors, inference: Inference) -> Tensors:
         tokenizer = self._loaded()
-        truncate, raw = (
-            _switch(inference, "truncate", True),
-            _switch(inference, "raw_scores", False),
-        )
+        truncate = _switch(inference, "truncate", True)
+        raw = _switch(inference, "raw_scores", False)
         columns = [tensor.tolist() for tensor in same_rows(inputs).values()]
         size = sum(len(text) + _CHARACTERS_PER_ROW for column in columns for text in column)
         rows = await self._workers.in_proportion(
@@ -124,7 +116,7 @@ class Encoder(RowModel):
 
     def _loaded(self) -> RowTokenizer:
         if self._tokenizer is None:
-            raise Unavailable.because("loading")
+            raise Unavailable.because(LOADING)
         return self._tokenizer
 
     def _start(self, worker: int, batch: RowBatch[Ticket[list[Row]]]) -> None:

@@ -21,13 +21,13 @@ from shardline_router.errors import (
     Unavailable,
 )
 from shardline_router.inference.batching import Batching, Ticket
-from shardline_router.inference.model import Model, RowModel, Telemetry
+from shardline_router.inference.model import Model, RowModel
 from shardline_router.inference.request import Inference
 from shardline_router.inference.steps import Caller, PipelineFunction, declared
 from shardline_router.inference.tensors import Tensors, conform, join, row_count, same_rows, take
 from shardline_router.scheduling.batcher import RowBatch
 from shardline_router.scheduling.timeline import Stage
-from shardline_router.telemetry.journal import Meter
+from shardline_router.telemetry.journal import Telemetry
 
 log = logging.getLogger(__name__)
 
@@ -48,15 +48,14 @@ class Pipeline(RowModel):
         else:
             self.platform, self._own_stage = "ensemble", Stage.OVERHEAD
             self._function = declared(config.body, list(config.signature.outputs))
-        self._batching: Batching[Tensors] | None = None
         self._tasks: dict[int, asyncio.Task[None]] = {}  # of the batches that run, by worker
         if config.limits.max_batch_size:
-            self._batching = Batching(
+            self.batching = Batching(
                 name, config.limits, config.replicas, self._start, self.statistics, telemetry
             )
-            self._batching.batcher.up = [True] * config.replicas
+            self.batching.batcher.up = [True] * config.replicas
         else:
-            self._recorder.listeners.append(self.statistics.count_as_batch)
+            self.listeners.append(self.statistics.count_as_batch)
 
     @property
     def unready_reason(self) -> str | None:
@@ -67,16 +66,8 @@ class Pipeline(RowModel):
             needed = [self._models[step.model] for step in self.config.body]
         return self.refusal or next(filter(None, (each.unready_reason for each in needed)), None)
 
-    def close(self, reason: str) -> None:
-        self.refusal = reason
-        if self._batching:
-            self._batching.close(reason)
-
-    def _load(self) -> tuple[str | None, list[Meter]]:
-        return self._batching.load() if self._batching else (None, [])
-
     async def _run(self, inputs: Tensors, inference: Inference) -> Tensors:
-        if self._batching is None:
+        if self.batching is None:
             inference.stage = self._own_stage
             return await self._call(inputs, inference)
         if self.name in inference.inside:
@@ -85,9 +76,9 @@ class Pipeline(RowModel):
         shapes = tuple(tensor.shape[1:] for tensor in inputs.values())
         kind = shapes, repr(sorted(inference.parameters.items()))
         try:
-            return await self._batching.run(inputs, [0] * row_count(inputs), inference, kind)
+            return await self.batching.run(inputs, [0] * row_count(inputs), inference, kind)
         except BaseException:
-            for worker, batch in self._batching.batcher.running.items():
+            for worker, batch in self.batching.batcher.running.items():
                 if worker in self._tasks and all(part.ended for part in batch.parts):
                     self._tasks[worker].cancel()
             raise
@@ -128,11 +119,13 @@ class Pipeline(RowModel):
         task.add_done_callback(partial(self._release, worker, batch))
 
     async def _run_batch(self, worker: int, batch: RowBatch[Ticket[Tensors]]) -> None:
-        assert self._batching is not None
+        assert self.batching is not None
         members = [part.job.payload.inference for part in batch.parts]
         inside = max((each.inside for each in members), key=len)
         priority = min(each.priority for each in members)
         shared = Inference(None, members[0].parameters, priority, inside=inside, model=self.name)
+        if len({each.identity.key for each in members}) == 1:  # a mixed batch is no one key's
+            shared.identity = members[0].identity
         inputs = join([take(part.job.payload.rows, part.rows) for part in batch.parts])
         try:
             outputs = await self._call(inputs, shared)
@@ -146,27 +139,27 @@ class Pipeline(RowModel):
             for part in batch.parts:
                 part.alone = True
                 if not retries:
-                    self._batching.fail(part.job, error)
+                    self.batching.fail(part.job, error)
         else:
             if tokens := shared.prompt_tokens:
                 for part, member in zip(batch.parts, members, strict=True):
                     share = round(tokens * part.size / batch.rows)
                     member.counts["prompt_tokens"] = member.prompt_tokens + share
-            self._batching.finish(worker, outputs, shared.calls)
+            self.batching.finish(worker, outputs, shared.calls)
 
     def _release(
         self, worker: int, batch: RowBatch[Ticket[Tensors]], task: asyncio.Task[None]
     ) -> None:
         """Free the worker of a batch that has failed or was cancelled."""
-        assert self._batching is not None
+        assert self.batching is not None
         if task.cancelled() or task.exception():  # so it would end the same way on every retry
             cause = None if task.cancelled() else task.exception()
             error = self._fault(cause) if cause else GenerationError(f"{self.name} was cancelled")
             for part in batch.parts:
-                self._batching.fail(part.job, error)
-        if self._batching.batcher.running.get(worker) is batch:
-            self._batching.batcher.retry(worker, monotonic())
-            self._batching.plan()
+                self.batching.fail(part.job, error)
+        if self.batching.batcher.running.get(worker) is batch:
+            self.batching.batcher.retry(worker, monotonic())
+            self.batching.plan()
 
 
 def _load(pipeline: str, function: Function) -> PipelineFunction:

@@ -65,16 +65,16 @@ class Statistics:
         seen = set()
         for name, seconds in progress.stages.items():
             step, part = _step_and_part(name)
-            self.steps[step].seconds[part] += seconds
+            breakdown = self.steps[step]
+            breakdown.seconds[part] += seconds
+            breakdown.count += step not in seen
             seen.add(step)
-        for step in seen:
-            self.steps[step].count += 1
 
     def count_as_batch(self, outcome: str, progress: Progress) -> None:
         """For a model that runs each request by itself."""
         if outcome == SUCCESS:
             stages = progress.stages.items()
-            computed = (spent for name, spent in stages if _step_and_part(name)[1] == COMPUTED)
+            computed = [spent for name, spent in stages if _step_and_part(name)[1] == COMPUTED]
             self.batches[_rows(progress)].add(sum(computed))
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from shardline_router.config import Step
@@ -9,8 +10,10 @@ from shardline_router.errors import GenerationError
 from shardline_router.inference.model import Model
 from shardline_router.inference.request import Inference
 from shardline_router.inference.tensors import Tensors
+from shardline_router.telemetry.request_trace import Identity
 
 DEEPEST = 16  # pipelines inside pipelines
+_step_identity = cache(lambda key: Identity(key, is_step=True))
 
 
 class Caller:
@@ -34,8 +37,8 @@ class Caller:
             raise GenerationError(f"{parent.model} called `{model}`, but the models are {served}")
         if len(parent.inside) == DEEPEST:
             raise GenerationError(f"{parent.model} is called from inside {DEEPEST} pipelines")
-        inside = (*parent.inside, parent.model)
-        step = Inference(None, parameters, parent.priority, parent.queue_timeout, inside)
+        inside, identity = (*parent.inside, parent.model), _step_identity(parent.identity.key)
+        step = Inference(None, parameters, parent.priority, parent.queue_timeout, inside, identity)
         parent.calls.append(step)
         task = asyncio.current_task()
         self._calling.add(task)

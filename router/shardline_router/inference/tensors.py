@@ -64,7 +64,7 @@ def no_such_tensor(name: str, specs: Mapping[str, TensorSpec]) -> InvalidRequest
 
 
 def row_count(tensors: Tensors) -> int:
-    return max(map(len, tensors.values()), default=1)
+    return max(map(len, tensors.values())) if tensors else 1
 
 
 def same_rows(tensors: Tensors) -> Tensors:

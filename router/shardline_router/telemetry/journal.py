@@ -4,8 +4,9 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from shardline_router.telemetry.metrics import Series
 from shardline_router.telemetry.request_log import RequestLog
 from shardline_router.telemetry.request_trace import (
     RUNNING,
@@ -14,9 +15,6 @@ from shardline_router.telemetry.request_trace import (
     Report,
     RequestTrace,
 )
-
-if TYPE_CHECKING:
-    from shardline_router.telemetry.tracer import Tracer
 
 KEPT = 1024  # successes, and as many failures: a storm of refusals must not push out the rest
 
@@ -41,21 +39,17 @@ class Status(NamedTuple):
 
 
 class Journal:
-    def __init__(self, tracer: "Tracer | None" = None) -> None:
-        self.tracer = tracer
+    def __init__(self, otlp_endpoint: str | None = None, service_name: str = "") -> None:
+        self.tracer = None
+        if otlp_endpoint:
+            from shardline_router.telemetry.tracer import Tracer
+
+            self.tracer = Tracer(otlp_endpoint, service_name)
         self._log = RequestLog()
         self.models: list[Callable[[], Status]] = []
         self._running: dict[str, tuple[RequestTrace, str, Callable[[], Progress]]] = {}
         self._succeeded: OrderedDict[str, RequestTrace] = OrderedDict()
         self._failed: OrderedDict[str, RequestTrace] = OrderedDict()
-
-    @classmethod
-    def open(cls, otlp_endpoint: str | None, service_name: str) -> "Journal":
-        if not otlp_endpoint:
-            return cls()
-        from shardline_router.telemetry.tracer import Tracer
-
-        return cls(Tracer(otlp_endpoint, service_name))
 
     async def close(self) -> None:
         """Write the last lines, and send the last spans."""
@@ -66,24 +60,21 @@ class Journal:
     def begin(self, trace: RequestTrace, model: str, progress: Callable[[], Progress]) -> None:
         self._running[trace.id] = trace, model, progress
 
-    def end(self, trace: RequestTrace, outcome: str, reason: str | None) -> Progress:
-        _, model, read = self._running.pop(trace.id)
-        progress = read()
-        trace.report = report = Report(model, outcome, progress, reason)
+    def end(self, trace: RequestTrace, report: Report) -> None:
+        del self._running[trace.id]
         trace_id = self.tracer.export(trace, report) if self.tracer else None
-        if progress.batches:  # too many to keep
-            trace.report = report._replace(progress=progress._replace(batches=()))
-        kept = self._succeeded if outcome == SUCCESS else self._failed
+        if report.progress.batches:  # too many to keep
+            trace.report = report._replace(progress=report.progress._replace(batches=()))
+        kept = self._succeeded if report.outcome == SUCCESS else self._failed
         kept[trace.id] = trace
         if len(kept) > KEPT:
             kept.popitem(last=False)
         self._log.add(trace, report, trace_id)
-        return progress
 
     def find(self, id: str) -> tuple[RequestTrace, Report] | None:
         if id in self._running:
             trace, model, progress = self._running[id]
-            return trace, Report(model, RUNNING, progress())
+            return trace, trace.report or Report(model, RUNNING, progress())
         ended = self._succeeded.get(id) or self._failed.get(id)
         return (ended, ended.report) if ended and ended.report else None
 
@@ -92,3 +83,8 @@ class Journal:
         newest = (reversed(each) for each in (self._running, self._succeeded, self._failed))
         ids = dict.fromkeys(id for end in (self._running, *newest) for id in islice(end, count))
         return filter(None, map(self.find, ids))
+
+
+class Telemetry(NamedTuple):
+    journal: Journal
+    series: Series

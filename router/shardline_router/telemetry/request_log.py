@@ -45,6 +45,6 @@ class RequestLog:
     def _write(self) -> None:
         held, self._held = self._held, []
         for ended, trace, report, trace_id in held:
-            ids = {"trace_id": trace_id, "caller_id": trace.caller.get("x-request-id")}
+            ids = {"trace_id": trace_id, "caller_id": trace.client_headers.get("x-request-id")}
             fields = summary(trace, report) | {name: id for name, id in ids.items() if id}
             log.info("Request", extra={"fields": fields, "happened": ended})

@@ -10,9 +10,16 @@ RUNNING = "running"
 PIPELINE_STEP = "pipeline step"  # the route of a call that a pipeline makes
 SUCCESS = "success"  # any other outcome is an `err` of tgi_request_failure
 
-_KEPT = {b"traceparent", b"tracestate", b"x-request-id"}  # of a caller's headers
+_KEPT = {b"traceparent", b"tracestate", b"x-request-id"}  # of a client's headers
 _HEADER_CHARACTERS = 512
 _IDS = Random()  # ids are no secret, but a pipeline that seeds `random` must not repeat them
+
+
+class Identity(NamedTuple):
+    """Who a request is from. A pipeline's step has the key of the request to the pipeline."""
+
+    key: str | None = None  # which API key, never its secret
+    is_step: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -58,7 +65,8 @@ class Report(NamedTuple):
 @dataclass(eq=False, slots=True)
 class RequestTrace:
     route: str = ""  # as declared, not as the client spelled it
-    caller: Mapping[str, str] = field(default_factory=dict)  # the headers that it passed on
+    client_headers: Mapping[str, str] = field(default_factory=dict)  # those in _KEPT
+    identity: Identity = Identity()  # noqa: RUF009
     arrived: float = field(default_factory=monotonic)
     id: str = field(default_factory=lambda: _IDS.randbytes(12).hex())
     report: Report | None = None  # set at its end, if a model took it in
@@ -66,22 +74,20 @@ class RequestTrace:
     @classmethod
     def of(cls, route: str, headers: Iterable[tuple[bytes, bytes]]) -> "RequestTrace":
         """`headers` are as ASGI gives them, with names in lower case."""
-        caller = {}
+        kept = {}
         for name, text in headers:
             if name in _KEPT:
-                caller[name.decode()] = text[:_HEADER_CHARACTERS].decode("latin-1")
-        return cls(route, caller)
+                kept[name.decode()] = text[:_HEADER_CHARACTERS].decode("latin-1")
+        return cls(route, kept)
 
     def headers(self) -> dict[str, str]:
         """For its reply. The stages are there once it has ended."""
         if self.report is None:
             return {"x-request-id": self.id}
-        return {"x-request-id": self.id, "server-timing": server_timing(self.report.progress)}
-
-
-def server_timing(progress: Progress) -> str:
-    durations = milliseconds({**progress.stages, "total": progress.total})
-    return ", ".join(f"{stage};dur={duration}" for stage, duration in durations.items())
+        progress = self.report.progress
+        durations = milliseconds({**progress.stages, "total": progress.total})
+        timing = ", ".join(f"{stage};dur={duration}" for stage, duration in durations.items())
+        return {"x-request-id": self.id, "server-timing": timing}
 
 
 def milliseconds(stages: Mapping[str, float]) -> dict[str, float]:

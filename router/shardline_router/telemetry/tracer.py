@@ -44,8 +44,8 @@ class Tracer:
         epoch = time_ns() - int(1e9 * monotonic())
         began, progress = epoch + int(1e9 * trace.arrived), report.progress
         span = self._requests.start_span(
-            trace.route or "request",
-            self._propagator.extract(trace.caller, Context()),
+            trace.route,
+            self._propagator.extract(trace.client_headers, Context()),
             SpanKind.SERVER,
             {"http.route": trace.route, "gen_ai.request.model": report.model},
             start_time=began,

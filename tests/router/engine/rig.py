@@ -1,4 +1,4 @@
-"""A real Generator and real gRPC streams, to simulated shards that can be made to misbehave."""
+"""A real Engine and real gRPC streams, to simulated shards that can be made to misbehave."""
 
 import asyncio
 import tempfile
@@ -11,7 +11,7 @@ from shardline_router.config import EngineConfig
 from shardline_router.engine.engine import Engine
 from shardline_router.request import Candidate, Request
 from shardline_router.telemetry.instruments import MetricRegistry
-from shardline_router.telemetry.journal import Journal
+from shardline_router.telemetry.journal import Journal, Telemetry
 from shardline_router.telemetry.metrics import Series
 from tests.router.scheduling.pretend import limits
 
@@ -81,9 +81,9 @@ class Rig:
 
     async def generate(self, trace=None, **fields):
         asked = request(**fields)
-        with self.engine.reserve(len(asked.candidates), trace) as generation:
-            generation.submit(asked)
-            return [token.id async for tokens in generation for token in tokens]
+        with self.engine.reserve(len(asked.candidates), trace) as stream:
+            stream.submit(asked)
+            return [token.id async for tokens in stream for token in tokens]
 
     def metrics(self):
         lines = self.registry.render().decode().splitlines()
@@ -111,7 +111,9 @@ def engine_config(**changes):
 
 def built(limits, config, addresses):
     registry = MetricRegistry()
-    return Engine(limits, config, (addresses,), "", Journal(), Series(registry)), registry
+    return Engine(
+        limits, config, (addresses,), "", Telemetry(Journal(), Series(registry))
+    ), registry
 
 
 @asynccontextmanager

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from shardline_proto import shard_pb2 as pb
+from shardline_router.engine.lifecycle import drain
 from shardline_router.errors import GenerationError, InvalidRequest, QueueTimeout, Unavailable
-from shardline_router.telemetry.request_trace import PIPELINE_STEP, RequestTrace
+from shardline_router.telemetry.request_trace import PIPELINE_STEP, Identity, RequestTrace
 from tests.router.engine.rig import expected, request, running, until
 
 POISON = 13
@@ -134,11 +135,11 @@ async def test_the_queue_timeout_fires_while_a_step_is_still_running():
 @asynchronous
 async def test_generation_does_not_wait_for_its_reader():
     async with running() as rig:
-        with rig.engine.reserve(1) as generation:
-            generation.submit(request())
-            await until(lambda: generation.unfinished == 0)
+        with rig.engine.reserve(1) as stream:
+            stream.submit(request())
+            await until(lambda: stream.unfinished == 0)
             assert rig.metrics()["shardline_concurrent_sequences"] == 0
-            assert [token.id for token in await anext(generation)] == expected()
+            assert [token.id for token in await anext(stream)] == expected()
 
 
 @both_depths
@@ -171,11 +172,11 @@ async def test_a_slow_or_broken_grammar_holds_up_nobody_else(depth):
 async def test_draining_finishes_what_was_accepted_and_refuses_the_rest():
     async with running(max_batch_size=1) as rig:
         accepted = [asyncio.create_task(rig.generate(seed=seed)) for seed in range(3)]
-        draining = asyncio.create_task(rig.engine.dispatcher.drain())
+        draining = asyncio.create_task(drain([rig.engine.dispatcher]))
         await asyncio.sleep(0)
         with pytest.raises(Unavailable, match="draining"):
-            await rig.generate()
-        assert await rig.generate(RequestTrace(PIPELINE_STEP)) == expected()
+            await rig.generate(RequestTrace(PIPELINE_STEP))  # a label grants nothing
+        assert await rig.generate(RequestTrace(identity=Identity(is_step=True))) == expected()
         await draining
         assert [task.result() for task in accepted] == [expected(seed) for seed in range(3)]
 

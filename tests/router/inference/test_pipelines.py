@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from shardline_router.config import Function, PipelineConfig, RowLimits, Step
+from shardline_router.engine.lifecycle import drain
 from shardline_router.errors import (
     GenerationError,
     InvalidRequest,
@@ -14,11 +15,10 @@ from shardline_router.errors import (
     Unavailable,
 )
 from shardline_router.inference import pipeline
-from shardline_router.inference.model import Telemetry
 from shardline_router.inference.request import Inference
 from shardline_router.signature import Signature, TensorSpec
 from shardline_router.telemetry.instruments import MetricRegistry
-from shardline_router.telemetry.journal import Journal
+from shardline_router.telemetry.journal import Journal, Telemetry
 from shardline_router.telemetry.metrics import Series
 from shardline_router.telemetry.request_trace import RequestTrace
 from tests.router.engine.rig import until
@@ -185,11 +185,13 @@ async def test_draining_refuses_clients_but_lets_a_pipeline_finish(models):
     models.add("both", (step("second", "between"), step("first", target="between")))
     request = models.start("both", [1])
     await until(lambda: first.batches)
-    models["second"].refusal = "draining"
+    draining = asyncio.create_task(drain(models.values()))
+    await asyncio.sleep(0)
     with pytest.raises(Unavailable):
         await models.ask("second", [1])
     first.gate.set()
-    assert await request == [4]
+    await draining
+    assert request.result() == [4]
 
 
 @on_a_loop

@@ -3,18 +3,20 @@ from prometheus_client.parser import text_string_to_metric_families
 from shardline_router.telemetry.instruments import MetricRegistry
 from shardline_router.telemetry.journal import KEPT, Journal
 from shardline_router.telemetry.metrics import Series
-from shardline_router.telemetry.request_trace import Progress, RequestTrace
+from shardline_router.telemetry.request_trace import Progress, Report, RequestTrace
 
 
 def test_a_storm_of_refusals_is_bounded_and_leaves_the_successes(caplog):
     caplog.set_level("WARNING", "shardline_router")  # log lines need an event loop
-    journal, visits = Journal(), [RequestTrace() for _ in range(KEPT + 2)]
-    for index, trace in enumerate(visits):
-        journal.begin(trace, "model", lambda: Progress({"validation": 0.5}, "validation", {}))
+    journal, traces = Journal(), [RequestTrace() for _ in range(KEPT + 2)]
+    progress = Progress({"validation": 0.5}, "validation", {})
+    for index, trace in enumerate(traces):
+        journal.begin(trace, "model", lambda: progress)
         assert journal.find(trace.id)[1].outcome == "running"
-        journal.end(trace, "overloaded" if index else "success", None)
-    assert [bool(journal.find(trace.id)) for trace in visits[:3]] == [True, False, True]
-    assert [trace for trace, _ in journal.recent(2)] == [visits[0], visits[-1], visits[-2]]
+        trace.report = Report("model", "overloaded" if index else "success", progress)
+        journal.end(trace, trace.report)
+    assert [bool(journal.find(trace.id)) for trace in traces[:3]] == [True, False, True]
+    assert [trace for trace, _ in journal.recent(2)] == [traces[0], traces[-1], traces[-2]]
 
 
 def test_any_label_survives_the_template_and_every_change_shows():

@@ -16,10 +16,10 @@ def written(caplog):
 
 
 def add(log, count):
-    visits = [RequestTrace() for _ in range(count)]
-    for trace in visits:
+    traces = [RequestTrace() for _ in range(count)]
+    for trace in traces:
         log.add(trace, Report("model", "success", Progress({"decode": 1.0}, "decode", {})), None)
-    return [trace.id for trace in visits]
+    return [trace.id for trace in traces]
 
 
 def test_a_burst_is_written_whole_and_in_order_with_few_lines_held(written, caplog):

@@ -19,13 +19,13 @@ MODEL = '{model_name=""}'
 async def trace(rig, before_submit=0, before_reading=0, **fields):
     """The report of one request, however it ends."""
     record, asked = RequestTrace(), request(**fields)
-    with suppress(RequestError), rig.engine.reserve(len(asked.candidates), record) as generation:
+    with suppress(RequestError), rig.engine.reserve(len(asked.candidates), record) as stream:
         await asyncio.sleep(before_submit)
-        generation.submit(asked)
+        stream.submit(asked)
         if before_reading:
-            await until(lambda: not generation.unfinished)
+            await until(lambda: not stream.unfinished)
             await asyncio.sleep(before_reading)
-        async for _ in generation:
+        async for _ in stream:
             pass
     return record.report
 

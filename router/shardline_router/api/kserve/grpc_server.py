@@ -20,7 +20,7 @@ from shardline_router.http.wire import HttpError
 from shardline_router.inference.model import Model
 from shardline_router.inference.tensors import Tensors
 from shardline_router.signature import TEXT
-from shardline_router.telemetry.request_trace import RequestTrace
+from shardline_router.telemetry.request_trace import Identity, RequestTrace
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +127,7 @@ class GrpcServer:
 
     async def _infer(self, data: bytes, rpc: Rpc) -> bytes:
         try:
-            trace = _trace("ModelInfer", self._admit(rpc))
+            trace = _trace("ModelInfer", *self._admit(rpc))
             response = await self._run(_parse(pb.InferRequest, data), len(data), trace)
         except Exception as error:
             await _abort(rpc, error)
@@ -148,7 +148,7 @@ class GrpcServer:
             request = pb.InferRequest()
             try:
                 request = _parse(pb.InferRequest, data)
-                trace = _trace("ModelStreamInfer", headers)
+                trace = _trace("ModelStreamInfer", headers, identity)
                 response = await self._run(request, len(data), trace, partial(write, final=False))
             except Exception as error:
                 if headers.get("triton_grpc_error") == "true" or isinstance(error, TimeoutError):
@@ -160,7 +160,7 @@ class GrpcServer:
                 room.release()
 
         try:
-            headers = self._admit(rpc)
+            headers, identity = self._admit(rpc)
             async with asyncio.TaskGroup() as tasks:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(None) as reading:
@@ -179,11 +179,10 @@ class GrpcServer:
         except (HttpError, Unavailable) as error:
             await _abort(rpc, error)
 
-    def _admit(self, rpc: Rpc) -> dict[str, str]:
+    def _admit(self, rpc: Rpc) -> tuple[dict[str, str], Identity]:
         pairs = rpc.invocation_metadata() or ()
         headers = {key: value for key, value in pairs if isinstance(value, str)}
-        self._registry.check_key(headers.get("authorization", ""))
-        return headers
+        return headers, self._registry.keys.identify(headers.get("authorization", ""))
 
     async def _run(
         self,
@@ -209,9 +208,11 @@ class GrpcServer:
         return await workers.in_proportion(tensors.size_of(outputs), lambda: respond(outputs))
 
 
-def _trace(method: str, headers: dict[str, str]) -> RequestTrace:
+def _trace(method: str, headers: dict[str, str], identity: Identity) -> RequestTrace:
     pairs = ((name.encode(), text.encode(errors="replace")) for name, text in headers.items())
-    return RequestTrace.of(f"gRPC {method}", pairs)
+    trace = RequestTrace.of(f"gRPC {method}", pairs)
+    trace.identity = identity
+    return trace
 
 
 def _parse(kind: type[Message], data: bytes) -> Any:

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import get_args
@@ -17,7 +18,7 @@ from shardline_checkpoint.host import usable_cores
 from shardline_checkpoint.hub import download_weights, locate
 from shardline_shards.backends.cpu import CpuBackend
 from shardline_shards.collectives.base import Alone
-from shardline_shards.inputs.batch import Batch
+from shardline_shards.inputs.spans import batch_of
 from shardline_shards.models.load import load_model
 
 
@@ -28,20 +29,11 @@ def measure(config: ModelConfig, windows: Tensor) -> tuple[float, int]:
     length = windows.shape[1]
     blocks = math.ceil(length / backend.block_size)
     model.allocate(blocks, length)
-    positions = torch.arange(length, dtype=torch.int32)
+    batch = batch_of([range(length)], [list(range(blocks))], backend.block_size, backend.device)
     loss = 0.0
     for tokens in windows:
-        batch = Batch(
-            token_ids=tokens.int(),
-            positions=positions,
-            cache_slots=positions,
-            query_starts=torch.tensor([0, length], dtype=torch.int32),
-            context_lengths=torch.tensor([length], dtype=torch.int32),
-            block_tables=torch.arange(blocks, dtype=torch.int32).unsqueeze(0),
-            max_query_length=length,
-            max_context_length=length,
-        )
-        loss += cross_entropy(model.logits(model.forward(batch))[:-1], tokens[1:]).item()
+        hidden = model.forward(replace(batch, token_ids=tokens.int()))
+        loss += cross_entropy(model.logits(hidden)[:-1], tokens[1:]).item()
     return math.exp(loss / len(windows)), model.weight_bytes
 
 

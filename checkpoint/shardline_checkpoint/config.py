@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from shardline_checkpoint.formats import Quantize as Quantize
+
 DType = Literal["float16", "bfloat16", "float32"]
-Quantize = Literal["bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"]
 ModelImpl = Literal["auto", "native", "transformers"]
 RopeScaling = Literal["linear", "dynamic"]
 

@@ -51,10 +51,10 @@ class LayerLayout:
 
 
 class Layout:
-    def __init__(self, spec: DecoderSpec, rank: int, ranks: int) -> None:
-        self._spec, self._rank, self._ranks = spec, rank, ranks
+    def __init__(self, spec: DecoderSpec, rank: int, ranks: int, group_size: int = 1) -> None:
+        self._spec, self._rank, self._ranks, self._group_size = spec, rank, ranks, group_size
         names = spec.names
-        self.share = split_heads(spec.heads, spec.kv_heads, spec.head_size, ranks)[rank]
+        self.share = split_heads(spec.heads, spec.kv_heads, spec.head_size, ranks, group_size)[rank]
         self.vocabulary = split(spec.vocab_size, ranks)  # of every rank
         self.embedding = table(names.embedding, spec.vocab_size, spec.width, self.vocabulary[rank])
         self.head = table(names.head, spec.vocab_size, spec.width, self.vocabulary[rank])
@@ -101,7 +101,8 @@ class Layout:
         return LayerLayout(prefix, qkv, out, experts, router)
 
     def _mlp(self, up: Sequence[str], down: str, width: int) -> tuple[Projection, Projection]:
-        part, biased = (width, split(width, self._ranks)[self._rank]), self._spec.mlp_bias
+        own = split(width, self._ranks, self._group_size)[self._rank]
+        part, biased = (width, own), self._spec.mlp_bias
         return (
             self._by_rows(up, [part] * len(up), biased, gated=len(up) == 2),
             self._by_columns(down, *part, biased),

@@ -4,15 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardline_checkpoint.config import DType, ModelConfig, Quantize
+from shardline_checkpoint.config import DType, ModelConfig
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.families.defaults import DEFAULTS
 from shardline_checkpoint.families.readers import FAMILIES
 from shardline_checkpoint.families.rope import with_scaling
 from shardline_checkpoint.families.spec import DecoderSpec
+from shardline_checkpoint.formats import choose_format
+from shardline_checkpoint.formats.base import WeightFormat
 from shardline_checkpoint.options import Options
 
-_FOUR_BIT_KINDS: Mapping[str, Quantize] = {"nf4": "bitsandbytes-nf4", "fp4": "bitsandbytes-fp4"}
 _RECURRENT_KEYS = ("mamba", "ssm_", "state_size", "conv_kernel", "lru_width", "linear_conv")
 _RECURRENT_LAYERS = ("mamba", "linear_attention", "conv", "recurrent", "hybrid")
 
@@ -27,22 +28,12 @@ class Resolved:
     vocab_size: int
     max_positions: int | None
     dtype: DType
-    quantize: Quantize | None
-    saved_quantized: bool  # the checkpoint already holds that form
-
-    @property
-    def to_quantize(self) -> Quantize | None:
-        return None if self.saved_quantized else self.quantize
+    format: WeightFormat
 
 
 def resolve(config: ModelConfig) -> Resolved:
     options = Options.read(config.folder)
-    saved = _saved_quantization(options)
-    if saved and config.quantize not in (None, saved):
-        raise SetupError(
-            f"The checkpoint is saved as {saved}, so it cannot load as {config.quantize}. "
-            "Leave out --quantize, or use the unquantised checkpoint."
-        )
+    form = choose_format(options, config.quantize)
     spec = _native_spec(config, options)
     if spec is None:
         _refuse_what_cannot_work(options)
@@ -52,8 +43,7 @@ def resolve(config: ModelConfig) -> Resolved:
         vocab_size=spec.vocab_size if spec else options.get("vocab_size", int),
         max_positions=spec.max_positions if spec else _max_positions(config, options),
         dtype=config.dtype or _default_dtype(options),
-        quantize=saved or config.quantize,
-        saved_quantized=saved is not None,
+        format=form,
     )
 
 
@@ -99,24 +89,6 @@ def _read_spec(family: str, values: Mapping[str, Any]) -> DecoderSpec:
     spec = FAMILIES[family](options)
     options.refuse_the_rest()
     return spec
-
-
-def _saved_quantization(options: Options) -> Quantize | None:
-    if not (values := options.get("quantization_config", dict, {})):
-        return None
-    saved = Options(values, "quantization_config in config.json")
-
-    def is_set(key: str) -> bool:  # transformers also writes these with an underscore
-        return saved.get(key, bool, saved.get(f"_{key}", bool, False))
-
-    only = "only bitsandbytes checkpoints load. Use the unquantised checkpoint, with --quantize"
-    if saved.get("quant_method", str, "bitsandbytes") != "bitsandbytes":
-        saved.refuse("quant_method", only)
-    if is_set("load_in_4bit"):
-        return saved.choice("bnb_4bit_quant_type", _FOUR_BIT_KINDS, "fp4")
-    if not is_set("load_in_8bit"):  # MLX's checkpoints name no method
-        options.refuse("quantization_config", only)
-    return "bitsandbytes"
 
 
 def _default_dtype(options: Options) -> DType:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from math import gcd
+from math import gcd, lcm
 
 from shardline_checkpoint.errors import SetupError
 
-EDGE = 64  # cuts fall on multiples of this where they can: it is the block of a 4-bit weight
+_EDGE = 64  # a cut between multiples of this would keep the CPU kernels from their fastest forms
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,12 @@ class HeadShare:
     kv_heads: range
 
 
-def split(length: int, parts: int, unit: int = EDGE) -> list[range]:
-    """Cut on multiples of `unit`, unless that would leave a part empty."""
+def split(length: int, parts: int, group_size: int = 1) -> list[range]:
+    """Cut between a weight format's groups, unless that would leave a part empty."""
+    return _split(length, parts, lcm(_EDGE, group_size))
+
+
+def _split(length: int, parts: int, unit: int) -> list[range]:
     if length < parts:
         raise SetupError(
             f"A dimension of {length} cannot be split over {parts} shards. Lower --num-shard."
@@ -28,21 +32,23 @@ def split(length: int, parts: int, unit: int = EDGE) -> list[range]:
     return [range(start, stop) for start, stop in pairwise([*starts, length])]
 
 
-def split_heads(heads: int, kv_heads: int, head_size: int, ranks: int) -> list[HeadShare]:
+def split_heads(
+    heads: int, kv_heads: int, head_size: int, ranks: int, group_size: int = 1
+) -> list[HeadShare]:
     """Give each rank whole groups of heads, or part of one group and a copy of its KV head."""
     if ranks > heads:
         raise SetupError(
             f"The model has {heads} attention heads, too few for {ranks} shards. "
             f"Set --num-shard to {heads} or less."
         )
-    group = heads // kv_heads
+    group, edge = heads // kv_heads, lcm(_EDGE, group_size)
     if ranks <= kv_heads:
-        shares = split(kv_heads, ranks, _count_to_an_edge(group * head_size))
+        shares = _split(kv_heads, ranks, edge // gcd(edge, group * head_size))
         return [HeadShare(scaled(share, group), share) for share in shares]
     return [
         HeadShare(shifted(share, kv_head * group), range(kv_head, kv_head + 1))
-        for kv_head, holders in enumerate(split(ranks, kv_heads, 1))
-        for share in split(group, len(holders), _count_to_an_edge(head_size))
+        for kv_head, holders in enumerate(_split(ranks, kv_heads, 1))
+        for share in _split(group, len(holders), edge // gcd(edge, head_size))
     ]
 
 
@@ -54,5 +60,5 @@ def shifted(span: range, offset: int) -> range:
     return range(span.start + offset, span.stop + offset)
 
 
-def _count_to_an_edge(size: int) -> int:
-    return EDGE // gcd(EDGE, size)
+def as_slice(span: range, per: int = 1) -> slice:
+    return slice(span.start // per, span.stop // per)

@@ -10,6 +10,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.formats.base import WeightFormat
 from shardline_checkpoint.layout import Layout
 from shardline_checkpoint.resolve import resolve
 from shardline_checkpoint.split import HeadShare, split, split_heads
@@ -51,6 +52,19 @@ def test_every_head_has_one_rank_which_also_has_its_kv_head(kv_heads, group, siz
         assert spare == 0
         for i, head in enumerate(share.heads):
             assert share.kv_heads[i // local_group] == head // group
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 7])
+def test_cuts_follow_a_formats_group_size(tmp_path, ranks):
+    values = LLAMA_3_70B | {"num_key_value_heads": 64, "head_dim": 64, "intermediate_size": 11_008}
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    spec = resolve(ModelConfig(folder=tmp_path)).spec
+    for rank in range(ranks):
+        for projection in Layout(spec, rank, ranks, 256).projections():
+            assert projection.columns.start % 256 == projection.columns.stop % 256 == 0
+    with pytest.raises(SetupError, match="blocks of 256, and this many shards would cut"):
+        for projection in Layout(spec, 0, ranks).projections():
+            WeightFormat(group_size=256).check_cut(projection)
 
 
 def test_nine_heads_with_three_kv_heads_on_two_ranks():

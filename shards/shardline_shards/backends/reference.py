@@ -4,17 +4,14 @@ No value is read back to the host, so it runs unchanged on any device. A result 
 the activations that it was given, which need not be the type of the weights.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from shardline_shards.backends.base import Activation, Attention, Backend, Norm, Rotary
-from shardline_shards.backends.packed import (
-    Weight,
-    dequantize,
-)
+from shardline_shards.backends.packed import Weight, dequantize
 from shardline_shards.inputs.batch import Batch
 
 _TILE_ROWS = 32  # queries of one sequence that share one copy of its context
@@ -48,15 +45,13 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
         if isinstance(weight, Tensor):
             weight = weight.to(self.device, self.dtype).contiguous()
         else:
-            moved = {name: part.to(self.device) for name, part in _parts(weight).items()}
-            weight = replace(weight, **moved)  # type: ignore[arg-type]
+            weight = weight.to(self.device)
         if bias is not None:
             bias = bias.to(self.device, torch.float32)
         return ReferenceMatrix(weight, bias, gated)
 
     def matrix_bytes(self, matrix: ReferenceMatrix) -> int:
-        held = sum(part.nbytes for part in _parts(matrix.weight).values())
-        return held + (0 if matrix.bias is None else matrix.bias.nbytes)
+        return matrix.weight.nbytes + (0 if matrix.bias is None else matrix.bias.nbytes)
 
     def cache(self, blocks: int, kv_heads: int, head_size: int) -> ReferenceCache:
         shape = (2, blocks * self.block_size, kv_heads, head_size)
@@ -131,13 +126,6 @@ def activate(x: Tensor, activation: Activation | None) -> Tensor:
     if activation == "silu":
         return functional.silu(x)
     return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
-
-
-def _parts(weight: Weight) -> dict[str, Tensor]:
-    if isinstance(weight, Tensor):
-        return {"weight": weight}
-    parts = {field.name: getattr(weight, field.name) for field in fields(weight)}
-    return {name: part for name, part in parts.items() if isinstance(part, Tensor)}
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ class Decoder(Model):
 
     def __init__(self, spec: DecoderSpec, loader: Loader, collectives: Collectives) -> None:
         self._spec, self._backend, self._collectives = spec, loader.backend, collectives
-        layout = Layout(spec, collectives.rank, collectives.size)
+        layout = Layout(spec, collectives.rank, collectives.size, loader.format.group_size)
         self._vocabulary = layout.vocabulary
         # The largest matrices go first, while there is most room for the copy that loading makes.
         self._embedding, self._head = loader.embedding_and_head(

@@ -1,6 +1,7 @@
 """From a checkpoint's folder to this rank's share of the model."""
 
 from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.formats import check_saved_format
 from shardline_checkpoint.resolve import resolve
 from shardline_shards.backends.base import AnyBackend
 from shardline_shards.collectives.base import Collectives
@@ -8,20 +9,19 @@ from shardline_shards.models.base import Model
 from shardline_shards.models.decoder import Decoder
 from shardline_shards.weights.experts import separate_experts
 from shardline_shards.weights.loader import Loader
-from shardline_shards.weights.quantized import check_saved_form
-from shardline_shards.weights.tensors import Tensors, refuse_leftovers
+from shardline_shards.weights.tensors import CheckpointTensors, refuse_leftovers
 
 
 def load_model(config: ModelConfig, backend: AnyBackend, collectives: Collectives) -> Model:
     resolved = resolve(config)
-    tensors = Tensors.open(config.folder)  # every file is checked before any is read
-    check_saved_form(tensors, resolved.quantize if resolved.saved_quantized else None)
+    tensors = CheckpointTensors.open(config.folder)  # every file is checked before any is read
+    check_saved_format(tensors, resolved.format)
     if resolved.spec is None:
         # transformers takes seconds and hundreds of megabytes to import.
         from shardline_shards.models.transformers_backend.model import load_with_transformers
 
         return load_with_transformers(config, resolved, tensors, backend, collectives)
     separate_experts(tensors, resolved.spec)
-    model = Decoder(resolved.spec, Loader(tensors, backend, resolved.to_quantize), collectives)
+    model = Decoder(resolved.spec, Loader(tensors, backend, resolved.format), collectives)
     refuse_leftovers(tensors.unused())
     return model

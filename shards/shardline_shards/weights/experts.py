@@ -1,13 +1,13 @@
 """A mixture saved as transformers holds it in memory, with all its experts in two tensors."""
 
 from shardline_checkpoint.families.spec import DecoderSpec, Names
-from shardline_shards.weights.tensors import Index, Tensors
+from shardline_shards.weights.tensors import CheckpointTensors, Index
 
 # The same in every family, whatever names it was first published under.
 _UP, _DOWN, _ROUTER = "mlp.experts.gate_up_proj", "mlp.experts.down_proj", Names().router
 
 
-def separate_experts(tensors: Tensors, spec: DecoderSpec) -> None:
+def separate_experts(tensors: CheckpointTensors, spec: DecoderSpec) -> None:
     """Give each expert's matrices the names that the family's weight map has for them."""
     names, width = spec.names, spec.width
     for i, layer in enumerate(spec.layers):

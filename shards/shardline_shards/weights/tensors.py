@@ -27,13 +27,13 @@ _COMPUTED = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 Index = tuple[int | slice, ...]
 
 
-class Tensors:
+class CheckpointTensors:
     def __init__(self, sources: Mapping[str, Callable[[], Tensor]]) -> None:
         self._sources = {_short_name(name): source for name, source in sources.items()}
         self._used: set[str] = set()
 
     @classmethod
-    def open(cls, folder: Path) -> "Tensors":
+    def open(cls, folder: Path) -> "CheckpointTensors":
         sources: dict[str, Callable[[], Tensor]] = {}
         for path in local_weight_files(folder):
             try:
@@ -45,7 +45,7 @@ class Tensors:
         return cls(sources)
 
     @classmethod
-    def of(cls, tensors: Mapping[str, Tensor]) -> "Tensors":
+    def of(cls, tensors: Mapping[str, Tensor]) -> "CheckpointTensors":
         return cls(_held(tensors))
 
     def __contains__(self, name: str) -> bool:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
-from importlib.util import find_spec
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,8 +14,10 @@ from typing import NamedTuple, get_args
 
 import torch
 
-from shardline_checkpoint.config import DType, ModelConfig, Quantize
+from shardline_checkpoint.config import DType, ModelConfig
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.formats import PACKAGES, QUANTIZED
+from shardline_checkpoint.formats.base import FLOATS, WeightFormat
 from shardline_checkpoint.host import available_memory, usable_cores
 from shardline_proto.flags import Device
 from shardline_proto.shard_config import ShardConfig
@@ -26,7 +27,7 @@ from shardline_shards.hardware.base import Hardware
 from shardline_shards.worker.select import MISSING_KERNELS, choose_hardware, fast_backend
 from shardline_shards.worker.self_check import check
 
-_PACKAGES = ("shardline", "torch", "triton", "transformers", "bitsandbytes", "grpcio")
+_PACKAGES = ("shardline", "torch", "triton", "transformers", *PACKAGES, "grpcio")
 _PATIENCE_SECONDS = 300  # with no word from any rank; a cold kernel cache takes a minute or two
 _SUM_SHAPES = ((1, 4096), (256, 4096))  # one token of an 8B model, and a full batch
 _GIB = 1 << 30
@@ -132,19 +133,18 @@ def _report(config: ShardConfig, pipe: Connection) -> None:
 
 
 def _check_kernels(config: ShardConfig, hardware: Hardware) -> Iterator[Line]:
-    trials: list[tuple[DType, Quantize | None]] = [(dtype, None) for dtype in get_args(DType)]
-    if find_spec("bitsandbytes"):
-        trials += [("float16", mode) for mode in get_args(Quantize)]
-    for dtype, mode in trials:
+    trials: list[tuple[str, WeightFormat]] = [(dtype, FLOATS) for dtype in get_args(DType)]
+    trials += [("float16", form) for form in QUANTIZED.values() if not form.missing_packages()]
+    for dtype, form in trials:
         try:
             backend = fast_backend(config, hardware.device, getattr(torch, dtype))
         except ImportError:
             yield Line(MISSING_KERNELS[config.device], False)
             return
-        findings = list(check(backend, mode))
-        trial = f"{backend.name} backend, {mode or dtype}"
-        yield from (Line(f"{trial}: {f.operation} {f.fault}", False) for f in findings if f.fault)
-        if matching := [found for found in findings if not found.fault]:
+        findings = dict(check(backend, form))
+        trial = f"{backend.name} backend, {form.name or dtype}"
+        yield from (Line(f"{trial}: {name} {f}", False) for name, f in findings.items() if f)
+        if matching := [name for name, fault in findings.items() if not fault]:
             yield Line(f"{trial}: {len(matching)} operations match the reference")
 
 

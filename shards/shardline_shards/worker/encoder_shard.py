@@ -12,6 +12,7 @@ import torch
 
 from shardline_checkpoint.encoders import EncoderLayout
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.formats.base import FLOATS
 from shardline_proto import shard_pb2
 from shardline_proto.shard_config import ShardConfig
 from shardline_shards.backends.reference import ReferenceBackend
@@ -107,7 +108,7 @@ class EncoderShard:
         """False if that has spoiled the model, as when its code reads a layer's weights itself."""
         device, dtype = self._hardware.device, getattr(torch, config.model.dtype or "float32")
         ranks = Ranks.join(config, device, self._fallbacks)
-        backend = choose_backend(config, device, dtype, None, ranks, self._fallbacks)
+        backend = choose_backend(config, device, dtype, FLOATS, ranks, self._fallbacks)
         if backend.name == ReferenceBackend.name:
             torch.set_num_threads(threads_of(config))
             return True

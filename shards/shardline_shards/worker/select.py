@@ -3,12 +3,11 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 
 import torch
 
-from shardline_checkpoint.config import Quantize
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.formats.base import WeightFormat
 from shardline_checkpoint.host import usable_cores
 from shardline_proto.shard_config import ShardConfig
 from shardline_shards.backends.base import AnyBackend
@@ -39,7 +38,7 @@ def choose_backend(
     config: ShardConfig,
     device: torch.device,
     dtype: torch.dtype,
-    quantize: Quantize | None,
+    form: WeightFormat,
     ranks: Ranks,
     fallbacks: list[str],
 ) -> AnyBackend:
@@ -48,7 +47,7 @@ def choose_backend(
         return ReferenceBackend(device, dtype)
     if config.backend not in ("auto", config.device):
         raise SetupError(f"--backend {config.backend} cannot run on --device {config.device}.")
-    graph_sizes = _graph_sizes(config, quantize, ranks, fallbacks)
+    graph_sizes = _graph_sizes(config, form, ranks, fallbacks)
     try:
         backend = fast_backend(config, device, dtype, graph_sizes)
     except ImportError as error:
@@ -57,7 +56,7 @@ def choose_backend(
             raise SetupError(f"--backend {config.backend} needs kernels. {missing}") from error
         backend, problem = ReferenceBackend(device, dtype), MISSING_KERNELS[config.device]
     else:
-        problem = _self_check(backend, quantize, config.rank)
+        problem = _self_check(backend, form, config.rank)
     if problems := [word for word in ranks.meet("checked", problem) if word]:
         fallbacks.append(f"{_PLAIN} {problems[0]}")
         return ReferenceBackend(device, dtype)
@@ -97,20 +96,18 @@ def threads_of(config: ShardConfig) -> int:
     return config.threads or max(share + (config.local.rank < spare), 1)
 
 
-def _self_check(backend: AnyBackend, quantize: Quantize | None, rank: int) -> str:
+def _self_check(backend: AnyBackend, form: WeightFormat, rank: int) -> str:
     torch.set_num_threads(1)
-    # A checkpoint that was saved quantised can run on a CPU without bitsandbytes.
-    findings = check(backend, quantize if find_spec("bitsandbytes") else None)
-    faults = "; ".join(f"{found.operation} {found.fault}" for found in findings if found.fault)
+    faults = "; ".join(f"{name} {fault}" for name, fault in check(backend, form) if fault)
     return faults and f"The {backend.name} backend failed its self-check on rank {rank}: {faults}."
 
 
 def _graph_sizes(
-    config: ShardConfig, quantize: Quantize | None, ranks: Ranks, fallbacks: list[str]
+    config: ShardConfig, form: WeightFormat, ranks: Ranks, fallbacks: list[str]
 ) -> tuple[int, ...]:
     sizes = config.cuda_graphs
     if sizes is None:
-        sizes = () if quantize == "bitsandbytes" else DEFAULT_SIZES  # as in TGI, none for int8
+        sizes = DEFAULT_SIZES if form.graphs_by_default else ()
     if config.device == "cuda" and sizes and not ranks.collectives.capturable:
         fallbacks.append(f"CUDA graphs are off: they cannot hold {ranks.collectives.name}'s sums.")
         return ()

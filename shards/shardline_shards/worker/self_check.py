@@ -2,46 +2,34 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from shardline_checkpoint.config import Quantize
-from shardline_shards.backends.base import (
-    Activation,
-    AnyBackend,
-    Attention,
-    Norm,
-    Rotary,
-)
+from shardline_checkpoint.formats.base import FLOATS, WeightFormat
+from shardline_shards.backends.base import Activation, AnyBackend, Attention, Norm, Rotary
 from shardline_shards.backends.reference import ReferenceBackend
-from shardline_shards.inputs.batch import Batch
-from shardline_shards.weights.quantized import quantize
+from shardline_shards.inputs.spans import batch_of
+from shardline_shards.weights.formats import quantize
 
 log = logging.getLogger(__name__)
 
 _WIDTH = 192
-# bitsandbytes' int8 product rounds the activations to 8 bits as well.
-_INT8_TOLERANCE = 0.03
-# (start, end) of each row of three steps: prompts, a mixed step, and decodes. The first context
-# is long enough for a backend to split.
-_STEPS = (((0, 560), (0, 15)), ((560, 579), (15, 16)), ((579, 580), (16, 17)))
+# The positions of two sequences in three steps. The first is long enough for a backend to split.
+_STEPS = (
+    (range(560), range(15)),  # prompts
+    (range(560, 579), range(15, 16)),  # a mixed step
+    (range(579, 580), range(16, 17)),  # decodes
+)
 
 
-@dataclass(frozen=True)
-class Finding:
-    operation: str
-    fault: str | None
-
-
-def check(backend: AnyBackend, mode: Quantize | None = None) -> Iterator[Finding]:
+def check(backend: AnyBackend, form: WeightFormat = FLOATS) -> Iterator[tuple[str, str | None]]:
+    """Each operation's name, and its fault if it has one."""
     reference = ReferenceBackend(torch.device("cpu"), backend.dtype)
     tolerance = max(4 * torch.finfo(backend.dtype).eps, 1e-4)
-    for name, operation in _operations(mode).items():
-        allowed = _INT8_TOLERANCE if name == "bitsandbytes product" else 0
+    for name, operation in _operations(form).items():
+        allowed = form.tolerance if name == f"{form.name} product" else 0
         try:
             with torch.inference_mode():
                 found = operation(_Bench(backend, backend.activation_dtype))
@@ -51,7 +39,7 @@ def check(backend: AnyBackend, mode: Quantize | None = None) -> Iterator[Finding
             log.exception("The self-check could not run %s.", name)
             last_line = str(error).strip().rpartition("\n")[2]
             fault = f"raised {type(error).__name__}: {last_line}"
-        yield Finding(name, fault)
+        yield name, fault
 
 
 def _difference(found: list[Tensor], expected: list[Tensor], tolerance: float) -> str | None:
@@ -74,7 +62,8 @@ class _Bench:
 
     def embed(self) -> list[Tensor]:
         table = self._backend.matrix(self._random(37, _WIDTH))
-        return [self._backend.embed(self._integers([0, 10, 25, 46, 47]), table, 10)]
+        ids = torch.tensor([0, 10, 25, 46, 47], dtype=torch.int32, device=self._backend.device)
+        return [self._backend.embed(ids, table, 10)]
 
     def add_norm(self) -> list[Tensor]:
         rows = partial(self._activations, 3, _WIDTH)
@@ -82,18 +71,18 @@ class _Bench:
         return [*first, *self._backend.add_norm(rows(), rows(), self._norm(_WIDTH))]
 
     def linear(
-        self, activation: Activation | None, gated: bool = False, mode: Quantize | None = None
+        self, activation: Activation | None = None, gated: bool = False, form: WeightFormat = FLOATS
     ) -> list[Tensor]:
         dense, bias = self._random(128, _WIDTH) * _WIDTH**-0.5, self._random(128)
-        cpu, dtype = torch.device("cpu"), self._backend.dtype
-        weight = quantize(dense, range(_WIDTH), mode, cpu, dtype) if mode else dense
+        host = ReferenceBackend(torch.device("cpu"), self._backend.dtype)
+        weight = quantize(form, dense, range(_WIDTH), host)
         matrix = self._backend.matrix(weight, bias, gated=gated)
         inputs = (self._activations(rows, _WIDTH) for rows in (1, 37))
         return [self._backend.linear(x, matrix, activation) for x in inputs]
 
     def attend(self, every_option: bool) -> list[Tensor]:
         size = 128 if every_option else 64
-        angles = self._random(_STEPS[-1][0][1], 32).to(self._backend.device)
+        angles = self._random(_STEPS[-1][0].stop, 32).to(self._backend.device)
         attention = Attention(
             heads=3,
             kv_heads=1,
@@ -108,26 +97,11 @@ class _Bench:
         width = -(-len(angles) // self._backend.block_size)
         tables = torch.randperm(2 * width, generator=self._generator).view(2, width).tolist()
         cache, results = self._backend.cache(2 * width, 1, size), []
-        for rows in _STEPS:
-            batch = self._batch(rows, tables)
+        for spans in _STEPS:
+            batch = batch_of(spans, tables, self._backend.block_size, self._backend.device)
             qkv = self._activations(len(batch.positions), 5 * size)
             results.append(self._backend.attend(qkv, cache, batch, attention))
         return results
-
-    def _batch(self, rows: tuple[tuple[int, int], ...], tables: list[list[int]]) -> Batch:
-        size = self._backend.block_size
-        tokens = [(t, p) for t, row in zip(tables, rows, strict=True) for p in range(*row)]
-        lengths = [end - start for start, end in rows]
-        return Batch(
-            token_ids=self._integers([0] * len(tokens)),
-            positions=self._integers([p for _, p in tokens]),
-            cache_slots=self._integers([t[p // size] * size + p % size for t, p in tokens]),
-            query_starts=self._integers([0, *accumulate(lengths)]),
-            context_lengths=self._integers([end for _, end in rows]),
-            block_tables=self._integers(tables),
-            max_query_length=max(lengths),
-            max_context_length=rows[0][1],
-        )
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)
@@ -135,23 +109,20 @@ class _Bench:
     def _activations(self, rows: int, width: int) -> Tensor:
         return self._random(rows, width).to(self._backend.device, self._activation_dtype)
 
-    def _integers(self, values: list[int] | list[list[int]]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32).to(self._backend.device)
-
     def _norm(self, width: int, centered: bool = False) -> Norm:
         weight, bias = (self._random(2, width) / 4).to(self._backend.device)
         return Norm(weight + 1, bias if centered else None, 1e-5, centered)
 
 
-def _operations(mode: Quantize | None) -> dict[str, Callable[[_Bench], list[Tensor]]]:
+def _operations(form: WeightFormat) -> dict[str, Callable[[_Bench], list[Tensor]]]:
     return {
         "embedding": _Bench.embed,
         "norm": _Bench.add_norm,
-        "product": partial(_Bench.linear, activation=None),
+        "product": _Bench.linear,
         "gated silu": partial(_Bench.linear, activation="silu", gated=True),
         "gelu": partial(_Bench.linear, activation="gelu"),
         "gated tanh gelu": partial(_Bench.linear, activation="gelu_tanh", gated=True),
-        **({f"{mode} product": partial(_Bench.linear, activation=None, mode=mode)} if mode else {}),
+        **({f"{form.name} product": partial(_Bench.linear, form=form)} if form.name else {}),
         "attention": partial(_Bench.attend, every_option=False),
         "windowed attention": partial(_Bench.attend, every_option=True),
     }

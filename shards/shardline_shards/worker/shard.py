@@ -40,7 +40,7 @@ class Shard:
         dtype = getattr(torch, facts.dtype)
         fallbacks: list[str] = []
         ranks = Ranks.join(config, hardware.device, fallbacks)
-        backend = choose_backend(config, hardware.device, dtype, facts.quantize, ranks, fallbacks)
+        backend = choose_backend(config, hardware.device, dtype, facts.format, ranks, fallbacks)
         for fallback in fallbacks:
             log.warning("SLOW PATH: %s", fallback)
         with share_cores(config, backend):

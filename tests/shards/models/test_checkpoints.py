@@ -91,7 +91,7 @@ def test_a_header_is_read_once_and_tensors_may_lie_at_any_offset(tmp_path, monke
     data = path.read_bytes()
     size = int.from_bytes(data[:8], "little")
     path.write_bytes((size + 1).to_bytes(8, "little") + data[8:][:size] + b" " + data[8 + size :])
-    tensors = reader.Tensors.open(tmp_path)
+    tensors = reader.CheckpointTensors.open(tmp_path)
     monkeypatch.delattr(reader, "safe_open")
     monkeypatch.delattr(reader, "json")
     assert_close({name: tensors.view(name).clone() for name in tensors}, saved, within=0)
@@ -239,7 +239,7 @@ def test_a_native_shard_never_imports_transformers(tiny):
 import json, pathlib, sys, torch
 from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.collectives.base import Alone
-from shardline_shards.config import ModelConfig
+from shardline_checkpoint.config import ModelConfig
 from shardline_shards.models.load import load_model
 config = ModelConfig(folder=pathlib.Path({str(tiny("llama")[0])!r}), quantize="bitsandbytes-nf4")
 load_model(config, ReferenceBackend(torch.device("cpu"), torch.float16), Alone())

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.formats import QUANTIZED
+from shardline_checkpoint.formats.base import FLOATS
 from shardline_shards.backends.cpu import CpuBackend
 from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.collectives.base import Alone
@@ -19,7 +21,7 @@ CPU = torch.device("cpu")
 
 
 def faults(backend):
-    return {finding.operation: finding.fault for finding in check(backend) if finding.fault}
+    return {operation: fault for operation, fault in check(backend) if fault}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -72,7 +74,7 @@ def test_when_one_rank_fails_every_rank_falls_back(tmp_path, monkeypatch):
     def choose(rank):
         config, fallbacks = shard_config(tmp_path, tmp_path, rank, 2, backend="auto"), []
         group = Ranks.join(config, CPU, fallbacks)
-        backend = select.choose_backend(config, CPU, torch.float32, None, group, fallbacks)
+        backend = select.choose_backend(config, CPU, torch.float32, FLOATS, group, fallbacks)
         return backend.name, fallbacks, group
 
     monkeypatch.setattr(select, "fast_backend", fast_backend)
@@ -95,7 +97,8 @@ def test_which_graphs_are_captured(asked, quantize, capturable, sizes, tmp_path)
     collectives, fallbacks = Alone(), []
     collectives.capturable = capturable
     config = shard_config(tmp_path, tmp_path, device="cuda", cuda_graphs=asked)
-    assert select._graph_sizes(config, quantize, Ranks(collectives), fallbacks) == sizes
+    form = QUANTIZED.get(quantize, FLOATS)
+    assert select._graph_sizes(config, form, Ranks(collectives), fallbacks) == sizes
     assert len(fallbacks) == (not capturable)
 
 

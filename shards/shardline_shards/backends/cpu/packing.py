@@ -12,9 +12,10 @@ from torch.nn import functional
 
 from shardline_shards import _kernels
 from shardline_shards.backends.cpu.memory import Arena
-from shardline_shards.backends.packed import QUANTIZATION_BLOCK, EightBit, FourBit, Weight
+from shardline_shards.backends.packed import EightBit, FourBit, Weight
 
 PANEL = 16  # outputs in a panel, and tokens in a cache block
+_SCALE_BLOCK = 64  # inputs to a scale, where the kernels read one
 _WEIGHTS_AT_ONCE = 1 << 18  # packing needs little memory beside its result, and stays in cache
 
 FLOAT_FORMATS = {
@@ -55,7 +56,7 @@ def pack(
     arena: Arena,
     kernels: _kernels.Kernels,
 ) -> PackedMatrix:
-    rows, inputs = (weight if isinstance(weight, Tensor) else weight.codes).shape
+    rows, inputs = weight.shape
     if gated and rows % 2:
         raise ValueError(f"a gated matrix needs an even number of rows, not {rows}")
     if bias is not None and bias.shape != (rows,):
@@ -67,8 +68,7 @@ def pack(
     if isinstance(weight, FourBit):
         fixed = fixed and bool(weight.codebook.abs().max() <= 1)
         form = _kernels.Format.fixed_four_bit if fixed else _kernels.Format.four_bit
-        inputs *= 2
-        if inputs != weight.scales.shape[1] * QUANTIZATION_BLOCK:
+        if inputs != weight.scales.shape[1] * _SCALE_BLOCK:
             raise ValueError(f"4-bit rows of {inputs} weights are not whole blocks with one scale")
         panels = _fill(arena, order, inputs, lambda part: _four_bit_panels(weight, part))
         codebook = weight.codebook.to(torch.float32, copy=True)
@@ -76,7 +76,9 @@ def pack(
         form = _kernels.Format.int8
         panels = _fill(arena, order, inputs, lambda part: _panels(weight.codes[part]))
         scales = weight.scales.float()[order] / 127
-    elif fixed and dtype == torch.bfloat16 and inputs % QUANTIZATION_BLOCK == 0:
+    elif not isinstance(weight, Tensor):
+        raise TypeError(f"the kernels have no product for {type(weight).__name__}")
+    elif fixed and dtype == torch.bfloat16 and inputs % _SCALE_BLOCK == 0:
         form = _kernels.Format.fixed_bfloat16
         panels = _fill(arena, order, inputs, partial(_fixed_panels, kernels, weight))
     else:
@@ -130,8 +132,8 @@ def _fixed_panels(kernels: _kernels.Kernels, weight: Tensor, rows: Tensor) -> Te
     """uint8 [panels, blocks, 12 bits for each weight + 16 bfloat16 scales]."""
     source = weight.detach().index_select(0, rows).bfloat16().contiguous()
     panels, inputs = len(rows) // PANEL, source.shape[1]
-    block_bytes = PANEL * (QUANTIZATION_BLOCK * 12 // 8 + 2)
-    out = torch.empty(panels, inputs // QUANTIZATION_BLOCK, block_bytes, dtype=torch.uint8)
+    block_bytes = PANEL * (_SCALE_BLOCK * 12 // 8 + 2)
+    out = torch.empty(panels, inputs // _SCALE_BLOCK, block_bytes, dtype=torch.uint8)
     kernels.pack_fixed_bfloat16(source.data_ptr(), panels, inputs, out.data_ptr())
     return out
 

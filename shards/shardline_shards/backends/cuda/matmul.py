@@ -1,9 +1,9 @@
-"""Matrix products: cuBLAS through torch, or bitsandbytes' kernels for its own formats."""
+"""Matrix products: cuBLAS through torch, or bitsandbytes' kernels for packed layouts."""
 
 import torch
 from torch import Tensor
 
-from shardline_shards.backends.packed import QUANTIZATION_BLOCK, EightBit, FourBit, Weight
+from shardline_shards.backends.packed import EightBit, FourBit, Weight
 
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -19,13 +19,14 @@ def product(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     if isinstance(weight, FourBit):
         state = functional.QuantState(
             absmax=weight.scales.view(-1),
-            shape=torch.Size([len(weight.codes), x.shape[1]]),
-            blocksize=QUANTIZATION_BLOCK,
+            shape=weight.shape,
+            blocksize=weight.group_size,
             quant_type=weight.kind,
             dtype=x.dtype,
         )
         y: Tensor = matmul_4bit(x, weight.codes, state, bias=bias)
         return y
+    assert isinstance(weight, EightBit)
     if x.dtype == torch.float16:
         return _int8_product(x, weight, bias)
     # The kernels take and give float16 alone, so each row is scaled into its range and back.

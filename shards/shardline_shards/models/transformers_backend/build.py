@@ -28,7 +28,7 @@ def build(config: ModelConfig, resolved: Resolved, stored_dtype: torch.dtype) ->
         config.folder,
         config=_settings(config),
         dtype=stored_dtype,
-        device_map={"": "cpu"} if resolved.saved_quantized else None,
+        device_map={"": "cpu"} if resolved.format.saved else None,
         attn_implementation=attention.NAME,
         trust_remote_code=config.trust_remote_code,
         weights_only=True,

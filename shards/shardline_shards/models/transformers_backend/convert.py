@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from shardline_checkpoint.config import Quantize
+from shardline_checkpoint.formats.base import WeightFormat
 from shardline_checkpoint.layout import Piece, Projection, table
 from shardline_checkpoint.split import shifted, split
 from shardline_shards.backends.base import AnyBackend
@@ -18,7 +18,7 @@ from shardline_shards.layers.mlp import Mlp, mix
 from shardline_shards.models.transformers_backend.modules import Call, Lookup, Rowwise, chain
 from shardline_shards.models.transformers_backend.plan import Cut, linear_shape, plan_cuts
 from shardline_shards.weights.loader import Loader
-from shardline_shards.weights.tensors import Tensors
+from shardline_shards.weights.tensors import CheckpointTensors
 
 # transformers' marks of a mixture whose experts are plain gated MLPs, and their values there.
 _PLAIN_EXPERTS = {
@@ -30,14 +30,13 @@ _PLAIN_EXPERTS = {
 
 
 class Converter:
-    def __init__(
-        self, backend: AnyBackend, collectives: Collectives, quantize: Quantize | None
-    ) -> None:
+    def __init__(self, backend: AnyBackend, collectives: Collectives, form: WeightFormat) -> None:
         self.bytes_held = 0
-        self._backend, self._collectives, self._quantize = backend, collectives, quantize
+        self._backend, self._collectives, self._format = backend, collectives, form
 
     def convert(self, model: Any) -> None:
-        cuts = plan_cuts(model, self._collectives.size) if self._collectives.size > 1 else {}
+        ranks = self._collectives.size
+        cuts = plan_cuts(model, ranks, self._format.group_size) if ranks > 1 else {}
         self._convert_vocabulary(model)
         for name in [name for name, _ in model.named_modules()]:
             try:
@@ -102,7 +101,7 @@ class Converter:
 
     def _experts(self, module: Any, name: str) -> nn.Module:
         _, width, inner = module.down_proj.shape
-        own = split(inner, self._collectives.size)[self._collectives.rank]
+        own = split(inner, self._collectives.size, self._format.group_size)[self._collectives.rank]
         halves = (Piece(name, 2 * inner, own), Piece(name, 2 * inner, shifted(own, inner)))
         up = Projection(halves, width, range(width), gated=True, quantizable=True)
         down = Projection((Piece(name, width, range(width)),), inner, own, quantizable=True)
@@ -123,7 +122,7 @@ class Converter:
         return Call(run)
 
     def _load(self, tensors: dict[str, Tensor], projection: Projection) -> Any:
-        loader = Loader(Tensors.of(tensors), self._backend, self._quantize)
+        loader = Loader(CheckpointTensors.of(tensors), self._backend, self._format)
         matrix = loader.matrix(projection)
         self.bytes_held += loader.bytes_held
         return matrix

@@ -13,11 +13,12 @@ from shardline_shards.backends.base import AnyBackend, Attention
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.errors import is_out_of_memory
 from shardline_shards.inputs.batch import Batch
+from shardline_shards.inputs.spans import batch_of
 from shardline_shards.models.base import Model
 from shardline_shards.models.transformers_backend.attention import NOT_USED, Link, Step, Unsupported
 from shardline_shards.models.transformers_backend.build import build
 from shardline_shards.models.transformers_backend.convert import Converter
-from shardline_shards.weights.tensors import Tensors
+from shardline_shards.weights.tensors import CheckpointTensors
 
 _TRIAL_LENGTH = 3
 
@@ -25,7 +26,7 @@ _TRIAL_LENGTH = 3
 def load_with_transformers(
     config: ModelConfig,
     resolved: Resolved,
-    tensors: Tensors,
+    tensors: CheckpointTensors,
     backend: AnyBackend,
     collectives: Collectives,
 ) -> Model:
@@ -33,7 +34,7 @@ def load_with_transformers(
         model = build(config, resolved, tensors.float_type())
         if collectives.size > 1 and not model.config.base_model_tp_plan:
             raise Unsupported("transformers has no plan for sharding it. Use --num-shard 1")
-        converter = Converter(backend, collectives, resolved.to_quantize)
+        converter = Converter(backend, collectives, resolved.format)
         converter.convert(model)
         return TransformersModel(model, backend, converter.bytes_held)
     except Unsupported as reason:
@@ -111,21 +112,8 @@ class TransformersModel(Model):
 
     def _trial(self, span: range) -> Batch:
         """Those positions of two sequences, which have a block each."""
-
-        def tensor(values: object) -> Tensor:
-            return torch.tensor(values, dtype=torch.int32, device=self._backend.device)
-
-        slots = tensor([block * self._backend.block_size + i for block in (0, 1) for i in span])
-        return Batch(
-            token_ids=slots + 10,  # any ordinary tokens will do
-            positions=tensor([*span, *span]),
-            cache_slots=slots,
-            query_starts=tensor([0, len(span), 2 * len(span)]),
-            context_lengths=tensor([span.stop, span.stop]),
-            block_tables=tensor([[0], [1]]),
-            max_query_length=len(span),
-            max_context_length=span.stop,
-        )
+        batch = batch_of([span, span], [[0], [1]], self._backend.block_size, self._backend.device)
+        return replace(batch, token_ids=batch.cache_slots + 10)  # any ordinary tokens will do
 
     def _fix_speeds(self, rotary: Any, kinds: str | dict[str, str], max_positions: int) -> None:
         """Some rotary scaling follows the longest sequence of each batch. Show it the longest

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from shardline_checkpoint.formats import PACKAGES
 from shardline_checkpoint.split import scaled, split, split_heads
 
 _KEYS_AND_VALUES = ("k_proj", "v_proj", "key", "value")
@@ -24,14 +25,14 @@ class Cut:
 
 
 def linear_shape(module: nn.Module) -> tuple[int, int] | None:
-    """Outputs and inputs, if the module is a plain linear layer."""
+    """Outputs and inputs, if the module is a linear layer: a plain one, or a weight format's."""
     if isinstance(module, Conv1D):
         return module.nf, module.nx
-    plain = type(module) is nn.Linear or type(module).__module__.startswith("bitsandbytes")
+    plain = type(module) is nn.Linear or type(module).__module__.startswith(PACKAGES)
     return (module.out_features, module.in_features) if plain else None  # type: ignore[return-value]
 
 
-def plan_cuts(model: Any, ranks: int) -> dict[str, Cut]:
+def plan_cuts(model: Any, ranks: int, group_size: int) -> dict[str, Cut]:
     cuts: dict[str, Cut] = {}
     for prefix, parent in model.named_modules():
         by_rows, by_columns, paired = {}, {}, True
@@ -47,30 +48,26 @@ def plan_cuts(model: Any, ranks: int) -> dict[str, Cut]:
             else:
                 continue
             paired &= style in ("colwise", "rowwise")
-        shares = None
-        if paired and by_rows and by_columns:
-            widths = by_rows | by_columns
-            is_attention = "Attention" in type(parent).__name__
-            shares = (
-                _by_heads(widths, model.config, ranks) if is_attention else _alike(widths, ranks)
-            )
-        for name, width in (by_rows | by_columns).items():
-            axis: Literal["rows", "columns"] = "rows" if name in by_rows else "columns"
-            cuts[name] = Cut(axis, shares[name] if shares else split(width, ranks), bool(shares))
+        widths = by_rows | by_columns
+        shares = {name: split(width, ranks, group_size) for name, width in widths.items()}
+        paired &= bool(by_rows and by_columns)
+        if paired and "Attention" in type(parent).__name__:
+            by_heads = _by_heads(widths, model.config, ranks, group_size)
+            shares, paired = by_heads or shares, by_heads is not None
+        else:
+            paired &= len(set(widths.values())) == 1
+        for name in widths:
+            cuts[name] = Cut("rows" if name in by_rows else "columns", shares[name], paired)
     return cuts
 
 
-def _alike(widths: Mapping[str, int], ranks: int) -> dict[str, list[range]] | None:
-    if len(set(widths.values())) > 1:
-        return None
-    return {name: split(width, ranks) for name, width in widths.items()}
-
-
-def _by_heads(widths: Mapping[str, int], config: Any, ranks: int) -> dict[str, list[range]] | None:
+def _by_heads(
+    widths: Mapping[str, int], config: Any, ranks: int, group_size: int
+) -> dict[str, list[range]] | None:
     heads = config.num_attention_heads
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     *_, out_width = widths.values()
-    shares = split_heads(heads, kv_heads, out_width // heads, ranks)
+    shares = split_heads(heads, kv_heads, out_width // heads, ranks, group_size)
     cuts = {}
     for name, width in widths.items():
         shared = name.rpartition(".")[2] in _KEYS_AND_VALUES

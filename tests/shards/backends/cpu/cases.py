@@ -27,7 +27,7 @@ def random_weight(form, rows, inputs):
     if form.endswith("4-bit"):
         codes = torch.randint(0, 256, (rows, inputs // 2), dtype=torch.uint8)
         codebook = torch.linspace(-1, 1, 16)[torch.randperm(16)] * (1 - torch.rand(16) / 10)
-        return FourBit("nf4", codes, (torch.rand(rows, inputs // 64) + 1) * size, codebook)
+        return FourBit(codes, (torch.rand(rows, inputs // 64) + 1) * size, codebook, "nf4")
     return torch.randn(rows, inputs) * size
 
 

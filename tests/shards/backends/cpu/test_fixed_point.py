@@ -83,7 +83,7 @@ def test_the_largest_sums_do_not_overflow(cpu, count):
     largest = 255 * torch.tensor([1.0, 1, -1, -1] * 2 + [1, -1] * 4)[:, None]
     for weight in (
         largest.expand(16, 64),
-        FourBit("nf4", codes, largest, torch.ones(16)),
+        FourBit(codes, largest, torch.ones(16), "nf4"),
     ):
         expected = x.sum(1, keepdim=True) * largest.T
         torch.testing.assert_close(cpu.linear(x, cpu.matrix(weight)), expected, atol=0, rtol=2**-11)

@@ -5,11 +5,12 @@ from dataclasses import fields, is_dataclass, replace
 import pytest
 import torch
 
+from shardline_checkpoint.formats import QUANTIZED
 from shardline_shards.backends.cuda import attention as launches
 from shardline_shards.backends.cuda.backend import CudaBackend
 from shardline_shards.backends.reference import ReferenceBackend, ReferenceCache
 from shardline_shards.inputs.slots import _lazy_table
-from shardline_shards.weights.quantized import quantize
+from shardline_shards.weights.formats.bitsandbytes import quantize
 from shardline_shards.worker.self_check import check
 from tests.shards.backends.cpu.cases import batch_of, qkv_width, random_attention, random_norm
 
@@ -73,7 +74,9 @@ def test_linear(device, dtype, activation, gated):
 @pytest.mark.parametrize("rows", [1, 40])
 def test_quantised_products(device, dtype, mode, rows):
     x, bias = torch.randn(rows, 192).to(dtype), torch.randn(64)
-    weight = quantize(torch.randn(64, 192) / 14, range(192), mode, CPU, dtype)
+    weight = quantize(
+        QUANTIZED[mode], torch.randn(64, 192) / 14, range(192), ReferenceBackend(CPU, dtype)
+    )
     found, expected = (
         backend.linear(x.to(backend.device), backend.matrix(weight, bias))
         for backend in (CudaBackend(device, dtype), ReferenceBackend(CPU, dtype))
@@ -88,7 +91,12 @@ def test_quantised_products(device, dtype, mode, rows):
 def test_the_int8_product_keeps_the_range_of_a_wider_type(device, dtype):
     sizes = torch.tensor([[1e6], [3e4], [1.0], [1e-9], [0.0]])  # inputs or outputs pass float16's
     x = (torch.randn(5, 192).clamp(-2, 2) * sizes).to(dtype)
-    weight = quantize(torch.randn(64, 192) / 7, range(192), "bitsandbytes", CPU, dtype)
+    weight = quantize(
+        QUANTIZED["bitsandbytes"],
+        torch.randn(64, 192) / 7,
+        range(192),
+        ReferenceBackend(CPU, dtype),
+    )
     found, expected = (
         backend.linear(x.to(backend.device), backend.matrix(weight)).cpu()
         for backend in (CudaBackend(device, dtype), ReferenceBackend(CPU, dtype))
@@ -203,5 +211,5 @@ def test_a_row_has_the_same_bits_in_any_batch(device, dtype, window, monkeypatch
 
 @precisions(torch.float16)
 def test_the_backend_passes_its_self_check(device, dtype):
-    findings = check(CudaBackend(device, dtype), "bitsandbytes-nf4")
-    assert [finding for finding in findings if finding.fault] == []
+    findings = check(CudaBackend(device, dtype), QUANTIZED["bitsandbytes-nf4"])
+    assert {operation: fault for operation, fault in findings if fault} == {}

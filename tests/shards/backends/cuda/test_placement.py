@@ -16,7 +16,7 @@ from shardline_shards.collectives.base import Alone
 from shardline_shards.hardware import cuda
 from shardline_shards.models.load import load_model
 from shardline_shards.sampling.subset import Subset
-from shardline_shards.weights.tensors import Tensors
+from shardline_shards.weights.tensors import CheckpointTensors
 from shardline_shards.worker.runner import Runner
 from tests.checkpoints import make_checkpoint
 from tests.shards.backends.cuda.stand_ins import record_eagerly
@@ -66,13 +66,13 @@ def launches(monkeypatch):
         assert all(x.device == DEVICE for x in args if isinstance(x, torch.Tensor))
         launched.append(kernel.__name__)
 
-    def fake_weight(*args, read=Tensors.view):
+    def fake_weight(*args, read=CheckpointTensors.view):
         with unset_fake_temporarily():
             real = read(*args)
         return torch.empty(real.shape, dtype=real.dtype)
 
-    monkeypatch.setattr(Tensors, "open", unset_fake_temporarily()(Tensors.open))
-    monkeypatch.setattr(Tensors, "view", fake_weight)
+    monkeypatch.setattr(CheckpointTensors, "open", unset_fake_temporarily()(CheckpointTensors.open))
+    monkeypatch.setattr(CheckpointTensors, "view", fake_weight)
     monkeypatch.setattr(JITFunction, "run", launch)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: x)
     monkeypatch.setattr(cuda.Cuda, "mark", lambda _: LateMark([]))

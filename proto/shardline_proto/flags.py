@@ -126,6 +126,7 @@ class ShardFlags:
     threads: int | None = flag(whole(1, 1024), "For each CPU rank; by default its share of cores")
     cuda_graphs: tuple[int, ...] | None = flag(SIZES, "Batch sizes to capture; 0 for none")
     cuda_memory_fraction: float = flag(FRACTION, "The share of each GPU's memory to use", 1.0)
+    skip_memory_check: bool = switch("Load a model that the launcher expects not to fit")
     steps_in_flight: int | None = flag(
         whole(1, 2), "By default 2, though on a CPU only while every sequence decodes", of=ROUTING
     )

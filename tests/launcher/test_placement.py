@@ -1,12 +1,17 @@
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.errors import SetupError
+from shardline_launcher.cli import shardline_parser
+from shardline_launcher.config import models
 from shardline_launcher.config.fit import check_fit
 from shardline_launcher.config.hardware import Gpu, Placement, installed_gpus, place
+from shardline_launcher.config.parsing import read_flags
 from shardline_launcher.processes.run_folder import LOCK, run_folder
 from shardline_proto.flags import ShardFlags
 
@@ -75,7 +80,9 @@ def test_a_model_that_cannot_fit_is_refused_with_what_would(tmp_path):
 
     def check(world_size, **options):
         placement = Placement("cuda", world_size, 1, tuple(FOUR.values()))
-        check_fit(ModelConfig(folder=tmp_path, **options), placement, 8192, 1.0, host_memory=0)
+        check_fit(
+            ModelConfig(folder=tmp_path, **options), placement, ShardFlags(), 8192, host_memory=0
+        )
 
     # 70.6 billion weights of 2 bytes, 2.5 GiB of cache, and 2 GiB in reserve.
     advice = r"need 135.9 GiB .* 80.0 GiB.* --num-shard 2 or with --quantize bitsandbytes\."
@@ -83,6 +90,42 @@ def test_a_model_that_cannot_fit_is_refused_with_what_would(tmp_path):
         check(1)
     check(2)
     check(1, quantize="bitsandbytes-nf4")
+
+
+@pytest.fixture
+def start_70b(tmp_path, monkeypatch):
+    """131.4 GiB of weights in 16 bits, 100.6 in fixed point, and 0.3 for 1,000 tokens of cache."""
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_70B))
+    checkpoint = SimpleNamespace(folder=tmp_path, sha=None, pipeline_tag=None)
+    monkeypatch.setattr(models, "locate", lambda *_: checkpoint)
+
+    def start(gibibytes, line="", **placement):
+        monkeypatch.setattr(models, "total_memory", lambda: gibibytes << 30)
+        arguments = shardline_parser().parse_args(["serve", "--device", "cpu", *line.split()])
+        flags = read_flags(arguments, {})
+        models.settle_model(flags, replace(place(flags.shards, {}), **placement), None)
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("least", "line", "placement"),
+    [
+        (101, "", {}),
+        (132, "--backend reference", {}),
+        (132, "--dtype float16", {}),
+        (202, "--num-replicas 2", {}),
+        (132, "--max-batch-total-tokens 100000", {}),
+        (104, "--max-batch-total-tokens 100000 --max-batch-size 1", {}),  # which fills 8,192
+        (26, "", {"world_size": 4, "ranks_here": range(3, 4)}),
+        (76, "", {"world_size": 4, "ranks_here": range(3)}),
+    ],
+)
+def test_a_host_needs_memory_for_what_it_will_hold(start_70b, least, line, placement):
+    start_70b(least, line, **placement)
+    with pytest.raises(SetupError, match=r"on this host, .* give --skip-memory-check"):
+        start_70b(least - 1, line, **placement)
+    start_70b(1, f"{line} --skip-memory-check", **placement)
 
 
 def test_run_folders_are_private_and_only_abandoned_ones_are_swept(tmp_path_factory):

@@ -6,6 +6,7 @@ from shardline_checkpoint.config import ModelConfig, Quantize
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
 from shardline_launcher.config.hardware import Placement
+from shardline_proto.flags import ShardFlags
 
 SHARD_COUNTS = (2, 4, 8, 16)
 QUANTIZATIONS: tuple[Quantize, ...] = ("bitsandbytes", "bitsandbytes-nf4")
@@ -13,23 +14,25 @@ CUDA_RESERVE = 2 << 30  # bytes: the CUDA context, the headroom that warm-up kee
 
 
 def check_fit(
-    model: ModelConfig, placement: Placement, tokens: int, fraction: float, host_memory: int
+    model: ModelConfig, placement: Placement, flags: ShardFlags, tokens: int, host_memory: int
 ) -> None:
     """`tokens` is the smallest cache that the limits allow. Warm-up has the last word."""
     on_gpus = placement.device == "cuda"
-    sizes = [gpu.memory for gpu in placement.gpus[: placement.world_size * placement.replicas]]
-    if None in sizes:
+    here = placement.ranks_here
+    used = len(here or range(placement.world_size)) * placement.replicas
+    sizes = [gpu.memory for gpu in placement.gpus[:used]]
+    if flags.skip_memory_check or None in sizes:
         return
-    available = (
-        int(min(filter(None, sizes)) * fraction) if on_gpus else host_memory * placement.hosts
-    )
+    available = min(filter(None, sizes)) * flags.cuda_memory_fraction if on_gpus else host_memory
+    # Only a shard finds out whether its kernels have fixed point, so this assumes the best.
+    fixed_point = not on_gpus and flags.backend != "reference"
 
     def need(config: ModelConfig, world_size: int) -> int:
-        facts = describe_model(config, world_size)
-        if facts.weight_bytes is None or facts.cache_bytes_per_token is None:
+        facts = describe_model(config, world_size, fixed_point=fixed_point)
+        weights, per_token = facts.weight_bytes, facts.cache_bytes_per_token
+        if weights is None or per_token is None:
             return 0
-        per_rank = zip(facts.weight_bytes, facts.cache_bytes_per_token, strict=True)
-        ranks = [weights + tokens * per_token for weights, per_token in per_rank]
+        ranks = [weights[rank] + tokens * per_token[rank] for rank in here or range(world_size)]
         return max(ranks) + CUDA_RESERVE if on_gpus else sum(ranks) * placement.replicas
 
     def fits(config: ModelConfig, world_size: int) -> bool:
@@ -41,15 +44,14 @@ def check_fit(
     needed = need(model, placement.world_size)
     if needed <= available:
         return
-    counts = (
-        count for count in SHARD_COUNTS if count > placement.world_size and fits(model, count)
-    )
+    more = () if here else (count for count in SHARD_COUNTS if count > placement.world_size)
     kinds = (k for k in QUANTIZATIONS if fits(replace(model, quantize=k), placement.world_size))
-    remedies = [f"--num-shard {count}" for count in counts][:1]
+    remedies = [f"--num-shard {count}" for count in more if fits(model, count)][:1]
     remedies += [f"--quantize {kind}" for kind in kinds][:1]
-    advice = f"It would fit with {' or with '.join(remedies)}" if remedies else "No one flag helps"
+    advice = f"It would fit with {' or with '.join(remedies)}. " if remedies else ""
     raise SetupError(
         f"the model and a cache of {tokens} tokens need {needed / 2**30:.1f} GiB "
-        f"{'on each GPU' if on_gpus else 'of memory'}, and there are {available / 2**30:.1f} GiB. "
-        f"{advice}."
+        f"{'on each GPU' if on_gpus else 'on this host'}, and there are "
+        f"{available / 2**30:.1f} GiB{'' if on_gpus else ', not counting swap'}. "
+        f"{advice}To try anyway, give --skip-memory-check."
     )

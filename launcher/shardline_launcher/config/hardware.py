@@ -25,7 +25,7 @@ class Placement:
     world_size: int
     replicas: int
     gpus: tuple[Gpu, ...]  # every visible one; ranks take them in order
-    hosts: int = 1  # over which one group is spread
+    ranks_here: range | None = None  # under torchrun, where other hosts may have the rest
 
     def gpus_of(self, replica: int) -> tuple[Gpu, ...]:
         return self.gpus[replica * self.world_size : (replica + 1) * self.world_size]

@@ -39,6 +39,12 @@ def least_total_tokens(flags: LimitFlags) -> int:
     return flags.max_total_tokens or (flags.max_input_tokens or flags.max_input_length or 1) + 1
 
 
+def least_cache_tokens(flags: LimitFlags, limits: Limits) -> int:
+    """Warm-up makes the cache no larger than the sequences can fill, whatever the flag says."""
+    fillable = limits.places * limits.max_total_tokens
+    return min(flags.max_batch_total_tokens or least_total_tokens(flags), fillable)
+
+
 def resolve_limits(flags: LimitFlags, context: int | None) -> Limits:
     least = least_total_tokens(flags)
     if context and least > context:

@@ -14,6 +14,7 @@ from shardline_launcher.config import hardware
 from shardline_launcher.config.fit import check_fit
 from shardline_launcher.config.limits import (
     check_limits,
+    least_cache_tokens,
     least_total_tokens,
     resolve_limits,
     row_limits,
@@ -97,8 +98,8 @@ def settle_model(flags: Flags, placement: hardware.Placement, name: str | None) 
         alone = replace(placement, world_size=1)
         return ModelSettings(flags, alone, checkpoint, model, _encoder(flags, served, layout))
     generator = _generator(flags, served, facts.max_positions)
-    tokens = flags.limits.max_batch_total_tokens or least_total_tokens(flags.limits)
-    check_fit(model, placement, tokens, flags.shards.cuda_memory_fraction, total_memory())
+    tokens = least_cache_tokens(flags.limits, generator.limits)
+    check_fit(model, placement, flags.shards, tokens, total_memory())
     return ModelSettings(flags, placement, checkpoint, model, generator)
 
 

@@ -4,31 +4,17 @@ prometheus-client does not serve, even through a collector: it adds `_total` to 
 counter, which TGI's names lack, and is too slow for a gateway that asks every 50 ms.
 """
 
-from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate, chain
 
 Labels = Mapping[str, str]
+Lines = list[tuple[str, Labels]]  # the suffix and the labels of each of an instrument's values
 
 _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
 
 
-class Instrument(ABC):
-    """One series, or one histogram's worth. Those of one name make a family."""
-
-    kind: str
-
-    @abstractmethod
-    def lines(self) -> list[tuple[str, Labels]]:
-        """The suffix and the labels of each of its lines."""
-
-    @abstractmethod
-    def values(self) -> Iterable[float]:
-        """One for each line."""
-
-
-class Reading(Instrument):
+class Reading:
     """A value that is kept elsewhere, and read at the moment of the scrape."""
 
     def __init__(
@@ -38,7 +24,7 @@ class Reading(Instrument):
         self._read = read
         self._labels = labels
 
-    def lines(self) -> list[tuple[str, Labels]]:
+    def lines(self) -> Lines:
         return [("", self._labels())]
 
     def values(self) -> Iterable[float]:
@@ -51,7 +37,7 @@ class Counter(Reading):
         self.value = 0.0
 
 
-class Histogram(Instrument):
+class Histogram:
     kind = "histogram"
 
     def __init__(self, bounds: Iterable[float]) -> None:
@@ -62,19 +48,22 @@ class Histogram(Instrument):
         self._counts = [0] * (len(self._bounds) + 1)
         self._sum = 0.0
         edges = [repr(bound).removesuffix(".0") for bound in self._bounds] + ["+Inf"]
-        self._lines: list[tuple[str, Labels]] = [("_bucket", {"le": edge}) for edge in edges]
+        self._lines: Lines = [("_bucket", {"le": edge}) for edge in edges]
         self._lines += [("_sum", {}), ("_count", {})]
 
     def observe(self, value: float, times: int = 1) -> None:
         self._counts[bisect_left(self._bounds, value)] += times
         self._sum += value * times
 
-    def lines(self) -> list[tuple[str, Labels]]:
+    def lines(self) -> Lines:
         return self._lines
 
     def values(self) -> Iterable[float]:
         counts = list(accumulate(self._counts))
         return [*counts, self._sum, counts[-1]]
+
+
+Instrument = Reading | Histogram
 
 
 class Family:
@@ -86,17 +75,13 @@ class Family:
         self.members: list[tuple[Labels, Instrument]] = []
         self._lines: object = None  # what the template was made from
         self._template = b""
-        self._values: tuple[float, ...] = ()  # and the text
-        self._text = b""
 
     def render(self) -> bytes:
         lines = [instrument.lines() for _, instrument in self.members]
         if lines != self._lines:
-            self._lines, self._template, self._values = lines, self._lay_out().encode(), ()
-        values = tuple(chain.from_iterable(instrument.values() for _, instrument in self.members))
-        if values != self._values:
-            self._values, self._text = values, self._template % values
-        return self._text
+            self._lines, self._template = lines, self._lay_out().encode()
+        values = chain.from_iterable(instrument.values() for _, instrument in self.members)
+        return self._template % tuple(values)
 
     def _lay_out(self) -> str:
         """Prometheus' text format, with a `%a` for each value."""

@@ -9,6 +9,9 @@ from shardline_checkpoint.formats.base import FLOAT32, FLOATS, WeightFormat
 from shardline_checkpoint.layout import Layout, Projection
 from shardline_checkpoint.resolve import Resolved, resolve
 
+_FIXED_BLOCK = 64  # weights
+_FIXED_BLOCK_BYTES = _FIXED_BLOCK * 12 // 8 + 2  # 12 bits each, and a bfloat16 scale
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelFacts(Resolved):
@@ -21,18 +24,20 @@ class ModelFacts(Resolved):
         return self.format.name
 
 
-def describe_model(config: ModelConfig, world_size: int) -> ModelFacts:
+def describe_model(config: ModelConfig, world_size: int, fixed_point: bool = False) -> ModelFacts:
+    """`fixed_point` sizes bfloat16 matrices as the `cpu` backend's vector kernels hold them."""
     model = resolve(config)
     _check_packages(model)
     weights = cache = None
     if spec := model.spec:
         item = FLOAT32 if model.dtype == "float32" else 2
+        fixed = fixed_point and model.dtype == "bfloat16"
         layouts = [
             Layout(spec, rank, world_size, model.format.group_size) for rank in range(world_size)
         ]
         weights = tuple(
             _norm_bytes(spec)
-            + sum(_matrix_bytes(matrix, item, model.format) for matrix in layout.projections())
+            + sum(_matrix_bytes(each, item, model.format, fixed) for each in layout.projections())
             for layout in layouts
         )
         cache = tuple(layout.cache_values_per_token() * item for layout in layouts)
@@ -49,11 +54,14 @@ def _check_packages(model: Resolved) -> None:
         )
 
 
-def _matrix_bytes(projection: Projection, item: int, form: WeightFormat) -> int:
+def _matrix_bytes(projection: Projection, item: int, form: WeightFormat, fixed: bool) -> int:
     form = form if projection.quantizable else FLOATS
     form.check_cut(projection)
     bias = projection.rows * FLOAT32 * projection.adds_bias
-    return form.matrix_bytes(projection.rows, len(projection.columns), item) + bias
+    rows, columns = projection.rows, len(projection.columns)
+    if fixed and form.name is None and columns % _FIXED_BLOCK == 0:
+        return rows * columns // _FIXED_BLOCK * _FIXED_BLOCK_BYTES + bias
+    return form.matrix_bytes(rows, columns, item) + bias
 
 
 def _norm_bytes(spec: DecoderSpec) -> int:

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
 from shardline_launcher.cli import shardline_parser
 from shardline_launcher.config import models
@@ -14,6 +15,8 @@ from shardline_launcher.config.hardware import Gpu, Placement, installed_gpus, p
 from shardline_launcher.config.parsing import read_flags
 from shardline_launcher.processes.run_folder import LOCK, run_folder
 from shardline_proto.flags import ShardFlags
+from tests.checkpoints import make_checkpoint
+from tests.shards.models.harness import Group
 
 FOUR = {str(index): Gpu(f"GPU-{index}abc", "H100", 80 << 30) for index in range(4)}
 LLAMA_3_70B = {
@@ -126,6 +129,18 @@ def test_a_host_needs_memory_for_what_it_will_hold(start_70b, least, line, place
     with pytest.raises(SetupError, match=r"on this host, .* give --skip-memory-check"):
         start_70b(least - 1, line, **placement)
     start_70b(1, f"{line} --skip-memory-check", **placement)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("quantize", [None, "bitsandbytes", "bitsandbytes-nf4"])
+def test_the_estimate_is_what_the_cpu_backend_holds(tmp_path, ranks, quantize):
+    shape = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "vocab_size": 512}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    folder = make_checkpoint(tmp_path, **shape, **heads)
+    group = Group(folder, ranks, "cpu", "bfloat16", quantize=quantize)
+    config = ModelConfig(folder=folder, dtype="bfloat16", quantize=quantize)
+    facts = describe_model(config, ranks, group.backends[0].fixed_point)
+    assert facts.weight_bytes == tuple(model.weight_bytes for model in group.models)
 
 
 def test_run_folders_are_private_and_only_abandoned_ones_are_swept(tmp_path_factory):

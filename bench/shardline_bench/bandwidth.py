@@ -24,6 +24,7 @@ from shardline_proto import shard_pb2
 from shardline_proto.shard_config import ShardConfig
 from shardline_shards.backends.base import AnyBackend
 from shardline_shards.hardware.base import Hardware
+from shardline_shards.inputs.synthetic import Prompt, synthetic_step
 from shardline_shards.worker.results import Launched
 from shardline_shards.worker.runner import Runner
 from shardline_shards.worker.shard import Shard
@@ -37,7 +38,6 @@ _LLAMA_3_8B = {
     "vocab_size": 128256,
     "max_position_embeddings": 8192,
 }
-_GREEDY = shard_pb2.Sampling(repetition_penalty=1, top_p=1, typical_p=1)
 _UNTIMED_STEPS = 4
 
 
@@ -74,7 +74,8 @@ def _report(model: ModelConfig, options: argparse.Namespace) -> None:
         shard_pb2.Start(
             max_sequences=most,
             max_sequence_tokens=length,
-            max_step_tokens=max(most, options.context),
+            max_step_tokens=most * blocks * shard.backend.block_size,  # so no window is cut short
+            withheld_tokens=most * blocks * shard.backend.block_size - max(most, options.context),
             max_cache_tokens=most * blocks * shard.backend.block_size,
         )
     )
@@ -82,32 +83,24 @@ def _report(model: ModelConfig, options: argparse.Namespace) -> None:
     print(f"{ready.device_name}, {bandwidth:.0f} GB/s; {ready.backend} backend, {ready.dtype}")
     print(f"A step reads {weights / 1e9:.2f} GB of weights; prompts have {options.context} tokens")
     depth = 1 + ready.asynchronous
-    _run(runner, _prompts(most, options.context, blocks), depth)
+    _run(runner, _prompts(most, options.context, blocks, len(ready.caches)), depth)
     print(f"{'batch':>5} {'ms/step':>8} {'tokens/s':>9} {'GB/s':>7} {'share':>6}")
     for size in options.batch_sizes:
         steps = [_decode(size, position) for position in range(options.context, length)]
         _run(runner, steps[:_UNTIMED_STEPS], depth)
         seconds = _run(runner, steps[_UNTIMED_STEPS:], depth) / options.steps
-        cached = size * (length - options.steps / 2) * shard.model.cache_bytes_per_token
+        keys, groups = length - options.steps / 2, shard.model.cache_groups
+        cached = size * sum(min(keys, window or keys) * each for window, each in groups)
         speed = (weights + cached) / seconds / 1e9
         figures = f"{seconds * 1000:8.2f} {size / seconds:9.0f} {speed:7.1f}"
         print(f"{size:5} {figures} {speed / bandwidth:6.0%}", flush=True)
 
 
-def _prompts(count: int, context: int, blocks: int) -> Iterator[shard_pb2.Step]:
+def _prompts(count: int, context: int, blocks: int, groups: int) -> Iterator[shard_pb2.Step]:
     for slot in range(count):
         ids = [(slot + position) % 256 for position in range(context)]
-        yield shard_pb2.Step(
-            joins=[
-                shard_pb2.Join(slot=slot, token_ids=ids, prompt_length=context, sampling=_GREEDY)
-            ],
-            grown_slots=[slot] * blocks,
-            grown_blocks=range(slot, count * blocks, count),  # interleaved, as in a busy server
-            slots=[slot],
-            starts=[0],
-            lengths=[context],
-            sample_counts=[1],
-        )
+        table = range(slot, count * blocks, count)  # interleaved, as in a busy server
+        yield synthetic_step([Prompt(ids, 0, [table] * groups)], slot)
 
 
 def _decode(size: int, position: int) -> shard_pb2.Step:

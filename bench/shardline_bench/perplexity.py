@@ -2,7 +2,6 @@
 
 import argparse
 import math
-from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import get_args
@@ -18,7 +17,7 @@ from shardline_checkpoint.host import usable_cores
 from shardline_checkpoint.hub import download_weights, locate
 from shardline_shards.backends.cpu import CpuBackend
 from shardline_shards.collectives.base import Alone
-from shardline_shards.inputs.spans import batch_of
+from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
 from shardline_shards.models.load import load_model
 
 
@@ -28,12 +27,12 @@ def measure(config: ModelConfig, windows: Tensor) -> tuple[float, int]:
     model = load_model(config, backend, Alone())
     length = windows.shape[1]
     blocks = math.ceil(length / backend.block_size)
-    model.allocate(blocks, length)
-    batch = batch_of([range(length)], [list(range(blocks))], backend.block_size, backend.device)
-    loss = 0.0
+    model.allocate([blocks] * len(model.cache_groups), length)
+    tables, loss = [range(blocks)] * len(model.cache_groups), 0.0
     for tokens in windows:
-        hidden = model.forward(replace(batch, token_ids=tokens.int()))
-        loss += cross_entropy(model.logits(hidden)[:-1], tokens[1:]).item()
+        prompt = Prompt(tokens.tolist(), 0, tables)
+        batch = synthetic_batch([prompt], backend.device, backend.block_size)
+        loss += cross_entropy(model.logits(model.forward(batch))[:-1], tokens[1:]).item()
     return math.exp(loss / len(windows)), model.weight_bytes
 
 

@@ -1,25 +1,40 @@
-"""The sampling parameters of a request."""
+"""The sampling parameters, declared once: the wire and the shards' tables follow from this."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
-    """How a token is chosen and what is reported about it. shard.proto defines each field."""
+    """Applied in this order, with a grammar's mask just before the temperature.
+
+    Each default is the value that turns its stage off.
+    """
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    share_penalty: float = 0.0
-    min_new_tokens: int = 0
-    end_ids: frozenset[int] = frozenset()  # any of these ends a sequence; empty under ignore_eos
-    temperature: float = 0.0
-    top_k: int = 0
+    repetition_penalty: float = 1.0  # over prompt and output
+    frequency_penalty: float = 0.0  # OpenAI's: times the occurrences in the output
+    presence_penalty: float = 0.0  # OpenAI's: once for any token in the output
+    share_penalty: float = 0.0  # TGI's frequency penalty: times the token's share of the sequence
+    min_new_tokens: int = 0  # end_ids cannot be sampled until the output is this long
+    end_ids: frozenset[int] = frozenset()  # any of these ends a sequence
+    temperature: float = 0.0  # 0 takes the best token
+    top_k: int = 0  # ties with the k-th logit survive
     top_p: float = 1.0
     min_p: float = 0.0
     typical_p: float = 1.0
+    # Of the model's own distribution, or of the one that the token was drawn from.
     logprobs: Literal["none", "raw", "processed"] = "none"
-    top_n: int = 0
+    top_n: int = 0  # alternatives to report beside each sampled or scored token
+
+    def encode(self) -> str:
+        return json.dumps({name: getattr(self, name) for name in self.__slots__}, default=list)
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        values = json.loads(text)
+        values["logit_bias"] = {int(id): bias for id, bias in values["logit_bias"].items()}
+        values["end_ids"] = frozenset(values["end_ids"])
+        return cls(**values)

@@ -12,7 +12,6 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
-from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -23,27 +22,6 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
-
-class _Logprobs:
-    ValueType = _typing.NewType("ValueType", _builtins.int)
-    V: _TypeAlias = ValueType  # noqa: Y015
-
-class _LogprobsEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Logprobs.ValueType], _builtins.type):
-    DESCRIPTOR: _descriptor.EnumDescriptor
-    LOGPROBS_NONE: _Logprobs.ValueType  # 0
-    LOGPROBS_RAW: _Logprobs.ValueType  # 1
-    """of the model's own distribution"""
-    LOGPROBS_PROCESSED: _Logprobs.ValueType  # 2
-    """of the distribution that the token was drawn from"""
-
-class Logprobs(_Logprobs, metaclass=_LogprobsEnumTypeWrapper): ...
-
-LOGPROBS_NONE: Logprobs.ValueType  # 0
-LOGPROBS_RAW: Logprobs.ValueType  # 1
-"""of the model's own distribution"""
-LOGPROBS_PROCESSED: Logprobs.ValueType  # 2
-"""of the distribution that the token was drawn from"""
-Global___Logprobs: _TypeAlias = Logprobs  # noqa: Y015
 
 @_typing.final
 class Command(_message.Message):
@@ -172,6 +150,7 @@ class Start(_message.Message):
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     AGAIN_FIELD_NUMBER: _builtins.int
+    WITHHELD_TOKENS_FIELD_NUMBER: _builtins.int
     max_sequences: _builtins.int
     """slots are numbered below this"""
     max_sequence_tokens: _builtins.int
@@ -182,6 +161,8 @@ class Start(_message.Message):
     """0 sizes the cache from free memory"""
     again: _builtins.bool
     """earlier shards had exactly max_cache_tokens, so free memory is not consulted"""
+    withheld_tokens: _builtins.int
+    """of max_step_tokens, that the first steps will not use"""
     def __init__(
         self,
         *,
@@ -190,10 +171,11 @@ class Start(_message.Message):
         max_step_tokens: _builtins.int = ...,
         max_cache_tokens: _builtins.int = ...,
         again: _builtins.bool = ...,
+        withheld_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["again", b"again", "max_cache_tokens", b"max_cache_tokens", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["again", b"again", "max_cache_tokens", b"max_cache_tokens", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "withheld_tokens", b"withheld_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -216,10 +198,11 @@ class Ready(_message.Message):
     BIT_EXACT_FIELD_NUMBER: _builtins.int
     WEIGHT_BYTES_FIELD_NUMBER: _builtins.int
     FALLBACKS_FIELD_NUMBER: _builtins.int
+    CACHES_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """tokens"""
     block_count: _builtins.int
-    """blocks 0 to block_count - 1 are the router's; the same on every rank"""
+    """the size of the cache; the same on every rank"""
     asynchronous: _builtins.bool
     """its device works on while the next step is launched"""
     device: _builtins.str
@@ -230,7 +213,7 @@ class Ready(_message.Message):
     collectives: _builtins.str
     model_impl: _builtins.str
     bit_exact: _builtins.bool
-    """a row's result does not depend on the rest of its step"""
+    """a chunk's result does not depend on the rest of its step"""
     weight_bytes: _builtins.int
     """held by this rank"""
     @_builtins.property
@@ -238,6 +221,10 @@ class Ready(_message.Message):
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """why a faster path is not in use, a sentence each"""
+
+    @_builtins.property
+    def caches(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheSpec]:
+        """one for each cache group"""
 
     def __init__(
         self,
@@ -255,18 +242,45 @@ class Ready(_message.Message):
         bit_exact: _builtins.bool = ...,
         weight_bytes: _builtins.int = ...,
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
+        caches: _abc.Iterable[Global___CacheSpec] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asynchronous", b"asynchronous", "backend", b"backend", "bit_exact", b"bit_exact", "block_count", b"block_count", "block_size", b"block_size", "collectives", b"collectives", "cost", b"cost", "device", b"device", "device_name", b"device_name", "dtype", b"dtype", "fallbacks", b"fallbacks", "model_impl", b"model_impl", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asynchronous", b"asynchronous", "backend", b"backend", "bit_exact", b"bit_exact", "block_count", b"block_count", "block_size", b"block_size", "caches", b"caches", "collectives", b"collectives", "cost", b"cost", "device", b"device", "device_name", b"device_name", "dtype", b"dtype", "fallbacks", b"fallbacks", "model_impl", b"model_impl", "weight_bytes", b"weight_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Ready: _TypeAlias = Ready  # noqa: Y015
 
 @_typing.final
+class CacheSpec(_message.Message):
+    """A cache group is the layers that keep the same part of a sequence. It has blocks of its own."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCK_COUNT_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    block_count: _builtins.int
+    """blocks 0 to block_count - 1 are the router's"""
+    window: _builtins.int
+    """a query sees this many keys at most; 0 for all of them"""
+    def __init__(
+        self,
+        *,
+        block_count: _builtins.int = ...,
+        window: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_count", b"block_count", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheSpec: _TypeAlias = CacheSpec  # noqa: Y015
+
+@_typing.final
 class StepCost(_message.Message):
-    """Measured at warm-up. A row of n tokens that ends at position p adds
+    """Measured at warm-up. A chunk of n tokens that ends at position p adds
     n * (token_seconds + (p - n / 2) * pair_seconds) to the step's own step_seconds.
     """
 
@@ -295,9 +309,10 @@ Global___StepCost: _TypeAlias = StepCost  # noqa: Y015
 
 @_typing.final
 class Step(_message.Message):
-    """One forward pass. A rank keeps the tokens and the block table of the sequence in each slot, and
-    writes each token that it samples at the next position there. So a row names positions rather
-    than tokens, and a step can be sent before the result of the one before it is known.
+    """One forward pass, over a chunk of each of some sequences. A rank keeps the tokens and the block
+    tables of the sequence in each slot, and writes each token that it samples at the next position
+    there. So a chunk names positions rather than tokens, and a step can be sent before the result of
+    the one before it is known.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -305,8 +320,7 @@ class Step(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     JOINS_FIELD_NUMBER: _builtins.int
-    GROWN_SLOTS_FIELD_NUMBER: _builtins.int
-    GROWN_BLOCKS_FIELD_NUMBER: _builtins.int
+    NEW_BLOCKS_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     STARTS_FIELD_NUMBER: _builtins.int
     LENGTHS_FIELD_NUMBER: _builtins.int
@@ -314,24 +328,24 @@ class Step(_message.Message):
     DRAFT_IDS_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
-    """counts the shard groups that the router has used"""
+    """counts the crashes that the router has seen"""
     id: _builtins.int
     @_builtins.property
     def joins(self) -> _containers.RepeatedCompositeFieldContainer[Global___Join]:
         """applied first"""
 
     @_builtins.property
-    def grown_slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Each pair appends one block to a slot's table. Applied second."""
+    def new_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Four numbers each: a slot, a cache group, a column of that block table, and its block.
+        Applied second. A column that a window has passed is never read, whatever it holds.
+        """
 
     @_builtins.property
-    def grown_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
-    @_builtins.property
     def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """One entry a row. Row i computes positions starts[i] to starts[i] + lengths[i] - 1 of slots[i],
-        and samples after each of its last sample_counts[i] positions: 0 in mid-prompt, otherwise 1
-        plus its drafts. A slot has one row at most. Every row's keys and values are stored before any
-        row of that layer attends, so a row may read blocks that another row of this step fills.
+        """Chunk i computes positions starts[i] to starts[i] + lengths[i] - 1 of slots[i], and samples
+        after each of its last sample_counts[i] positions: 0 in mid-prompt, otherwise 1 plus its
+        drafts. A slot has one chunk at most. A layer stores all keys and values before it attends, so
+        a chunk may read blocks that another chunk of this step fills.
         """
 
     @_builtins.property
@@ -342,7 +356,7 @@ class Step(_message.Message):
     def sample_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def draft_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Guesses, row after row: the tokens at the last sample_counts[i] - 1 positions of row i."""
+        """Guesses, chunk after chunk: the tokens at the last sample_counts[i] - 1 positions of chunk i."""
 
     @_builtins.property
     def masks(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenMask]: ...
@@ -352,8 +366,7 @@ class Step(_message.Message):
         epoch: _builtins.int = ...,
         id: _builtins.int = ...,
         joins: _abc.Iterable[Global___Join] | None = ...,
-        grown_slots: _abc.Iterable[_builtins.int] | None = ...,
-        grown_blocks: _abc.Iterable[_builtins.int] | None = ...,
+        new_blocks: _abc.Iterable[_builtins.int] | None = ...,
         slots: _abc.Iterable[_builtins.int] | None = ...,
         starts: _abc.Iterable[_builtins.int] | None = ...,
         lengths: _abc.Iterable[_builtins.int] | None = ...,
@@ -363,7 +376,7 @@ class Step(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ids", b"draft_ids", "epoch", b"epoch", "grown_blocks", b"grown_blocks", "grown_slots", b"grown_slots", "id", b"id", "joins", b"joins", "lengths", b"lengths", "masks", b"masks", "sample_counts", b"sample_counts", "slots", b"slots", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ids", b"draft_ids", "epoch", b"epoch", "id", b"id", "joins", b"joins", "lengths", b"lengths", "masks", b"masks", "new_blocks", b"new_blocks", "sample_counts", b"sample_counts", "slots", b"slots", "starts", b"starts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -371,7 +384,7 @@ Global___Step: _TypeAlias = Step  # noqa: Y015
 
 @_typing.final
 class Join(_message.Message):
-    """Puts a sequence in a slot, with an empty block table, in place of whatever was there."""
+    """Puts a sequence in a slot, in place of whatever was there."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -380,135 +393,40 @@ class Join(_message.Message):
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     SCORE_PROMPT_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     prompt_length: _builtins.int
+    sampling: _builtins.str
+    """sampling.py declares and encodes it"""
     score_prompt: _builtins.bool
     """report the raw logprob of each prompt token after the first"""
+    seed: _builtins.int
+    """a draw depends on the seed, the position and the distribution alone"""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """the prompt, and what was generated before a preemption or crash"""
 
-    @_builtins.property
-    def sampling(self) -> Global___Sampling: ...
     def __init__(
         self,
         *,
         slot: _builtins.int = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prompt_length: _builtins.int = ...,
-        sampling: Global___Sampling | None = ...,
+        sampling: _builtins.str = ...,
         score_prompt: _builtins.bool = ...,
+        seed: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_length", b"prompt_length", "sampling", b"sampling", "score_prompt", b"score_prompt", "slot", b"slot", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_length", b"prompt_length", "sampling", b"sampling", "score_prompt", b"score_prompt", "seed", b"seed", "slot", b"slot", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Join: _TypeAlias = Join  # noqa: Y015
 
 @_typing.final
-class Sampling(_message.Message):
-    """Applied in the order of the fields, with the mask just before the temperature.
-    The router sets every field: zero is not the neutral value of all of them.
-    """
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    @_typing.final
-    class LogitBiasEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.int
-        value: _builtins.float
-        def __init__(
-            self,
-            *,
-            key: _builtins.int = ...,
-            value: _builtins.float = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
-    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
-    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
-    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
-    SHARE_PENALTY_FIELD_NUMBER: _builtins.int
-    MIN_NEW_TOKENS_FIELD_NUMBER: _builtins.int
-    END_IDS_FIELD_NUMBER: _builtins.int
-    TEMPERATURE_FIELD_NUMBER: _builtins.int
-    TOP_K_FIELD_NUMBER: _builtins.int
-    TOP_P_FIELD_NUMBER: _builtins.int
-    MIN_P_FIELD_NUMBER: _builtins.int
-    TYPICAL_P_FIELD_NUMBER: _builtins.int
-    SEED_FIELD_NUMBER: _builtins.int
-    LOGPROBS_FIELD_NUMBER: _builtins.int
-    TOP_N_FIELD_NUMBER: _builtins.int
-    repetition_penalty: _builtins.float
-    """over prompt and output; 1 is off"""
-    frequency_penalty: _builtins.float
-    """OpenAI's: times the occurrences in the output"""
-    presence_penalty: _builtins.float
-    """OpenAI's: once for any token in the output"""
-    share_penalty: _builtins.float
-    """TGI's frequency penalty: times the token's share of the sequence"""
-    min_new_tokens: _builtins.int
-    """end_ids cannot be sampled until the output is this long"""
-    temperature: _builtins.float
-    """0 takes the best token"""
-    top_k: _builtins.int
-    """0 is off; ties with the k-th logit survive"""
-    top_p: _builtins.float
-    """1 is off"""
-    min_p: _builtins.float
-    """0 is off"""
-    typical_p: _builtins.float
-    """1 is off"""
-    seed: _builtins.int
-    """a draw depends on the seed, the position and the distribution alone"""
-    logprobs: Global___Logprobs.ValueType
-    top_n: _builtins.int
-    """alternatives to report beside each sampled or scored token"""
-    @_builtins.property
-    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
-    @_builtins.property
-    def end_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
-    def __init__(
-        self,
-        *,
-        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
-        repetition_penalty: _builtins.float = ...,
-        frequency_penalty: _builtins.float = ...,
-        presence_penalty: _builtins.float = ...,
-        share_penalty: _builtins.float = ...,
-        min_new_tokens: _builtins.int = ...,
-        end_ids: _abc.Iterable[_builtins.int] | None = ...,
-        temperature: _builtins.float = ...,
-        top_k: _builtins.int = ...,
-        top_p: _builtins.float = ...,
-        min_p: _builtins.float = ...,
-        typical_p: _builtins.float = ...,
-        seed: _builtins.int = ...,
-        logprobs: Global___Logprobs.ValueType = ...,
-        top_n: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_ids", b"end_ids", "frequency_penalty", b"frequency_penalty", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "min_new_tokens", b"min_new_tokens", "min_p", b"min_p", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "share_penalty", b"share_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_n", b"top_n", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
-
-@_typing.final
 class TokenMask(_message.Message):
-    """The tokens that a row without drafts may sample: bit (id % 8) of byte (id / 8).
+    """The tokens that a chunk without drafts may sample: bit (id % 8) of byte (id / 8).
     Ids past its end are forbidden.
     """
 
@@ -590,21 +508,21 @@ class StepResult(_message.Message):
     """computed beside the rows' own"""
     @_builtins.property
     def token_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """One count a row: its samples up to and including the first that differs from its draft.
-        0 for a row that samples nothing or has an error.
+        """One count a chunk: its samples up to and including the first that differs from its draft.
+        0 for a chunk that samples nothing or has an error.
         """
 
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """row after row"""
+        """chunk after chunk"""
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """one for each of token_ids; meaningless under LOGPROBS_NONE"""
+        """one for each of token_ids; meaningless unless asked for"""
 
     @_builtins.property
     def details(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChunkDetails]:
-        """only for the rows that have any"""
+        """only for the chunks that have any"""
 
     def __init__(
         self,
@@ -641,11 +559,11 @@ class ChunkDetails(_message.Message):
     """fails this sequence alone"""
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopTokens]:
-        """one for each of the row's tokens, if top_n > 0"""
+        """one for each of the chunk's tokens, if top_n > 0"""
 
     @_builtins.property
     def prompt_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Under score_prompt: for each position p of the row with p + 1 inside the prompt, the logprob
+        """Under score_prompt: for each position p of the chunk with p + 1 inside the prompt, the logprob
         of the token at p + 1 and, if top_n > 0, the raw alternatives to it.
         """
 

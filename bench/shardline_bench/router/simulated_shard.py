@@ -63,9 +63,11 @@ class SimulatedShard(ShardServicer):
         return None if self._rank else pb.Reply(result=self._run(command.step))
 
     def _ready(self, start: pb.Start) -> pb.Ready:
+        blocks = (start.max_cache_tokens or DEFAULT_CACHE_TOKENS) // BLOCK_SIZE
         return pb.Ready(
             block_size=BLOCK_SIZE,
-            block_count=(start.max_cache_tokens or DEFAULT_CACHE_TOKENS) // BLOCK_SIZE,
+            block_count=blocks,
+            caches=[pb.CacheSpec(block_count=blocks)],
             cost=pb.StepCost(step_seconds=self._step_seconds),
             asynchronous=True,
             device="cpu",
@@ -74,11 +76,11 @@ class SimulatedShard(ShardServicer):
         )
 
     def _run(self, step: pb.Step) -> pb.StepResult:
-        self.seeds |= {join.slot: join.sampling.seed for join in step.joins}
-        rows = zip(step.slots, step.starts, step.lengths, step.sample_counts, strict=True)
+        self.seeds |= {join.slot: join.seed for join in step.joins}
+        chunks = zip(step.slots, step.starts, step.lengths, step.sample_counts, strict=True)
         token_ids = [
             simulated_token(self.seeds[slot], start + length - samples + 1, self._vocab_size)
-            for slot, start, length, samples in rows
+            for slot, start, length, samples in chunks
             if samples
         ]
         return pb.StepResult(

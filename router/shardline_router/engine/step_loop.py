@@ -5,14 +5,13 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 from time import monotonic
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.config import EngineConfig
 from shardline_router.engine.dispatcher import Dispatcher
 from shardline_router.engine.token_times import TokenTimes
-from shardline_router.errors import GenerationError
+from shardline_router.scheduling import steps
 from shardline_router.scheduling.plan import Plan, Sampled
 from shardline_router.scheduling.recovery import Recovery
 from shardline_router.scheduling.replica import Replica
@@ -37,11 +36,10 @@ class StepLoop(ShardLoop):
         config: EngineConfig,
         on_ready: Callable[[list[pb.Ready]], Awaitable[None]],
     ) -> None:
-        super().__init__(config.step_timeout, config.max_restarts)
+        super().__init__(config.step_timeout, recovery)
         self._replica = replica
         self._scheduler = scheduler
         self._dispatcher = dispatcher
-        self._recovery = recovery
         self._metrics = metrics
         self._config = config
         self._on_ready = on_ready
@@ -53,20 +51,20 @@ class StepLoop(ShardLoop):
 
     def _bounds(self) -> pb.Start:
         limits, replica = self._scheduler.limits, self._replica
+        budget = replica.prefill_budget
         return pb.Start(
             max_sequences=replica.places,
             max_sequence_tokens=self._longest,
-            max_step_tokens=replica.prefill_tokens + replica.places * (1 + self._config.speculate),
+            max_step_tokens=budget.limit + replica.places * (1 + self._config.speculate),
+            withheld_tokens=budget.limit - budget.tokens,
             max_cache_tokens=limits.max_batch_total_tokens or 0,
             again=self.has_served.is_set(),
         )
 
     async def _open(self, reports: list[pb.Ready]) -> None:
         await self._on_ready(reports)
-        capacity = messages.capacity(reports[0], self._config)
-        # The limit is the smallest replica's cache.
-        blocks = (self._scheduler.limits.max_batch_total_tokens or 0) // capacity.block_size
-        self._replica.open(replace(capacity, block_count=min(capacity.block_count, blocks)))
+        smallest = self._scheduler.limits.max_batch_total_tokens or 0  # of the replicas' caches
+        self._replica.open(messages.capacity(reports[0], self._config, smallest))
 
     async def _serve(self, link: ShardLink) -> None:
         epoch = self._recovery.epoch
@@ -105,16 +103,16 @@ class StepLoop(ShardLoop):
     def _record(self, plan: Plan, result: pb.StepResult) -> list[Sampled]:
         now = monotonic()
         counts = list(result.token_counts)
-        sampled = self._replica.record(counts, list(result.token_ids), now)
+        sampled = steps.record(self._replica, counts, list(result.token_ids), now)
         self._dispatcher.request_masks(plan)
-        steps = self._metrics.steps[plan.method]
-        steps.success.value += 1
+        timings = self._metrics.steps[plan.method]
+        timings.success.value += 1
         began = max(self._sent_at.popleft(), self._last_result_at)
         if self._dispatcher.tracing and (batch := self._batches.note_step(plan, began, now)):
             self._dispatcher.link(batch, plan.sequences)
-        steps.duration.observe(now - began)
-        steps.forward.observe(result.forward_seconds)
-        steps.filter.observe(monotonic() - now)
+        timings.duration.observe(now - began)
+        timings.forward.observe(result.forward_seconds)
+        timings.filter.observe(monotonic() - now)
         self._metrics.sampled(counts)
         self._last_result_at = now
         return sampled
@@ -130,16 +128,10 @@ class StepLoop(ShardLoop):
             self._metrics.steps[plan.method].failure.value += 1
         stalled = max(self._sent_at[0], self._last_result_at) if self._sent_at else monotonic()
         self._sent_at.clear()
-        budget = self._replica.prefill_tokens
-        verdict = self._recovery.judge(self._replica, stalled, out_of_memory=loss.out_of_memory)
+        self._judge(self._replica, loss, stalled, self._dispatcher.fail_sequence)
         self._scheduler.explain_queue(stalled)
-        if verdict.culprit:
-            error = GenerationError(f"this request crashes the shards even alone: {loss}")
-            self._dispatcher.fail_sequence(verdict.culprit, error)
-        if not verdict.restart:
-            raise self._no_restart_left(loss)
         self._metrics.restarts.value += 1
         log.warning("%s. Restarting, to replay %d sequences", loss, len(self._replica.members))
-        if self._replica.prefill_tokens < budget:
-            log.warning("Steps now hold at most %d prompt tokens", self._replica.prefill_tokens)
+        if loss.out_of_memory:
+            log.warning("For now, steps hold %d prompt tokens", self._replica.prefill_budget.tokens)
         self._dispatcher.wake()  # other replicas may take its sequences

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardline_proto import shard_pb2 as pb
-from shardline_router.errors import GenerationError
+from shardline_router.scheduling.batcher import Worker
 from shardline_router.text.rows import Row
 from shardline_router.transport.link import ShardLink, ShardsLost
 from shardline_router.transport.messages import shard_facts
@@ -24,7 +24,7 @@ class EncoderLoop(ShardLoop):
 
     def __init__(self, encoder: "Encoder", index: int) -> None:
         config = encoder.config
-        super().__init__(config.step_timeout, config.max_restarts)
+        super().__init__(config.step_timeout, encoder.recovery)
         self._encoder = encoder
         self._batching = encoder.batching
         self._index = index
@@ -64,17 +64,10 @@ class EncoderLoop(ShardLoop):
 
     def _recover(self, loss: ShardsLost) -> None:
         batcher, name = self._batching.batcher, self._encoder.name
-        budget = batcher.token_budget
-        restart, culprit = self._encoder.recovery.judge_batch(
-            batcher, self._index, monotonic(), out_of_memory=loss.out_of_memory
-        )
-        if culprit:
-            error = GenerationError(f"this request crashes the shard even alone: {loss}")
-            self._batching.fail(culprit, error)
-        if not restart:
-            raise self._no_restart_left(loss)
+        worker = Worker(batcher, self._index)
+        self._judge(worker, loss, monotonic(), lambda part, why: self._batching.fail(part.job, why))
         self._encoder.restarts.value += 1
         log.warning("%s: %s. Restarting, to run its batch again", name, loss)
-        if batcher.token_budget < budget:
-            log.warning("Batches of %s now hold at most %d tokens", name, batcher.token_budget)
+        if loss.out_of_memory:
+            log.warning("For now, batches of %s hold %d tokens", name, batcher.budget.tokens)
         self._batching.plan()  # other replicas may take its rows

@@ -137,7 +137,7 @@ class Pipeline(RowModel):
             # One request's rows may be at fault, so each gets a batch of its own to show it.
             retries = batch.requests > 1 and not isinstance(error, Overloaded | Unavailable)
             for part in batch.parts:
-                part.alone = True
+                part.suspect = True
                 if not retries:
                     self.batching.fail(part.job, error)
         else:

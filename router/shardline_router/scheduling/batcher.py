@@ -4,6 +4,7 @@ A request that fits a batch is never split. A larger one is cut into parts that 
 waits and runs by itself, as the sequences of a generation do.
 """
 
+import sys
 from collections.abc import Hashable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from typing import Generic, TypeVar
 
 from shardline_router.config import RowLimits
 from shardline_router.errors import Overloaded
+from shardline_router.scheduling.budget import TokenBudget
 from shardline_router.scheduling.queue import Waiter, WaitQueue, by_rank
 from shardline_router.scheduling.timeline import Stage
 
@@ -44,17 +46,11 @@ class Job(Generic[Payload]):
 
 class Part(Waiter, Generic[Payload]):
     def __init__(self, job: Job[Payload], rows: slice, tokens: int, now: float) -> None:
-        super().__init__(job.priority, now)
+        super().__init__(job, job.priority, now)
         self.job = job
         self.rows = rows
         self.size: int = rows.stop - rows.start
         self.tokens = tokens
-        self.crashes = 0
-        self.alone = False  # it may be what makes batches fail
-
-    @property
-    def ended(self) -> bool:
-        return self.timeline.stage is Stage.DELIVERY
 
     def progress(self, now: float) -> tuple[dict[Stage, float], Stage]:
         """Its seconds in each stage, and its present one. While it waits, the queue knows why."""
@@ -81,7 +77,7 @@ class Batcher(Generic[Payload]):
 
     def __init__(self, limits: RowLimits, workers: int = 1) -> None:
         self.limits = limits
-        self.token_budget = limits.max_batch_prefill_tokens or inf  # lowered if memory runs out
+        self.budget = TokenBudget(limits.max_batch_prefill_tokens or sys.maxsize)
         self.queue: WaitQueue[Part[Payload]] = WaitQueue()
         self.waiting = 0  # requests of which no part has started
         self.up = [False] * workers
@@ -126,6 +122,7 @@ class Batcher(Generic[Payload]):
 
     def finish(self, worker: int, now: float) -> list[tuple[Part[Payload], slice]]:
         """The parts that are still wanted, each with its rows in the batch."""
+        self.budget.succeed()
         done, offset = [], 0
         for part in self.running.pop(worker).parts:
             if not part.ended:
@@ -136,22 +133,18 @@ class Batcher(Generic[Payload]):
 
     def retry(self, worker: int, now: float) -> list[Part[Payload]]:
         """Take back a worker's batch, if it has one, and return the parts that will run again."""
-        batch = self.running.pop(worker, None)
+        parts = Worker(self, worker).running()
+        self.running.pop(worker, None)
         self._unannounced = [other for other in self._unannounced if other != worker]
-        parts = [part for part in batch.parts if not part.ended] if batch else []
         for part in parts:
             part.timeline.enter(Stage.RESTART, now)
         self._retries = sorted(self._retries + parts, key=by_rank)
         return parts
 
-    def shrink(self, tokens: int) -> None:
-        """Lower the token budget, but not so far that one unlucky small batch cripples it."""
-        self.token_budget = min(self.token_budget, max(tokens, self.token_budget // 8))
-
     def _fit_head(self, now: float) -> None:
         """The part that goes next may have been cut for a larger budget."""
         part = self._retries[0] if self._retries else self.queue.head
-        if part.size == 1 or part.tokens <= self.token_budget:
+        if part.size == 1 or part.tokens <= self.budget.tokens:
             return
         if not self._retries:
             self.queue.remove(part, now)
@@ -159,7 +152,7 @@ class Batcher(Generic[Payload]):
         pieces = list(self._cut(part.job, part.rows.start, part.rows.stop, part.submitted))
         for piece in pieces:
             piece.rank, piece.timeline = part.rank, deepcopy(part.timeline)
-            piece.crashes, piece.alone = part.crashes, part.alone
+            piece.crashes, piece.suspect = part.crashes, part.suspect
         place = part.job.parts.index(part)
         part.job.parts[place : place + 1] = self._retries[:1] = pieces
 
@@ -167,7 +160,7 @@ class Batcher(Generic[Payload]):
         tokens = 0
         for row in range(start, stop):
             full = row - start == self._most_rows
-            if row > start and (full or tokens + job.row_tokens[row] > self.token_budget):
+            if row > start and (full or tokens + job.row_tokens[row] > self.budget.tokens):
                 yield Part(job, slice(start, row), tokens, now)
                 start, tokens = row, 0
             tokens += job.row_tokens[row]
@@ -197,18 +190,18 @@ class Batcher(Generic[Payload]):
         for part in self._retries or self.queue:
             if batch.parts:
                 first = batch.parts[0]
-                if part.job.kind != first.job.kind or part.alone or first.alone:
+                if part.job.kind != first.job.kind or part.suspect or first.suspect:
                     continue
                 if batch.rows + part.size > self._most_rows:
                     batch.reason = Reason.FULL
                     break
-                if batch.tokens + part.tokens > self.token_budget:
+                if batch.tokens + part.tokens > self.budget.tokens:
                     batch.reason = Reason.TOKENS
                     break
             batch.parts.append(part)
             batch.rows += part.size
             batch.tokens += part.tokens
-            if batch.rows == self._most_rows or batch.tokens >= self.token_budget:
+            if batch.rows == self._most_rows or batch.tokens >= self.budget.tokens:
                 batch.reason = Reason.FULL if batch.rows == self._most_rows else Reason.TOKENS
                 break
         if self._retries:
@@ -227,3 +220,29 @@ class Batcher(Generic[Payload]):
         self.queue.hold(Stage.QUEUE_BATCH_SIZE if self.queue else Stage.QUEUE_STEP, now)
         self.running[worker] = batch
         self._unannounced.append(worker)
+
+
+@dataclass(frozen=True)
+class Worker(Generic[Payload]):
+    """One of a batcher's replicas, as a `Workload`."""
+
+    batcher: Batcher[Payload]
+    index: int
+
+    def running(self) -> list[Part[Payload]]:
+        batch = self.batcher.running.get(self.index)
+        return [part for part in batch.parts if not part.ended] if batch else []
+
+    def shrink(self) -> bool:
+        batch = self.batcher.running.get(self.index)
+        if batch is None or batch.rows == 1:
+            return False
+        self.batcher.budget.fail(batch.tokens)
+        return True
+
+    def cancel(self, waiter: Part[Payload], now: float) -> None:
+        self.batcher.cancel(waiter.job, now)
+
+    def close(self, now: float) -> list[Part[Payload]]:
+        self.batcher.up[self.index] = False
+        return self.batcher.retry(self.index, now)

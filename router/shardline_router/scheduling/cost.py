@@ -18,12 +18,12 @@ class StepCost:
     token_seconds: float = 0.0
     pair_seconds: float = 0.0  # for each query and each key that it attends to
 
-    def of_row(self, start: int, length: int) -> float:
+    def of_chunk(self, start: int, length: int) -> float:
         return length * (self.token_seconds + (start + length / 2) * self.pair_seconds)
 
-    def longest_row(self, start: int, seconds: float, limit: int) -> int:
-        """The most tokens, up to `limit`, that a row from `start` can hold in that time."""
-        if self.of_row(start, limit) <= seconds:
+    def longest_chunk(self, start: int, seconds: float, limit: int) -> int:
+        """The most tokens, up to `limit`, that a chunk from `start` can hold in that time."""
+        if self.of_chunk(start, limit) <= seconds:
             return limit
         if seconds <= 0:
             return 0
@@ -37,5 +37,5 @@ class StepCost:
         return max(floor, multiple * (rest + context_tokens * self.pair_seconds))
 
     def drafts_are_cheap(self, sequences: int) -> bool:
-        """True while a step's time goes mostly to reading weights, which extra rows share."""
+        """True while a step's time goes mostly to reading weights, which extra tokens share."""
         return sequences == 1 or sequences * self.token_seconds <= self.step_seconds

@@ -1,23 +1,23 @@
 """Guesses at a sequence's next tokens, taken from its own earlier text."""
 
 MATCH_LENGTHS = (4, 3, 2)
-LONGEST_REST = 32  # steps
+MOST_SKIPS = 32  # steps
 
 
 class Drafter:
     """Finds the latest earlier use of the last few tokens, and proposes what followed it.
 
-    Each complete miss doubles the number of steps that it then sits out.
+    Each complete miss doubles the number of steps that it then skips.
     """
 
     def __init__(self) -> None:
         self._text = ""  # one character a token, so that str.rfind does the searching
-        self._rest = 0
-        self._next_rest = 1
+        self._skips = 0
+        self._next_skips = 1
 
     def propose(self, tokens: list[int], limit: int) -> list[int]:
-        if self._rest:
-            self.sit_out()
+        if self._skips:
+            self.skip()
             return []
         self._read(tokens)
         for length in MATCH_LENGTHS:
@@ -31,17 +31,17 @@ class Drafter:
     def may_propose_next(self, tokens: list[int]) -> bool:
         """Once one more token is known. A match would include the last of these."""
         self._read(tokens)
-        return not self._rest and self._text.find(self._text[-1], 0, -1) >= 0
+        return not self._skips and self._text.find(self._text[-1], 0, -1) >= 0
 
-    def sit_out(self) -> None:
-        self._rest = max(self._rest - 1, 0)
+    def skip(self) -> None:
+        self._skips = max(self._skips - 1, 0)
 
     def learn(self, accepted: int) -> None:
         if accepted:
-            self._next_rest = 1
+            self._next_skips = 1
         else:
-            self._rest = self._next_rest
-            self._next_rest = min(2 * self._next_rest, LONGEST_REST)
+            self._skips = self._next_skips
+            self._next_skips = min(2 * self._next_skips, MOST_SKIPS)
 
     def _read(self, tokens: list[int]) -> None:
         self._text += "".join(map(chr, tokens[len(self._text) :]))

@@ -28,12 +28,12 @@ def choose(
 def _has_prefix(replica: Replica, sequence: Sequence) -> bool:
     """Whether half the prompt is cached or about to be. Less is not worth an uneven load."""
     cache = replica.cache
-    index = len(sequence.tokens) // 2 // cache.block_size - 1
-    if index < 0 or not cache.serves(sequence):
+    column = len(sequence.tokens) // 2 // cache.block_size - 1
+    if column < 0 or not cache.serves(sequence):
         return False
-    key = cache.key(sequence, index)
-    return cache.pool.find(key) is not None or any(
-        cache.key(member, index) == key
+    key = cache.key(sequence, column)
+    return any(manager.pool.find(key) is not None for manager in cache.managers) or any(
+        cache.key(member, column) == key
         for member in replica.members
-        if member.published <= index < len(member.tokens) // cache.block_size
+        if member.allocation.published <= column < len(member.tokens) // cache.block_size
     )

@@ -18,38 +18,35 @@ class Join(NamedTuple):
 
 @dataclass(slots=True)
 class Plan:
-    """The fields of shard.proto's Step, with the sequence of each row beside them."""
+    """The fields of shard.proto's Step, with the sequence of each chunk beside them."""
 
     id: int
     joins: list[Join] = field(default_factory=list)
-    grown_slots: list[int] = field(default_factory=list)
-    grown_blocks: list[int] = field(default_factory=list)
+    new_blocks: list[int] = field(default_factory=list)
     sequences: list[Sequence] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
     sample_counts: list[int] = field(default_factory=list)
     draft_ids: list[int] = field(default_factory=list)
-    masks: dict[int, bytes] = field(default_factory=dict)  # by row
-    decoding_rows: int = 0  # they come first
+    masks: dict[int, bytes] = field(default_factory=dict)  # by chunk
+    decodes: int = 0  # chunks; they come first
     prefill_tokens: int = 0
 
     @property
     def method(self) -> Method:
         return "prefill" if self.prefill_tokens else "decode"
 
-    def add_row(self, sequence: Sequence, length: int, samples: int) -> None:
+    def add_chunk(self, sequence: Sequence, length: int, samples: int) -> None:
         """Continue a sequence from where it is planned to, telling the shards what they lack."""
-        slot = sequence.slot
-        assert slot is not None
-        if sequence.blocks_sent < len(sequence.blocks):
-            if not sequence.blocks_sent:
+        slot, allocation = sequence.slot, sequence.allocation
+        if allocation.unsent:
+            if not allocation.joined:
                 tokens = tuple(sequence.tokens)
                 self.joins.append(Join(slot, sequence, tokens, sequence.scores_prompt))
-            unsent = sequence.blocks[sequence.blocks_sent :]
-            self.grown_slots += [slot] * len(unsent)
-            self.grown_blocks += unsent
-            sequence.blocks_sent = len(sequence.blocks)
+            for entry in allocation.unsent:
+                self.new_blocks += (slot, *entry)
+            allocation.joined, allocation.unsent = True, []
         if samples and sequence.mask is not None:
             self.masks[len(self.slots)] = sequence.mask
         self.sequences.append(sequence)
@@ -59,6 +56,6 @@ class Plan:
         self.sample_counts.append(samples)
 
 
-# A token that a sequence has accepted: the sequence, its row, the token's offset in the step's
-# token_ids, its place among the row's tokens, and why it is the last. A plain tuple, for speed.
+# A token that a sequence has accepted: the sequence, its chunk, the token's offset in the step's
+# token_ids, its place in the chunk, and why it is the last. A plain tuple, for speed.
 Sampled = tuple[Sequence, int, int, int, FinishReason | None]

@@ -15,11 +15,24 @@ by_rank = attrgetter("rank")
 
 
 class Waiter:
-    def __init__(self, priority: int, now: float) -> None:
+    """The part of a request that waits and runs as one: a sequence, or some rows."""
+
+    def __init__(self, owner: object, priority: int, now: float) -> None:
+        self.owner = owner  # the request
         self.priority = priority
         self.submitted = now
         self.timeline = Timeline(Stage.QUEUE_STEP, now)
         self.rank = (0.0, 0)  # lower is more urgent; the queue assigns it
+        self.crashes = 0  # that it has been in since it last got further
+        self.suspect = False  # it may be their cause, and so runs alone
+
+    @property
+    def ended(self) -> bool:
+        return self.timeline.stage is Stage.DELIVERY
+
+    def note_crash(self) -> None:
+        self.crashes += 1
+        self.suspect = self.crashes >= 2
 
 
 AnyWaiter = TypeVar("AnyWaiter", bound=Waiter)

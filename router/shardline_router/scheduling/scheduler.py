@@ -1,21 +1,22 @@
 """The state machine whose invariants are the limits.
 
 Sequences go from being validated (`reserve`), to the queue (`submit`), to a place on a replica
-(`plan`), and out (`Group.record`, `cancel`). Each limit is tested at the one door that it guards,
-before anything passes, and every gauge is read from this state.
+(`plan`), and out (`steps.record`, `cancel`). Each limit is tested before the one move that could
+break it, and every gauge is read from this state.
 """
 
 from functools import cache
-from itertools import accumulate, islice
+from itertools import islice
 
 from shardline_router.config import Limits
 from shardline_router.errors import InvalidRequest, Overloaded
+from shardline_router.scheduling import steps
 from shardline_router.scheduling.concat_policy import Admission
 from shardline_router.scheduling.placement import choose
 from shardline_router.scheduling.plan import Plan
 from shardline_router.scheduling.queue import WaitQueue
 from shardline_router.scheduling.replica import Replica
-from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.sequence import WAITING, Sequence
 from shardline_router.scheduling.timeline import Stage
 
 
@@ -91,26 +92,25 @@ class Scheduler:
             self.queue.hold(_chief(obstacles) or Stage.QUEUE_STEP, now)
 
     def cancel(self, sequence: Sequence, now: float) -> None:
-        """End a submitted sequence wherever it is. Its rows in flight will be ignored."""
-        if sequence.ended:
-            return
-        if sequence.slot is None:
+        """End a submitted sequence wherever it is. Its chunks in flight will be ignored."""
+        if sequence.status is WAITING:
             self.queue.remove(sequence, now)
-        else:
-            next(replica for replica in self.replicas if sequence in replica).remove(sequence)
-        sequence.end(now)
+            sequence.end(now)
+        elif not sequence.ended:
+            next(replica for replica in self.replicas if sequence in replica).cancel(sequence, now)
 
     def plan(self, replica: Replica, now: float) -> Plan | None:
         """A replica's next step, if it has work and may be sent another."""
-        if not replica.takes_a_step(len(self.queue)):
+        if not steps.takes_a_step(replica, len(self.queue)):
             return None
         plan = Plan(self._steps)
         # Blocks go to those that run, then to those that were interrupted, then to newcomers.
-        replica.plan_decodes(plan, now)
+        replica.isolate_suspect(now)
+        steps.plan_decodes(replica, plan, now)
         replica.resume()
         self._rescue(replica)
         self._admit(now, waive=False)
-        replica.plan_prefills(plan, now)
+        steps.plan_prefills(replica, plan, now)
         if not plan.sequences:
             return None
         replica.in_flight.append(plan)
@@ -188,8 +188,8 @@ class Scheduler:
     def _room_when_idle(self, sequences: list[Sequence]) -> int:
         room = 0
         for replica in self.replicas:
-            needs = (replica.cache.blocks_for(each.prompt_length) for each in sequences[room:])
-            fitting = sum(total <= replica.capacity.block_count for total in accumulate(needs))
+            lengths = [each.prompt_length for each in sequences[room:]]
+            fitting = min((m.fit_when_idle(lengths) for m in replica.cache.managers), default=0)
             room += min(fitting, replica.places)
         return room
 

@@ -1,21 +1,46 @@
 """One candidate's tokens, and how far the shards have got with them."""
 
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
 from shardline_router.events import FinishReason
 from shardline_router.request import Candidate, Request
+from shardline_router.scheduling.cache.manager import BlockTable
 from shardline_router.scheduling.drafts import Drafter
 from shardline_router.scheduling.queue import Waiter
 from shardline_router.scheduling.timeline import Stage
 
 
-class Sequence(Waiter):
-    """Invariant: planned <= len(tokens) + promised <= max_length.
+class Status(Enum):
+    """As planned: steps in flight count as done. The middle three hold a place on a replica."""
 
-    It waits in the queue, then holds a slot until it ends. While it holds a slot it is
-    prefilling, decoding, or preempted, which is to have no blocks.
-    """
+    WAITING = auto()
+    PREFILLING = auto()
+    DECODING = auto()
+    PREEMPTED = auto()  # by a full cache or a crash: it has no blocks, and will be computed afresh
+    FINISHED = auto()
+
+
+# Every token reads these, and looking up an enum's member is slow.
+WAITING, PREFILLING, DECODING, PREEMPTED, FINISHED = Status
+
+
+@dataclass(slots=True)
+class Allocation:
+    """What a sequence holds of a replica's cache."""
+
+    tables: list[BlockTable]  # one for each cache group
+    covered: int = 0  # positions that every table reaches
+    published: int = 0  # leading blocks that the prefix cache has been offered
+    joined: bool = False  # the shards have its tokens
+    unsent: list[tuple[int, int, int]] = field(default_factory=list)  # group, column and block
+
+
+class Sequence(Waiter):
+    """Invariant: planned <= len(tokens) + scheduled <= max_length."""
 
     def __init__(self, request: Request, candidate: Candidate, now: float) -> None:
-        super().__init__(request.priority, now)
+        super().__init__(request, request.priority, now)
         self.request = request
         self.seed = candidate.seed
         self._end_ids = request.sampling.end_ids  # copied, as every token reads them
@@ -23,25 +48,24 @@ class Sequence(Waiter):
         self.tokens = list(candidate.prompt_ids)  # the prompt, then every token recorded
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + candidate.max_new_tokens
-        self.ended = False
         self.cached_tokens: int | None = None  # of the prompt; known once it first runs
         self.mask: bytes | None = None  # under a grammar, what may follow `tokens`
         self.drafter = Drafter()
 
-        self.slot: int | None = None
-        self.blocks: list[int] = []
+        self.status = WAITING
+        self.slot = -1  # while it holds a place
+        self.allocation = Allocation([])
         self.block_keys: list[bytes] = []  # of its leading full blocks, for the prefix cache
-        self.published = 0  # leading blocks that the prefix cache has been offered
-        self.blocks_sent = 0  # leading blocks that the shards know of; 0 until it has joined
-        self.planned = 0  # positions that are cached, or will be by a step in flight
-        self.decoding = False
+        self.planned = 0  # positions that are computed, or will be by a step in flight
 
-        self.rows_in_flight = 0
+        self.chunks_in_flight = 0
         self.scheduled = 0  # tokens that steps in flight are sure to sample
         self.drafted = 0  # guesses that a step in flight is checking
+        self._cleared_at = 0  # the length at which it has got past its crashes
 
-        self.crashes = 0  # that it has been in since it last got further
-        self.cleared_at = 0  # the length at which it has got further
+    @property
+    def ended(self) -> bool:
+        return self.status is FINISHED
 
     @property
     def generated(self) -> int:
@@ -55,27 +79,28 @@ class Sequence(Waiter):
     def awaits_mask(self) -> bool:
         return self._guided and (self.mask is None or self.scheduled > 0)
 
-    @property
-    def suspect(self) -> bool:
-        return self.crashes >= 2
-
     def can_decode(self, speculating: bool) -> bool:
-        """Whether it can have a decoding row in the step that is being planned."""
-        if not self.decoding or self.drafted or self.awaits_mask:
+        """Whether it can decode in the step that is being planned."""
+        if self.status is not DECODING or self.drafted or self.awaits_mask:
             return False
         # Drafts need its last token, so it waits for one that might give some.
         return not (speculating and self.scheduled and self.drafter.may_propose_next(self.tokens))
 
+    def note_crash(self) -> None:
+        super().note_crash()
+        reached = len(self.tokens) + max(self.scheduled + self.drafted, 1)
+        self._cleared_at = max(self._cleared_at, reached)
+
     def end(self, now: float) -> None:
-        self.ended = True
+        self.status = FINISHED
         self.timeline.enter(Stage.DELIVERY, now)
 
     def append(self, token_id: int) -> FinishReason | None:
         """Record a sampled token, and say whether it is the last."""
         self.tokens.append(token_id)
         self.mask = None
-        if self.crashes and len(self.tokens) >= self.cleared_at:
-            self.crashes = 0
+        if self.crashes and len(self.tokens) >= self._cleared_at:
+            self.crashes, self.suspect = 0, False
         if token_id in self._end_ids:
             return "eos_token"
         return "length" if len(self.tokens) == self.max_length else None

@@ -197,7 +197,7 @@ def _declare_load(series: Series, scheduler: Scheduler) -> None:
     def summed(read: Callable[[Replica], float]) -> Callable[[], float]:
         return lambda: sum(map(read, scheduler.replicas))
 
-    used = summed(lambda replica: replica.cache.pool.in_use * replica.capacity.block_size)
+    used = summed(lambda replica: replica.cache.blocks_in_use * replica.capacity.block_size)
     size = summed(lambda replica: replica.capacity.block_count * replica.capacity.block_size)
     held = summed(lambda replica: sum(len(sequence.tokens) for sequence in replica.members))
     gauge = series.gauge
@@ -247,7 +247,7 @@ def _declare_for_gateways(series: Series, scheduler: Scheduler) -> None:
     series.gauge(
         "vllm:kv_cache_usage_perc",
         "The share of the cache in use, from 0 to 1",
-        lambda: sum(replica.cache.pool.in_use for replica in replicas) / max(blocks(), 1),
+        lambda: sum(replica.cache.blocks_in_use for replica in replicas) / max(blocks(), 1),
     )
     series.info("vllm:cache_config_info", "The shape of the cache", shape)
 
@@ -261,6 +261,6 @@ def _declare_replica(series: Series, replica: Replica) -> None:
     )
     series.gauge(
         "shardline_replica_prefill_budget_tokens",
-        "The most prompt tokens in its steps; running out of memory lowers it",
-        lambda: replica.prefill_tokens,
+        "The most prompt tokens in its steps; running out of memory lowers it for a while",
+        lambda: replica.prefill_budget.tokens,
     )

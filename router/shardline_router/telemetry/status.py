@@ -69,7 +69,7 @@ def meters(scheduler: Scheduler) -> list[Meter]:
     limits, replicas = scheduler.limits, scheduler.replicas
     batch_flag = "--max-batch-size" if limits.max_batch_size else "--max-concurrent-requests"
     places = min(sum(replica.places for replica in replicas), limits.max_concurrent_requests)
-    used = sum(replica.cache.pool.in_use * replica.capacity.block_size for replica in replicas)
+    used = sum(replica.cache.blocks_in_use * replica.capacity.block_size for replica in replicas)
     size = sum(replica.capacity.block_count * replica.capacity.block_size for replica in replicas)
     return [
         Meter("Batch", scheduler.placed, places, batch_flag),

@@ -3,11 +3,12 @@
 from shardline_proto import shard_pb2 as pb
 from shardline_router.config import EngineConfig
 from shardline_router.events import TopTokens
+from shardline_router.scheduling.cache.manager import CacheSpec
 from shardline_router.scheduling.cost import StepCost
 from shardline_router.scheduling.plan import Join, Plan
 from shardline_router.scheduling.replica import Capacity
 
-LOGPROBS = {"none": pb.LOGPROBS_NONE, "raw": pb.LOGPROBS_RAW, "processed": pb.LOGPROBS_PROCESSED}
+STEPS_IN_FLIGHT = 2  # by default
 
 
 def step_command(plan: Plan, epoch: int) -> pb.Command:
@@ -15,42 +16,25 @@ def step_command(plan: Plan, epoch: int) -> pb.Command:
         epoch=epoch,
         id=plan.id,
         joins=map(_join, plan.joins),
-        grown_slots=plan.grown_slots,
-        grown_blocks=plan.grown_blocks,
+        new_blocks=plan.new_blocks,
         slots=plan.slots,
         starts=plan.starts,
         lengths=plan.lengths,
         sample_counts=plan.sample_counts,
         draft_ids=plan.draft_ids,
-        masks=[pb.TokenMask(chunk=row, allowed=mask) for row, mask in plan.masks.items()],
+        masks=[pb.TokenMask(chunk=chunk, allowed=mask) for chunk, mask in plan.masks.items()],
     )
     return pb.Command(step=step)
 
 
 def _join(join: Join) -> pb.Join:
-    sampling = join.sequence.request.sampling
     return pb.Join(
         slot=join.slot,
         token_ids=join.token_ids,
         prompt_length=join.sequence.prompt_length,
         score_prompt=join.score_prompt,
-        sampling=pb.Sampling(
-            logit_bias=sampling.logit_bias,
-            repetition_penalty=sampling.repetition_penalty,
-            frequency_penalty=sampling.frequency_penalty,
-            presence_penalty=sampling.presence_penalty,
-            share_penalty=sampling.share_penalty,
-            min_new_tokens=sampling.min_new_tokens,
-            end_ids=sampling.end_ids,
-            temperature=sampling.temperature,
-            top_k=sampling.top_k,
-            top_p=sampling.top_p,
-            min_p=sampling.min_p,
-            typical_p=sampling.typical_p,
-            seed=join.sequence.seed,
-            logprobs=LOGPROBS[sampling.logprobs],
-            top_n=sampling.top_n,
-        ),
+        sampling=join.sequence.request.sampling.encode(),
+        seed=join.sequence.seed,
     )
 
 
@@ -58,12 +42,14 @@ def top_tokens(top: pb.TopTokens) -> TopTokens:
     return tuple(zip(top.ids, top.logprobs, strict=True))
 
 
-def capacity(report: pb.Ready, config: EngineConfig) -> Capacity:
-    cost = report.cost
+def capacity(report: pb.Ready, config: EngineConfig, most_tokens: int) -> Capacity:
+    cost, blocks = report.cost, min(report.block_count, most_tokens // report.block_size)
+    caches = (CacheSpec(min(c.block_count, blocks), c.window or None) for c in report.caches)
     return Capacity(
-        block_count=report.block_count,
+        block_count=blocks,
+        caches=tuple(caches),
         block_size=report.block_size,
-        steps_in_flight=config.steps_in_flight or 2,
+        steps_in_flight=config.steps_in_flight or STEPS_IN_FLIGHT,
         whole_steps=not (config.steps_in_flight or report.asynchronous),
         share_prefixes=config.prefix_caching,
         speculate=config.speculate,
@@ -93,7 +79,7 @@ def facts(reports: list[pb.Ready], config: EngineConfig) -> dict[str, object]:
         "collectives": first.collectives,
         "fallbacks": sorted({reason for report in reports for reason in report.fallbacks}),
         "block_size": first.block_size,
-        "steps_in_flight": capacity(first, config).steps_in_flight,
+        "steps_in_flight": config.steps_in_flight or STEPS_IN_FLIGHT,
         "prefix_caching": config.prefix_caching,
         "speculate": config.speculate,
     }

@@ -8,8 +8,9 @@ from time import monotonic
 from typing import TypeVar
 
 from shardline_proto import shard_pb2 as pb
-from shardline_router.errors import CannotServe
-from shardline_router.scheduling.recovery import RESTART_WINDOW
+from shardline_router.errors import CannotServe, GenerationError, RequestError
+from shardline_router.scheduling.queue import AnyWaiter
+from shardline_router.scheduling.recovery import RESTART_WINDOW, Recovery, Workload
 from shardline_router.transport.link import ShardLink, ShardsLost, Supervisor
 
 T = TypeVar("T")
@@ -20,10 +21,10 @@ RESTART_OVER_FIRST_START = 5
 
 
 class ShardLoop(ABC):
-    def __init__(self, step_timeout: float, max_restarts: int) -> None:
+    def __init__(self, step_timeout: float, recovery: Recovery) -> None:
         self.has_served = asyncio.Event()
         self._step_timeout = step_timeout
-        self._max_restarts = max_restarts
+        self._recovery = recovery
         self._news = asyncio.Event()
 
     def wake(self) -> None:
@@ -79,8 +80,19 @@ class ShardLoop(ABC):
             self._news.clear()
         return value
 
-    def _no_restart_left(self, loss: ShardsLost) -> CannotServe:
-        return CannotServe(
-            f"{loss}. No restart is left: --max-restarts allows "
-            f"{self._max_restarts} in {RESTART_WINDOW / 60:g} minutes"
-        )
+    def _judge(
+        self,
+        replica: Workload[AnyWaiter],
+        loss: ShardsLost,
+        stalled: float,
+        fail: Callable[[AnyWaiter, RequestError], None],
+    ) -> None:
+        """Close the replica and `fail` any culprit. Raises CannotServe if no restart is left."""
+        restart, culprit = self._recovery.judge(replica, stalled, out_of_memory=loss.out_of_memory)
+        if culprit:
+            fail(culprit, GenerationError(f"this request crashes the shards even alone: {loss}"))
+        if not restart:
+            raise CannotServe(
+                f"{loss}. No restart is left: --max-restarts allows "
+                f"{self._recovery.max_restarts} in {RESTART_WINDOW / 60:g} minutes"
+            )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardline_shards.backends.packed import Weight
-from shardline_shards.inputs.batch import Batch
+from shardline_shards.inputs.batch import Batch, Padding
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 Forward = Callable[[Batch], Tensor]
@@ -46,6 +46,7 @@ class Attention:
     soft_cap: float | None = None  # scaled scores become cap * tanh(score / cap)
     query_norm: Norm | None = None  # over each head, before the rotation
     key_norm: Norm | None = None
+    cache_group: int = 0  # which of a batch's block tables it reads
 
 
 # A backend keeps matrices and caches in layouts of its own; a model only hands them back.
@@ -75,7 +76,7 @@ class Backend(ABC, Generic[Matrix, Cache]):
     def cache(self, blocks: int, kv_heads: int, head_size: int) -> Cache:
         """One layer's keys and values. Host pages stay untouched until they are used.
 
-        A slot that its sequence has not written may hold anything, NaN included.
+        A slot that no query can see may hold anything, NaN included.
         """
 
     @abstractmethod
@@ -98,11 +99,10 @@ class Backend(ABC, Generic[Matrix, Cache]):
         The result is [tokens, heads * head_size].
         """
 
-    def accelerate(self, forward: Forward, spare_block: int, max_context_length: int) -> Forward:
+    def accelerate(self, forward: Forward, padding: Padding) -> Forward:
         """Return an equivalent of `forward` that may replay recorded work.
 
-        Called once the caches exist. No sequence uses `spare_block`, so padding can. A result
-        is valid until the next call.
+        Called once the caches exist. A result is valid until the next call.
         """
         return forward
 

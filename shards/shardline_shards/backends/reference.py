@@ -86,7 +86,7 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
         queries, keys, values = qkv.float().unflatten(1, (sum(counts), -1)).split(counts, dim=1)
         queries = _place(queries, attention.query_norm, attention.rotary, batch.positions)
         keys = _place(keys, attention.key_norm, attention.rotary, batch.positions)
-        slots = batch.cache_slots.long()
+        slots = batch.cache_slots[attention.cache_group].long()
         cache.keys.index_copy_(0, slots, keys.to(self.dtype))
         cache.values.index_copy_(0, slots, values.to(self.dtype))
         return self._attend_in_tiles(queries, cache, batch, attention).flatten(1).to(qkv.dtype)
@@ -104,19 +104,23 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
             padded = x.new_zeros(tiles * height, *x.shape[1:]).index_copy_(0, place, x)
             return padded.view(tiles, height, *x.shape[1:])
 
-        slots = self._context_slots(batch).index_select(0, spread(sequence).select(1, 0))
+        slots = self._context_slots(batch, attention).index_select(0, spread(sequence).select(1, 0))
         per_key = attention.heads * height + 2 * attention.kv_heads * attention.head_size
         at_once = max(1, _ELEMENTS_AT_ONCE // (slots.shape[1] * per_key))
         parts = (x.split(at_once) for x in (spread(queries), spread(batch.positions), slots))
         results = [_attend(*part, cache, attention) for part in zip(*parts, strict=True)]  # type: ignore[call-arg]
         return torch.cat(results).flatten(0, 1).index_select(0, place)
 
-    def _context_slots(self, batch: Batch) -> Tensor:
-        """[sequences, keys]. Past its end a context repeats its last slot, which holds no NaN."""
-        length = min(batch.max_context_length, batch.block_tables.shape[1] * self.block_size)
-        last = (batch.context_lengths.long() - 1).clamp(min=0).unsqueeze(1)
-        positions = torch.minimum(torch.arange(length, device=last.device), last)
-        blocks = batch.block_tables.long().gather(1, positions // self.block_size)
+    def _context_slots(self, batch: Batch, attention: Attention) -> Tensor:
+        """[sequences, keys]. A key that no query sees may be NaN, so a seen one stands in."""
+        tables, ends = batch.block_tables[attention.cache_group], batch.context_lengths.long()
+        length = min(batch.max_context_length, tables.shape[1] * self.block_size)
+        positions = torch.arange(length, device=ends.device)
+        if attention.window is not None:
+            first_queries = ends - batch.query_starts.diff()
+            positions = positions.maximum((first_queries + 1 - attention.window).unsqueeze(1))
+        positions = positions.minimum((ends - 1).clamp(min=0).unsqueeze(1))
+        blocks = tables.long().gather(1, positions // self.block_size)
         return blocks * self.block_size + positions % self.block_size
 
 

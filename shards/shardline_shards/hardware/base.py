@@ -31,7 +31,7 @@ class Hardware(ABC):
     name: str
     asynchronous: bool  # work is still running when the call that asked for it returns
     max_logits: int  # how many to hold at once
-    # The rows that warm-up times: long enough to be bound by arithmetic, and deep enough for
+    # The chunks that warm-up times: long enough to be bound by arithmetic, and deep enough for
     # attention to show.
     probe_tokens: int
     probe_context: int

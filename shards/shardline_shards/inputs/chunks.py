@@ -1,4 +1,4 @@
-"""The rows of a step, and the positions that they stand for, as arrays on the host."""
+"""A step's chunks, which are one run of positions from each of its sequences, on the host."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,30 +15,30 @@ def integers(values: Collection[int]) -> Array:
 
 
 class Points(NamedTuple):
-    """Some positions of a step's sequences, in the order of their rows."""
+    """Some positions of a step's sequences, in the order of their chunks."""
 
-    rows: Array
+    chunks: Array
     slots: Array
     positions: Array
 
     def piece(self, part: slice) -> "Points":
-        return Points(self.rows[part], self.slots[part], self.positions[part])
+        return Points(self.chunks[part], self.slots[part], self.positions[part])
 
 
 _NO_POINTS = Points(*np.zeros((3, 0), np.int64))
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class Chunks:
     slots: Array
     starts: Array
     lengths: Array
     ends: Array
     sample_counts: Array
-    offsets: Array  # [rows + 1]: where each row's tokens begin in the batch, then the total
+    offsets: Array  # [chunks + 1]: where each chunk's tokens begin in the batch, then the total
 
     @classmethod
-    def of(cls, step: shard_pb2.Step) -> "Rows":
+    def of(cls, step: shard_pb2.Step) -> "Chunks":
         starts, lengths = integers(step.starts), integers(step.lengths)
         offsets = np.zeros(len(lengths) + 1, np.int64)
         lengths.cumsum(out=offsets[1:])
@@ -46,10 +46,10 @@ class Rows:
         return cls(integers(step.slots), starts, lengths, starts + lengths, counts, offsets)
 
     def before(self, ends: Array, counts: Array) -> Points:
-        """For each row i, the counts[i] positions just before ends[i]."""
-        rows = np.arange(len(counts)).repeat(counts)
-        positions = np.arange(len(rows)) + (ends - counts.cumsum())[rows]
-        return Points(rows, self.slots[rows], positions)
+        """For each chunk i, the counts[i] positions just before ends[i]."""
+        chunks = np.arange(len(counts)).repeat(counts)
+        positions = np.arange(len(chunks)) + (ends - counts.cumsum())[chunks]
+        return Points(chunks, self.slots[chunks], positions)
 
     def tokens(self) -> Points:
         return self.before(self.ends, self.lengths)
@@ -62,7 +62,7 @@ class Rows:
         return self.before(self.ends, np.maximum(self.sample_counts - 1, 0))
 
     def below(self, limits: Array) -> Points:
-        """The positions of each row i that are less than limits[i]."""
+        """The positions of each chunk i that are less than limits[i]."""
         if not np.count_nonzero(limits):  # nearly always
             return _NO_POINTS
         ends = np.minimum(self.ends, limits)
@@ -70,5 +70,5 @@ class Rows:
 
     def batch_indices(self, points: Points) -> Array:
         """Where the points' tokens lie in the batch."""
-        indices: Array = points.positions + (self.offsets[:-1] - self.starts)[points.rows]
+        indices: Array = points.positions + (self.offsets[:-1] - self.starts)[points.chunks]
         return indices

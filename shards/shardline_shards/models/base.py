@@ -1,10 +1,12 @@
 """The contract between a loaded model and the code that runs steps on it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from shardline_shards.inputs.batch import Batch
+from shardline_shards.layers.cache import CacheGroup
 
 
 class Model(ABC):
@@ -13,15 +15,15 @@ class Model(ABC):
     impl: str  # "native" or "transformers"
     vocab_size: int
     weight_bytes: int  # held by this rank
-    cache_bytes_per_token: int  # on this rank, over all layers
+    cache_groups: Sequence[CacheGroup]
     bit_exact: bool  # given a backend and collectives that are
     # `forward` makes the same backend and collective calls whatever the tokens are, and touches
     # activations in no other way, so a recording of it can be replayed.
     replayable: bool
 
     @abstractmethod
-    def allocate(self, blocks: int, max_positions: int) -> None:
-        """Make the caches and position tables, in place of any earlier ones."""
+    def allocate(self, blocks: Sequence[int], max_positions: int) -> None:
+        """Make each group's cache and the position tables, in place of any earlier ones."""
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:

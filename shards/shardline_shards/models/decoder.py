@@ -1,5 +1,6 @@
 """The one native decoder. A family is a spec; nothing here names one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from shardline_checkpoint.layout import LayerLayout, Layout
 from shardline_shards.backends.base import Attention, Norm, Rotary
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.inputs.batch import Batch
+from shardline_shards.layers.cache import Caches
 from shardline_shards.layers.gather import gather_columns
 from shardline_shards.layers.mlp import Mixture, Mlp
 from shardline_shards.models.base import Model
@@ -28,7 +30,6 @@ class _Layer:
     mlp_norm: Norm
     mlp: Mlp | Mixture
     after_mlp: Norm | None
-    cache: Any = None
 
 
 class Decoder(Model):
@@ -52,18 +53,16 @@ class Decoder(Model):
 
         self.vocab_size = spec.vocab_size
         self.weight_bytes = loader.bytes_held
-        self.cache_bytes_per_token = layout.cache_values_per_token() * self._backend.dtype.itemsize
+        self._caches = Caches(self._backend, (layer.attention for layer in self._layers))
+        self.cache_groups = self._caches.groups
         self.replayable = all(layer.experts is None for layer in spec.layers)
 
-    def allocate(self, blocks: int, max_positions: int) -> None:
-        for layer in self._layers:
-            layer.cache = None  # let go of the old caches before making any new one
-        ropes = {layer.rope for layer in self._spec.layers if layer.rope}
-        tables = {rope: _rotary(rope, max_positions, self._backend.device) for rope in ropes}
-        for layer, spec in zip(self._layers, self._spec.layers, strict=True):
-            attention = replace(layer.attention, rotary=tables[spec.rope] if spec.rope else None)
-            layer.attention = attention
-            layer.cache = self._backend.cache(blocks, attention.kv_heads, attention.head_size)
+    def allocate(self, blocks: Sequence[int], max_positions: int) -> None:
+        self._caches.allocate(blocks)
+        ropes = [layer.rope for layer in self._spec.layers]
+        tables = {r: _rotary(r, max_positions, self._backend.device) for r in set(ropes) if r}
+        for layer, grouped, rope in zip(self._layers, self._caches.attentions, ropes, strict=True):
+            layer.attention = replace(grouped, rotary=tables[rope] if rope else None)
 
     def forward(self, batch: Batch) -> Tensor:
         backend, first_id = self._backend, self._vocabulary[self._collectives.rank].start
@@ -71,9 +70,9 @@ class Decoder(Model):
         residual = None
         if self._positions is not None:
             residual = backend.embed(batch.positions, self._positions)
-        for layer in self._layers:
+        for layer, cache in zip(self._layers, self._caches.layers, strict=True):
             x, residual = backend.add_norm(x, residual, layer.attention_norm)
-            x = backend.attend(backend.linear(x, layer.qkv), layer.cache, batch, layer.attention)
+            x = backend.attend(backend.linear(x, layer.qkv), cache, batch, layer.attention)
             x = self._join(backend.linear(x, layer.out), layer.after_attention)
             x, residual = backend.add_norm(x, residual, layer.mlp_norm)
             x = self._join(layer.mlp(x), layer.after_mlp)

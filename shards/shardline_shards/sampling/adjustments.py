@@ -26,7 +26,7 @@ class Adjuster:
     def apply(
         self, logits: Tensor, points: Points, records: Array, masks: Mapping[int, bytes]
     ) -> Tensor:
-        """It may overwrite `logits`. `masks` is by row of the step."""
+        """It may overwrite `logits`. `masks` is by chunk of the step."""
         if rows := Subset(self._hardware, records["biased"]):
             slots = points.slots[rows.indices]
             biases = self._hardware.upload(np.concatenate(self._settings.biases[slots]))
@@ -37,8 +37,8 @@ class Adjuster:
         if rows := Subset(self._hardware, points.positions < records["endless_below"]):
             cells = _cells(logits, rows, self._settings.end_ids[points.slots[rows.indices]])
             logits.view(-1).index_fill_(0, cells, -np.inf)
-        if masks and (rows := Subset(self._hardware, np.isin(points.rows, list(masks)))):
-            allowed = [masks[row] for row in points.rows[rows.indices].tolist()]
+        if masks and (rows := Subset(self._hardware, np.isin(points.chunks, list(masks)))):
+            allowed = [masks[chunk] for chunk in points.chunks[rows.indices].tolist()]
             logits = rows.put(logits, self._mask(rows.take(logits), allowed))
         return logits
 

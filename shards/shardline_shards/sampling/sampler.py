@@ -5,7 +5,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from shardline_proto import shard_pb2
 from shardline_shards.hardware.base import Array, Hardware
 from shardline_shards.inputs.chunks import Points
 from shardline_shards.inputs.slots import Slots
@@ -47,13 +46,13 @@ class Sampler:
         if records["plain"].all() and not masks:
             return _unreported(ids, peaks, peaks, top_n)
 
-        raw = Subset(self._hardware, records["logprobs"] == shard_pb2.LOGPROBS_RAW)
+        raw = Subset(self._hardware, records["raw_logprobs"])
         reports = [(raw, raw.take(logits).log_softmax(-1))] if raw else []
         logits = self._adjuster.apply(logits, points, records, masks)
         ids = self._hardware.argmax(logits)
         allowed_peaks = logits.gather(1, ids)
 
-        processed = records["logprobs"] == shard_pb2.LOGPROBS_PROCESSED
+        processed = records["processed_logprobs"]
         random = records["temperature"] > 0
         if rows := Subset(self._hardware, processed & ~random):
             reports.append((rows, rows.take(logits).log_softmax(-1)))
@@ -78,7 +77,7 @@ class Sampler:
         ids = self._slots.tokens_at(points.slots, points.positions + 1).long()[:, None]
         known = logits.gather(1, ids)
         picks = _unreported(ids, known, known, top_n)
-        every = Subset(self._hardware, points.rows >= 0)
+        every = Subset(self._hardware, points.chunks >= 0)
         return _report(picks, every, logits.log_softmax(-1), self._settings.records[points.slots])
 
 

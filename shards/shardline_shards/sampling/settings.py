@@ -1,30 +1,26 @@
 """Each slot's sampling parameters, kept so that one index gathers them for a batch."""
 
+from dataclasses import fields, replace
+
 import numpy as np
 
 from shardline_proto import shard_pb2
+from shardline_proto.sampling import Sampling
 from shardline_shards.hardware.base import Array
 
-_FLOATS = (
-    "repetition_penalty",
-    "frequency_penalty",
-    "presence_penalty",
-    "share_penalty",
-    "temperature",
-    "top_p",
-    "min_p",
-    "typical_p",
-)
+_LARGEST = float(np.finfo(np.float32).max)
+_FLOATS = [each.name for each in fields(Sampling) if each.type is float]
+_INTEGERS = [each.name for each in fields(Sampling) if each.type in (int, bool)]
 _RECORD = np.dtype(
     [
         *((name, np.float32) for name in _FLOATS),
+        *((name, np.int64) for name in _INTEGERS),
         ("seed", np.uint64),
-        ("top_k", np.int64),
-        ("top_n", np.int64),
-        ("logprobs", np.int64),
         ("prompt_length", np.int64),
         ("scored_below", np.int64),  # the logits of earlier positions score the prompt
         ("endless_below", np.int64),  # the logits of earlier positions may not end the sequence
+        ("raw_logprobs", np.bool_),
+        ("processed_logprobs", np.bool_),
         ("biased", np.bool_),
         ("penalised", np.bool_),
         ("plain", np.bool_),  # wants the model's best token and nothing else
@@ -43,27 +39,25 @@ class Settings:
         self.end_ids: Array = np.empty(slots, object)
 
     def join(self, join: shard_pb2.Join) -> None:
-        sampling, slot = join.sampling, join.slot
-        bias = {id: value for id, value in sampling.logit_bias.items() if id < self._vocab_size}
-        end_ids = [id for id in sampling.end_ids if id < self._vocab_size]
+        sampling, slot, size = Sampling.decode(join.sampling), join.slot, self._vocab_size
+        bias = {id: value for id, value in sampling.logit_bias.items() if id < size}
         self.bias_ids[slot] = np.array(list(bias), np.int64)
         self.biases[slot] = np.array(list(bias.values()), np.float32)
-        self.end_ids[slot] = np.array(end_ids, np.int64)
+        self.end_ids[slot] = np.array([id for id in sampling.end_ids if id < size], np.int64)
 
+        top_k, top_n = sampling.top_k if sampling.top_k < size else 0, min(sampling.top_n, size)
+        sampling = replace(sampling, end_ids=frozenset(), top_k=top_k, top_n=top_n)
         subtracted = sampling.frequency_penalty, sampling.presence_penalty, sampling.share_penalty
-        penalised = sampling.repetition_penalty != 1 or any(subtracted)
-        logprobs = sampling.logprobs or (shard_pb2.LOGPROBS_RAW if sampling.top_n else 0)
-        wishes = bias, penalised, logprobs, sampling.min_new_tokens, sampling.temperature
         self.records[slot] = (
-            *(min(getattr(sampling, name), np.finfo(np.float32).max) for name in _FLOATS),
-            sampling.seed,
-            sampling.top_k if sampling.top_k < self._vocab_size else 0,
-            min(sampling.top_n, self._vocab_size),
-            logprobs,
+            *(min(getattr(sampling, name), _LARGEST) for name in _FLOATS),
+            *(getattr(sampling, name) for name in _INTEGERS),
+            join.seed,
             join.prompt_length,
             join.prompt_length - 1 if join.score_prompt else 0,
             join.prompt_length - 1 + sampling.min_new_tokens,
+            sampling.logprobs == "raw" or (sampling.logprobs == "none" and top_n > 0),
+            sampling.logprobs == "processed",
             bool(bias),
-            penalised,
-            not any(wishes),
+            sampling.repetition_penalty != 1 or any(subtracted),
+            sampling == Sampling(),
         )

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardline_proto import shard_pb2
 from shardline_shards.hardware.base import Array, Mark
-from shardline_shards.inputs.chunks import Points, Rows, integers
+from shardline_shards.inputs.chunks import Chunks, Points, integers
 from shardline_shards.sampling.sampler import Picks
 
 NOT_FINITE = "The model gave logits that are not finite. A wider --dtype may avoid the overflow."
@@ -30,11 +30,11 @@ class Reading:
         return shard_pb2.TopTokens(ids=ids.tolist(), logprobs=logprobs[:count].tolist())
 
     def faults(self, counted: Array) -> Iterator[tuple[int, str]]:
-        """The rows that fail at any of the counted points, and why."""
+        """The chunks that fail at any of the counted points, and why."""
         sound = np.isfinite(self.picks.peaks[:, 0])
         allowed = np.isfinite(self.picks.allowed_peaks[:, 0])
         for index in (counted & ~(sound & allowed)).nonzero()[0]:
-            yield int(self.points.rows[index]), NOTHING_ALLOWED if sound[index] else NOT_FINITE
+            yield int(self.points.chunks[index]), NOTHING_ALLOWED if sound[index] else NOT_FINITE
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class Launched:
     """The readings are valid once the device reaches `done`. Only rank 0 has any."""
 
     step: shard_pb2.Step
-    rows: Rows
+    chunks: Chunks
     sampled: Reading | None
     scored: Reading | None
     began: Mark
@@ -60,13 +60,13 @@ class Launched:
         details: defaultdict[int, shard_pb2.ChunkDetails] = defaultdict(shard_pb2.ChunkDetails)
         if self.scored:
             _add_scores(details, self.scored)
-        counts = np.zeros(len(self.rows.slots), np.int64)
+        counts = np.zeros(len(self.chunks.slots), np.int64)
         if self.sampled:
             kept = self._add_samples(result, details, self.sampled)
-            counts = np.bincount(self.sampled.points.rows[kept], minlength=len(counts))
+            counts = np.bincount(self.sampled.points.chunks[kept], minlength=len(counts))
         result.token_counts.extend(counts.tolist())
-        for row, detail in sorted(details.items()):
-            detail.chunk = row
+        for chunk, detail in sorted(details.items()):
+            detail.chunk = chunk
             result.details.append(detail)
         return result
 
@@ -77,38 +77,38 @@ class Launched:
         sampled: Reading,
     ) -> Array:
         """Returns which samples stand."""
-        rows, ids = sampled.points.rows, sampled.picks.ids[:, 0]
-        kept = _accepted(rows, ids, integers(self.step.draft_ids))
-        for row, error in sampled.faults(kept):
-            details[row].error = error
-        if failed := [row for row, detail in details.items() if detail.error]:
-            kept &= ~np.isin(rows, failed)
+        chunks, ids = sampled.points.chunks, sampled.picks.ids[:, 0]
+        kept = _accepted(chunks, ids, integers(self.step.draft_ids))
+        for chunk, error in sampled.faults(kept):
+            details[chunk].error = error
+        if failed := [chunk for chunk, detail in details.items() if detail.error]:
+            kept &= ~np.isin(chunks, failed)
         result.token_ids.extend(ids[kept].tolist())
         result.logprobs.extend(sampled.picks.logprobs[kept, 0].tolist())
         for index in (kept * sampled.top_n).nonzero()[0].tolist():
-            details[int(rows[index])].top.append(sampled.top(index))
+            details[int(chunks[index])].top.append(sampled.top(index))
         return kept
 
 
-def _accepted(rows: Array, ids: Array, drafts: Array) -> Array:
-    """Which samples come before, or are, the first of their row to differ from its draft."""
+def _accepted(chunks: Array, ids: Array, drafts: Array) -> Array:
+    """Which samples come before, or are, the first of their chunk to differ from its draft."""
     if not len(drafts):
         return np.ones(len(ids), bool)
-    guessed = np.flatnonzero(rows[:-1] == rows[1:])  # all but the last sample of each row
+    guessed = np.flatnonzero(chunks[:-1] == chunks[1:])  # all but the last sample of each chunk
     misses = np.zeros(len(ids), np.int64)
     misses[guessed + 1] = ids[guessed] != drafts
     misses = misses.cumsum()
-    accepted: Array = misses == misses[rows.searchsorted(rows)]
+    accepted: Array = misses == misses[chunks.searchsorted(chunks)]
     return accepted
 
 
 def _add_scores(details: defaultdict[int, shard_pb2.ChunkDetails], scored: Reading) -> None:
-    rows, logprobs = scored.points.rows, scored.picks.logprobs[:, 0]
-    for row in np.unique(rows).tolist():
-        own = np.flatnonzero(rows == row)
+    chunks, logprobs = scored.points.chunks, scored.picks.logprobs[:, 0]
+    for chunk in np.unique(chunks).tolist():
+        own = np.flatnonzero(chunks == chunk)
         if not np.isfinite(logprobs[own]).all():
-            details[row].error = NOT_FINITE
+            details[chunk].error = NOT_FINITE
             continue
-        details[row].prompt_logprobs.extend(logprobs[own].tolist())
+        details[chunk].prompt_logprobs.extend(logprobs[own].tolist())
         if scored.top_n[own[0]]:
-            details[row].prompt_top.extend(map(scored.top, own.tolist()))
+            details[chunk].prompt_top.extend(map(scored.top, own.tolist()))

@@ -10,7 +10,8 @@ from shardline_proto import shard_pb2
 from shardline_shards.backends.base import Forward
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.hardware.base import Array, Hardware
-from shardline_shards.inputs.chunks import Points, Rows
+from shardline_shards.inputs.batch import Batch
+from shardline_shards.inputs.chunks import Chunks, Points
 from shardline_shards.inputs.slots import Sampled, Slots
 from shardline_shards.models.base import Model
 from shardline_shards.sampling.sampler import Picks, Sampler
@@ -34,41 +35,47 @@ class Runner:
         self._forward = forward
         self._hardware = hardware
         self._collectives = collectives
-        self._slots = Slots(hardware, bounds.max_sequences, bounds.max_sequence_tokens, block_size)
+        self._slots = Slots(
+            hardware.upload,
+            bounds.max_sequences,
+            bounds.max_sequence_tokens,
+            block_size,
+            len(model.cache_groups),
+        )
         self._settings = Settings(bounds.max_sequences, model.vocab_size)
         self._sampler = Sampler(hardware, self._settings, self._slots)
 
     def launch(self, step: shard_pb2.Step) -> Launched:
         began = self._hardware.mark()
-        rows = Rows.of(step)
-        self._slots.begin(step, rows)
+        chunks = Chunks.of(step)
+        self._slots.begin(step, chunks)
         for join in step.joins:
             self._settings.join(join)
         if not step.slots:
-            return Launched(step, rows, None, None, began, began, began)
+            return Launched(step, chunks, None, None, began, began, began)
 
-        hidden = self._forward(self._slots.batch(rows))
+        hidden = self._forward(Batch.of(chunks, self._slots))
         forwarded = self._hardware.mark()
 
         def logits(points: Points) -> Tensor:
             nonlocal forwarded  # the output head counts as part of the forward pass
-            values = self._model.logits(self._states(hidden, rows, points)).contiguous()
+            values = self._model.logits(self._states(hidden, chunks, points)).contiguous()
             forwarded = self._hardware.mark()
             return values
 
-        scores = rows.below(self._settings.records["scored_below"][rows.slots])
+        scores = chunks.below(self._settings.records["scored_below"][chunks.slots])
         scored = self._pick(scores, logits, self._sampler.score)
-        samples, masks = rows.samples(), {mask.chunk: mask.allowed for mask in step.masks}
+        samples, masks = chunks.samples(), {mask.chunk: mask.allowed for mask in step.masks}
         sampled = self._pick(samples, logits, partial(self._sampler.sample, masks=masks))
 
-        ids = self._share(sampled, len(samples.rows))
+        ids = self._share(sampled, len(samples.chunks))
         arrays = iter(self._hardware.download([*ids, *(sampled or ()), *(scored or ())]))
         done = self._hardware.mark()
         if ids:
             self._slots.end(Sampled(samples, ids[0], next(arrays), done))
         return Launched(
             step,
-            rows,
+            chunks,
             self._reading(samples, arrays) if sampled else None,
             self._reading(scores, arrays) if scored else None,
             began,
@@ -76,23 +83,23 @@ class Runner:
             done,
         )
 
-    def _states(self, hidden: Tensor, rows: Rows, points: Points) -> Tensor:
-        if len(points.rows) == len(hidden):
+    def _states(self, hidden: Tensor, chunks: Chunks, points: Points) -> Tensor:
+        if len(points.chunks) == len(hidden):
             return hidden
-        return hidden.index_select(0, self._hardware.upload(rows.batch_indices(points)))
+        return hidden.index_select(0, self._hardware.upload(chunks.batch_indices(points)))
 
     def _pick(
         self, points: Points, logits: Callable[[Points], Tensor], pick: Pick
     ) -> Picks[Tensor] | None:
         """Every rank has a part in the logits, a bounded piece at a time. Rank 0 reads them."""
-        if not len(points.rows):
+        if not len(points.chunks):
             return None
         top_n = int(self._settings.records["top_n"][points.slots].max())
         # Penalties lay out each point's history beside its logits.
         width = max(self._model.vocab_size, int(points.positions.max()))
         size = max(self._hardware.max_logits // width, 1)
         pieces = []
-        for start in range(0, len(points.rows), size):
+        for start in range(0, len(points.chunks), size):
             piece = points.piece(slice(start, start + size))
             values = logits(piece)
             if self._collectives.rank == 0:

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardline_checkpoint.formats.base import FLOATS, WeightFormat
 from shardline_shards.backends.base import Activation, AnyBackend, Attention, Norm, Rotary
 from shardline_shards.backends.reference import ReferenceBackend
-from shardline_shards.inputs.spans import batch_of
+from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
 from shardline_shards.weights.formats import quantize
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,9 @@ class _Bench:
         tables = torch.randperm(2 * width, generator=self._generator).view(2, width).tolist()
         cache, results = self._backend.cache(2 * width, 1, size), []
         for spans in _STEPS:
-            batch = batch_of(spans, tables, self._backend.block_size, self._backend.device)
+            pairs = zip(spans, tables, strict=True)
+            prompts = [Prompt([0] * span.stop, span.start, [table]) for span, table in pairs]
+            batch = synthetic_batch(prompts, self._backend.device, self._backend.block_size)
             qkv = self._activations(len(batch.positions), 5 * size)
             results.append(self._backend.attend(qkv, cache, batch, attention))
         return results

@@ -63,15 +63,10 @@ class Shard:
         self.ranks.meet("loaded")  # asleep, where a collective would spin
         collectives = self.ranks.collectives
         warm_up = WarmUp(self.model, self.backend, self.hardware, collectives, bounds)
-        blocks, forward, cost = warm_up.run()
+        runner, ready = warm_up.run()
         self.ranks.begin_serving()
-        runner = Runner(
-            self.model, forward, self.hardware, collectives, bounds, self.backend.block_size
-        )
-        return runner, shard_pb2.Ready(
+        facts = shard_pb2.Ready(
             block_size=self.backend.block_size,
-            block_count=blocks,
-            cost=cost,
             asynchronous=self.hardware.asynchronous,
             device=self.hardware.device.type,
             device_name=self.hardware.name,
@@ -83,6 +78,8 @@ class Shard:
             weight_bytes=self.model.weight_bytes,
             fallbacks=self.fallbacks,
         )
+        ready.MergeFrom(facts)
+        return runner, ready
 
     def _run_steps(
         self, runner: Runner, commands: Iterator[shard_pb2.Command], link: RouterLink

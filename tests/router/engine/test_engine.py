@@ -24,7 +24,7 @@ both_depths = pytest.mark.parametrize("depth", [1, 2])
 
 
 def poisoned_rows(shard, step):
-    shard.seeds |= {join.slot: join.sampling.seed for join in step.joins}
+    shard.seeds |= {join.slot: join.seed for join in step.joins}
     rows = enumerate(zip(step.slots, step.starts, step.lengths, strict=True))
     return [
         row

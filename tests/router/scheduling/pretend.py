@@ -5,9 +5,11 @@ from zlib import crc32
 from shardline_proto.sampling import Sampling
 from shardline_router.config import Limits
 from shardline_router.request import Candidate, Request
+from shardline_router.scheduling.cache.manager import CacheSpec
 from shardline_router.scheduling.replica import Capacity
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.steps import record
 
 VOCABULARY = 5
 END = 4
@@ -38,44 +40,48 @@ def alone(sequence):
 class PretendShard:
     def __init__(self, capacity):
         self.capacity = capacity
-        self.cache = {}  # (block, offset) -> the salt and the text that its key was computed from
+        self.cache = {}  # (group, block, offset) -> the salt and the text that its key came from
         self.slots = {}
 
-    def run(self, plan, failing_row=None):
+    def run(self, plan, failing_chunk=None):
         for join in plan.joins:
-            self.slots[join.slot] = (join.sequence, list(join.token_ids), [])
-        for slot, block in zip(plan.grown_slots, plan.grown_blocks, strict=True):
-            assert 0 <= block < self.capacity.block_count
-            self.slots[slot][2].append(block)
+            self.slots[join.slot] = (join.sequence, list(join.token_ids), {})
+        for start in range(0, len(plan.new_blocks), 4):
+            slot, group, column, block = plan.new_blocks[start : start + 4]
+            assert 0 <= block < self.capacity.caches[group].block_count
+            self.slots[slot][2][group, column] = block
         assert len(set(plan.slots)) == len(plan.slots)
-        rows = list(zip(plan.slots, plan.starts, plan.lengths, plan.sample_counts, strict=True))
+        chunks = list(zip(plan.slots, plan.starts, plan.lengths, plan.sample_counts, strict=True))
         drafts = iter(plan.draft_ids)
         written = set()
-        for slot, start, length, samples in rows:
+        for slot, start, length, samples in chunks:
             tokens = self.slots[slot][1]
             if samples > 1:
                 tokens[start + 1 :] = [next(drafts) for _ in range(samples - 1)]
             assert length > 0 and start + length <= len(tokens)
-            for position in range(start, start + length):
-                place, content = self._entry(slot, position)
+            for place, content in self._entries(slot, start, length, with_context=False):
                 assert place not in written
                 written.add(place)
                 self.cache[place] = content
         counts, token_ids = [], []
-        for row, (slot, start, length, samples) in enumerate(rows):
-            for position in range(start + length):
-                place, content = self._entry(slot, position)
+        for chunk, (slot, start, length, samples) in enumerate(chunks):
+            for place, content in self._entries(slot, start, length, with_context=True):
                 assert self.cache.get(place) == content
-            sampled = self._sample(slot, start + length, samples, plan.masks.get(row))
-            sampled = [] if row == failing_row else sampled
+            sampled = self._sample(slot, start + length, samples, plan.masks.get(chunk))
+            sampled = [] if chunk == failing_chunk else sampled
             counts.append(len(sampled))
             token_ids += sampled
         return counts, token_ids
 
-    def _entry(self, slot, position):
+    def _entries(self, slot, start, length, with_context):
+        """In every cache group, what a chunk writes, or all that it reads."""
         sequence, tokens, table = self.slots[slot]
-        index, offset = divmod(position, self.capacity.block_size)
-        return (table[index], offset), (sequence.request.cache_salt, tokens[: position + 1])
+        for group, (_, window) in enumerate(self.capacity.caches):
+            first = max(start + 1 - (window or start + 1), 0) if with_context else start
+            for position in range(first, start + length):
+                column, offset = divmod(position, self.capacity.block_size)
+                content = sequence.request.cache_salt, tokens[: position + 1]
+                yield (group, table[group, column], offset), content
 
     def _sample(self, slot, end, samples, mask):
         sequence, tokens, _ = self.slots[slot]
@@ -115,7 +121,8 @@ class Rig:
     """A scheduler with pretend shards, and a clock on which a step takes a second."""
 
     def __init__(self, capacity=None, replicas=1, **changes):
-        self.capacity = Capacity(**{"block_count": 4096, "block_size": 4} | (capacity or {}))
+        capacity = {"block_count": 4096, "block_size": 4} | (capacity or {})
+        self.capacity = Capacity(**{"caches": (CacheSpec(capacity["block_count"]),)} | capacity)
         self.scheduler = Scheduler(limits(**changes), replicas)
         self.replica = self.scheduler.replicas[0]
         self.shards = {}
@@ -141,7 +148,7 @@ class Rig:
             self.now += 1
             for replica, plan in zip(self.scheduler.replicas, plans, strict=True):
                 if plan:
-                    replica.record(*self.shards[replica].run(plan), self.now)
+                    record(replica, *self.shards[replica].run(plan), self.now)
         return plans[0]
 
     def finish(self):

@@ -5,7 +5,7 @@ import pytest
 
 from shardline_router.config import RowLimits
 from shardline_router.errors import Overloaded
-from shardline_router.scheduling.batcher import Batcher, Job, Reason
+from shardline_router.scheduling.batcher import Batcher, Job, Reason, Worker
 from shardline_router.scheduling.critical_path import critical_path
 from shardline_router.scheduling.recovery import Recovery
 from shardline_router.scheduling.timeline import Stage
@@ -104,9 +104,9 @@ def test_a_request_that_crashes_shards_is_found_and_the_others_finish():
     finished, culprits = [], []
     while started := rows.plan(0):
         if any(part.job is jobs[2] for part in started[0][1].parts):
-            restart, culprit = recovery.judge_batch(rows, 0, 0, out_of_memory=False)
+            restart, culprit = recovery.judge(Worker(rows, 0), 0, out_of_memory=False)
             assert restart
-            culprits.append(culprit)
+            culprits.append(culprit and culprit.job)
             rows.up[0] = True
         else:
             finished += [part.job for part, _ in rows.finish(0, 0)]
@@ -119,7 +119,7 @@ def test_running_out_of_memory_halves_the_budget_and_uses_no_restart():
     submit(rows, 8, tokens=10)
     for tokens in (80, 40):
         assert rows.plan(0)[0][1].tokens == tokens
-        assert recovery.judge_batch(rows, 0, 0, out_of_memory=True) == (True, None)
+        assert recovery.judge(Worker(rows, 0), 0, out_of_memory=True) == (True, None)
         rows.up[0] = True
     assert [batch.tokens for batch in run_all(rows)] == [20] * 4
 
@@ -129,7 +129,7 @@ def test_a_lowered_budget_also_holds_for_what_was_already_queued():
     for _ in range(3):
         submit(rows, 8, tokens=10)
     rows.plan(0)
-    Recovery(max_restarts=1).judge_batch(rows, 0, 0, out_of_memory=True)
+    Recovery(max_restarts=1).judge(Worker(rows, 0), 0, out_of_memory=True)
     rows.up[0] = True
     assert [batch.tokens for batch in run_all(rows)] == [40] * 6
     assert rows.waiting == 0
@@ -139,8 +139,8 @@ def test_one_small_batch_out_of_memory_does_not_cripple_the_budget():
     rows = batcher(8, tokens=8000)
     submit(rows, 2)
     rows.plan(0)
-    Recovery(max_restarts=1).judge_batch(rows, 0, 0, out_of_memory=True)
-    assert rows.token_budget == 1000
+    Recovery(max_restarts=1).judge(Worker(rows, 0), 0, out_of_memory=True)
+    assert rows.budget.tokens == 1000
 
 
 def test_a_request_that_still_waits_says_why():
@@ -179,11 +179,11 @@ def test_limits_hold_and_every_row_runs_once_whatever_happens(seed):
         elif action < 0.55 and rows.running:
             rows.retry(rng.choice(list(rows.running)), now)
         elif action < 0.56:
-            rows.shrink(rng.randint(30, 60))
+            rows.budget.fail(2 * rng.randint(30, 60))
         elif rows.running:
             finish(rng.choice(list(rows.running)))
         for _, batch in rows.plan(now):
-            assert batch.rows <= most and batch.tokens <= rows.token_budget
+            assert batch.rows <= most and batch.tokens <= rows.budget.tokens
             assert len({part.job.kind for part in batch.parts}) == 1
         assert rows.waiting == sum(not job.started for job in jobs)
         assert queued is None or rows.waiting <= queued

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from shardline_router.scheduling.recovery import Recovery
+from shardline_router.scheduling.steps import record
 from shardline_router.scheduling.timeline import Stage
 from tests.router.scheduling.pretend import Rig, alone
 
@@ -16,12 +17,12 @@ def run_with_poison(rig, recovery, poison, position):
     verdicts = []
     while rig.scheduler.concurrent:
         plan = rig.scheduler.plan(rig.replica, rig.now)
-        rows = zip(plan.sequences, plan.starts, plan.lengths, strict=True)
-        if any(each is poison and 0 <= position - start < length for each, start, length in rows):
+        chunks = zip(plan.sequences, plan.starts, plan.lengths, strict=True)
+        if any(each is poison and 0 <= position - start < length for each, start, length in chunks):
             verdicts.append(recovery.judge(rig.replica, rig.now, out_of_memory=False))
             rig.open(rig.replica)
         else:
-            rig.replica.record(*rig.shards[rig.replica].run(plan), rig.now)
+            record(rig.replica, *rig.shards[rig.replica].run(plan), rig.now)
     return verdicts
 
 
@@ -122,6 +123,25 @@ def test_running_out_of_memory_halves_the_step_and_costs_no_restart():
         assert recovery.judge(rig.replica, rig.now, out_of_memory=True) == (True, None)
         rig.open(rig.replica)
     assert (sizes, size, long.suspect) == ([400, 400, 200, 100], 50, False)
+
+
+def test_a_lowered_budget_comes_back_and_waits_longer_each_time_that_was_too_soon():
+    rig, recovery = Rig(max_batch_prefill_tokens=256), Recovery(max_restarts=1)
+
+    def steps_to_recover():
+        long = rig.submit([1] * 400)
+        assert rig.scheduler.plan(rig.replica, rig.now).prefill_tokens == 256
+        recovery.judge(rig.replica, rig.now, out_of_memory=True)
+        rig.open(rig.replica)
+        assert rig.step().prefill_tokens == 128
+        rig.scheduler.cancel(long, rig.now)
+        began = rig.now - 1
+        while rig.replica.prefill_budget.tokens < 256:
+            rig.submit(new=1)
+            rig.step()
+        return rig.now - began
+
+    assert [steps_to_recover() for _ in range(3)] == [200, 800, 3200]
 
 
 def test_replayed_sequences_are_exempt_from_the_queue_limit():

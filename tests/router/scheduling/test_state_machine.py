@@ -13,8 +13,11 @@ from hypothesis.stateful import (
 )
 
 from shardline_router.errors import InvalidRequest, Overloaded
+from shardline_router.scheduling.cache.manager import CacheSpec
 from shardline_router.scheduling.cost import StepCost
 from shardline_router.scheduling.recovery import Recovery
+from shardline_router.scheduling.sequence import Status
+from shardline_router.scheduling.steps import record
 from tests.router.scheduling.pretend import Rig, alone, mask_after, sequence
 
 LONGEST_PROMPT, LONGEST_OUTPUT = 12, 12
@@ -49,6 +52,7 @@ class History(RuleBasedStateMachine):
         replicas=st.sampled_from([1, 1, 2]),
         block_size=st.sampled_from([2, 4]),
         spare_blocks=st.sampled_from([0, 2, 40]),
+        windows=st.sampled_from([[None], [3], [None, 5], [1, 6, None]]),
         share_prefixes=st.booleans(),
         speculate=st.sampled_from([0, 3]),
         token_seconds=st.sampled_from([0.0, 0.3]),
@@ -61,10 +65,15 @@ class History(RuleBasedStateMachine):
         max_waiting_tokens=st.sampled_from([3, 20]),
         max_queue_delay=st.sampled_from([0.0, 2.0]),
     )
-    def start(self, replicas, block_size, spare_blocks, token_seconds, **options):
+    def start(self, replicas, block_size, spare_blocks, windows, token_seconds, **options):
+        whole = (LONGEST_PROMPT + LONGEST_OUTPUT) // block_size
+        step = options["max_batch_prefill_tokens"]
+        least = [(w + step) // block_size + 3 if w else whole for w in windows]  # for one sequence
+        sizes = [min(blocks, whole) + spare_blocks for blocks in least]
         capacity = {
             "block_size": block_size,
-            "block_count": (LONGEST_PROMPT + LONGEST_OUTPUT) // block_size + spare_blocks,
+            "block_count": whole + spare_blocks,
+            "caches": tuple(map(CacheSpec, sizes, windows)),
             "steps_in_flight": self.depth,
             "whole_steps": options.pop("whole_steps"),
             "share_prefixes": options.pop("share_prefixes"),
@@ -120,26 +129,26 @@ class History(RuleBasedStateMachine):
             assert len(replica.in_flight) <= self.depth
             assert len(plan.slots) <= (limits.max_batch_size or limits.max_concurrent_requests)
             assert max(plan.slots) < limits.places
-            rows = zip(plan.sequences, plan.starts, plan.lengths, strict=True)
-            prompts = [max(min(s.prompt_length - start, length), 0) for s, start, length in rows]
+            chunks = zip(plan.sequences, plan.starts, plan.lengths, strict=True)
+            prompts = [max(min(s.prompt_length - start, length), 0) for s, start, length in chunks]
             assert sum(prompts) <= plan.prefill_tokens <= limits.max_batch_prefill_tokens
             rest = len(plan.slots) * (1 + replica.capacity.speculate)
             assert sum(plan.lengths) <= limits.max_batch_prefill_tokens + rest
             self.seen.add(f"{len(replica.in_flight)} in flight")
 
-    @rule(index=st.integers(0, 1), failing_row=st.sampled_from([None] * 9 + [0]))
-    def finish_step(self, index, failing_row=None):
+    @rule(index=st.integers(0, 1), failing_chunk=st.sampled_from([None] * 9 + [0]))
+    def finish_step(self, index, failing_chunk=None):
         replica = self.replica(index)
         if not replica.in_flight:
             return
         plan = replica.in_flight[0]
-        result = self.rig.shards[replica].run(plan, failing_row)
-        if failing_row == 0 and plan.sample_counts[0] and not plan.sequences[0].ended:
+        result = self.rig.shards[replica].run(plan, failing_chunk)
+        if failing_chunk == 0 and plan.sample_counts[0] and not plan.sequences[0].ended:
             self.end(plan.sequences[0], "failed")
         self.rig.now += 1
-        for each, _, offset, _, finish_reason in replica.record(*result, self.rig.now):
+        for each, _, offset, _, finish_reason in record(replica, *result, self.rig.now):
             assert each not in self.endings
-            assert each.timeline.stage == "decode" or not each.decoding
+            assert each.timeline.stage == "decode" or each.status is not Status.DECODING
             self.outputs[each].append(result[1][offset])
             if finish_reason:
                 self.end(each, finish_reason)
@@ -178,8 +187,16 @@ class History(RuleBasedStateMachine):
             assert len(scheduler.queue) <= limits.max_queued_requests
         for replica in scheduler.replicas:
             assert len(replica.members) <= (limits.max_batch_size or limits.max_concurrent_requests)
-            held = {block for member in replica.members for block in member.blocks}
-            assert len(held) == replica.cache.pool.in_use <= replica.capacity.block_count
+            size, running = replica.capacity.block_size, (Status.PREFILLING, Status.DECODING)
+            holders = [each for each in replica.members if each.allocation.tables]
+            assert holders == [each for each in replica.members if each.status in running]
+            for group, (block_count, window) in enumerate(replica.capacity.caches):
+                tables = [each.allocation.tables[group] for each in holders]
+                held = {block for table in tables for block in table.blocks}
+                assert len(held) == replica.cache.managers[group].pool.in_use <= block_count
+                for table in tables if window else ():
+                    assert (len(table.blocks) - 2) * size < window + replica.capacity.speculate
+                    self.seen.update(["window moved"] * (table.first > 0))
 
     def teardown(self):
         """Left alone, every sequence ends, with the tokens that it would have had by itself."""
@@ -198,7 +215,7 @@ class History(RuleBasedStateMachine):
             assert sum(stages.values()) == pytest.approx(self.rig.now - each.submitted)
             assert min(stages.values()) >= 0
         for replica in self.scheduler.replicas:
-            assert replica.cache.pool.in_use == 0
+            assert replica.cache.blocks_in_use == 0
             self.seen.update(name for name, count in vars(replica.tally).items() if count)
 
 
@@ -219,5 +236,5 @@ def test_random_histories(depth):
     # The histories must have reached the hard cases, or their passing shows little.
     assert seen >= {
         *("length", "eos_token", "cancelled", "failed", "refused", f"{depth} in flight"),
-        *("preemptions", "cached_tokens", "accepted_drafts"),
+        *("preemptions", "cached_tokens", "accepted_drafts", "window moved"),
     }

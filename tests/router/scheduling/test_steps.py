@@ -4,6 +4,7 @@ import pytest
 
 from shardline_router.scheduling.cost import StepCost
 from shardline_router.scheduling.drafts import Drafter
+from shardline_router.scheduling.steps import record
 from shardline_router.scheduling.timeline import Stage
 from tests.router.scheduling.pretend import Rig, alone
 
@@ -49,7 +50,7 @@ def test_the_least_urgent_and_then_the_newest_is_preempted_and_nobody_joins_mean
     assert second.timeline.stage is Stage.PREEMPTED
     newcomer = rig.submit([1], new=1)
     rig.step()
-    assert rig.replica.cache.pool.available and newcomer.slot is None
+    assert rig.replica.cache.managers[0].pool.available and newcomer not in rig.replica
     rig.finish()
     assert all(each.tokens[8:] == alone(each) for each in (idler, first, second))
 
@@ -100,7 +101,7 @@ def test_without_the_prefix_cache_the_same_few_blocks_are_reused():
     rig, used = Rig(), set()
     for token in range(4):
         each = rig.submit([token] * 8, new=2)
-        used.update(rig.step().grown_blocks, rig.step().grown_blocks)
+        used.update(rig.step().new_blocks[3::4], rig.step().new_blocks[3::4])
         assert each.ended and each.cached_tokens == 0
     assert used == {0, 1, 2}
 
@@ -129,7 +130,7 @@ def test_a_sequence_whose_drafts_miss_gets_few():
     for _ in range(30):
         plan = rig.scheduler.plan(rig.replica, rig.now)
         guessed += bool(plan.draft_ids)
-        rig.replica.record([1], [1 - plan.draft_ids[0] if plan.draft_ids else 0], rig.now)
+        record(rig.replica, [1], [1 - plan.draft_ids[0] if plan.draft_ids else 0], rig.now)
     assert (guessed, sequence.generated) == (5, 31)
 
 
@@ -170,5 +171,5 @@ def test_a_sequence_waits_for_its_token_only_if_drafts_could_follow(last, overla
     rig = Rig({"steps_in_flight": 2, "speculate": 3})
     rig.submit([1, 2, 3, 4])
     rig.scheduler.plan(rig.replica, rig.now)
-    rig.replica.record([1], [last], rig.now)
+    record(rig.replica, [1], [last], rig.now)
     assert plans_ahead(rig) == overlaps

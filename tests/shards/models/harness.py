@@ -2,14 +2,13 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
 
 import torch
 
 from shardline_checkpoint.config import ModelConfig
 from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.collectives.base import Collectives
-from shardline_shards.inputs.batch import Batch
+from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
 from shardline_shards.models.load import load_model
 from tests.checkpoints import VOCAB_SIZE, oracle_logits
 
@@ -68,14 +67,21 @@ class Group:
         width = -(-longest // block_size)
         blocks = len(prompts) * width
         shuffled = torch.randperm(blocks, generator=torch.Generator().manual_seed(2))
-        tables = shuffled.view(len(prompts), width).tolist()
+        # Each cache group has a table of its own.
+        tables = [[own, own[::-1]] for own in shuffled.view(len(prompts), width).tolist()]
 
         def run(rank):
             model, done, found = self.models[rank], [0] * len(prompts), [[] for _ in prompts]
-            model.allocate(blocks, max_positions or longest)
+            groups = len(model.cache_groups)
+            model.allocate([blocks] * groups, max_positions or longest)
             for step in steps:
                 spans = {i: range(done[i], done[i] + n) for i, n in enumerate(step) if n}
-                logits = model.logits(model.forward(make_batch(prompts, tables, spans, block_size)))
+                parts = [
+                    Prompt(prompts[i][: span.stop], span.start, tables[i][:groups])
+                    for i, span in spans.items()
+                ]
+                batch = synthetic_batch(parts, torch.device("cpu"), block_size)
+                logits = model.logits(model.forward(batch))
                 for i, rows in zip(spans, logits.split([n for n in step if n]), strict=True):
                     found[i].append(rows.clone())
                     done[i] += len(rows)
@@ -107,28 +113,13 @@ class Group:
         return [future.result() for future in futures]
 
 
-def make_batch(prompts, tables, spans, block_size):
-    def tensor(values):
-        return torch.tensor(list(values), dtype=torch.int32)
-
-    tokens = [(i, position) for i, span in spans.items() for position in span]
-    return Batch(
-        token_ids=tensor(prompts[i][p] for i, p in tokens),
-        positions=tensor(p for _, p in tokens),
-        cache_slots=tensor(
-            tables[i][p // block_size] * block_size + p % block_size for i, p in tokens
-        ),
-        query_starts=tensor(accumulate(map(len, spans.values()), initial=0)),
-        context_lengths=tensor(span.stop for span in spans.values()),
-        block_tables=tensor(tables[i] for i in spans),
-        max_query_length=max(map(len, spans.values())),
-        max_context_length=max(span.stop for span in spans.values()),
-    )
-
-
 def expected_logits(model):
     return [oracle_logits(model, prompt) for prompt in PROMPTS]
 
 
 def assert_close(found, expected, within=1e-4):
     torch.testing.assert_close(found, expected, rtol=0, atol=within)
+
+
+def cache_bytes_per_token(model):
+    return sum(group.bytes_per_token for group in model.cache_groups)

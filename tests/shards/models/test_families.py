@@ -9,7 +9,14 @@ from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.families.defaults import DEFAULTS
 from shardline_checkpoint.resolve import resolve
 from tests.checkpoints import NATIVE_FAMILIES, OTHER_FAMILIES, make_checkpoint, oracle, randomize
-from tests.shards.models.harness import BACKENDS, PROMPTS, Group, assert_close, expected_logits
+from tests.shards.models.harness import (
+    BACKENDS,
+    PROMPTS,
+    Group,
+    assert_close,
+    cache_bytes_per_token,
+    expected_logits,
+)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -73,7 +80,7 @@ def test_the_launcher_is_told_what_each_rank_will_hold(tiny, family):
     facts = describe_model(ModelConfig(folder=folder, dtype="bfloat16"), 3)
     models = Group(folder, 3, dtype="bfloat16").models
     assert facts.weight_bytes == tuple(model.weight_bytes for model in models)
-    assert facts.cache_bytes_per_token == tuple(model.cache_bytes_per_token for model in models)
+    assert facts.cache_bytes_per_token == tuple(cache_bytes_per_token(model) for model in models)
     assert facts.vocab_size == models[0].vocab_size
 
 
@@ -90,7 +97,7 @@ def test_only_a_replayable_model_keeps_its_hands_off_the_activations(tiny, famil
     """Give the model a backend whose results are not tensors at all."""
     group = Group(tiny(family)[0])
     model = group.models[0]
-    model.allocate(1, 16)
+    model.allocate([1, 1], 16)
     for operation in ("embed", "linear", "attend"):
         setattr(group.backends[0], operation, lambda *_: object())
     group.backends[0].add_norm = lambda *_: (object(), object())

@@ -7,7 +7,7 @@ from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
 from tests.checkpoints import edit_config, make_checkpoint, oracle
-from tests.shards.models.harness import Group, assert_close, expected_logits
+from tests.shards.models.harness import Group, assert_close, cache_bytes_per_token, expected_logits
 
 REMOTE_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -46,8 +46,8 @@ def test_the_plan_splits_the_weights(tiny, family, cache_is_split):
     (whole,), halves = Group(folder).models, Group(folder, 2).models
     assert whole.weight_bytes == sum(p.nbytes for p in oracle(folder).parameters())
     assert sum(half.weight_bytes for half in halves) < 1.01 * whole.weight_bytes
-    assert whole.cache_bytes_per_token == 2 * 2 * 2 * 64 * 4
-    assert (halves[0].cache_bytes_per_token < whole.cache_bytes_per_token) == cache_is_split
+    assert cache_bytes_per_token(whole) == 2 * 2 * 2 * 64 * 4
+    assert (cache_bytes_per_token(halves[0]) < cache_bytes_per_token(whole)) == cache_is_split
 
 
 def test_a_model_without_a_plan_runs_on_one_shard_only(tiny):

@@ -7,19 +7,18 @@ import torch
 
 from shardline_checkpoint.config import ModelConfig
 from shardline_proto import shard_pb2 as pb
+from shardline_proto.sampling import Sampling
 from shardline_proto.shard_config import ShardConfig
 from shardline_shards.collectives.base import Alone
 from shardline_shards.hardware.base import Hardware
 from shardline_shards.hardware.cpu import Cpu, Moment
 from shardline_shards.hardware.cuda import pack, unpack
+from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
+from shardline_shards.layers.cache import CacheGroup
 from shardline_shards.models.base import Model
 from shardline_shards.worker.runner import Runner
 
 BLOCK = 16
-
-
-def sampling(**fields):
-    return pb.Sampling(**{"repetition_penalty": 1, "top_p": 1, "typical_p": 1, **fields})
 
 
 def bounds(**fields):
@@ -41,7 +40,7 @@ def shard_config(folder, private, rank=0, world_size=1, dtype="float32", **field
 class TableModel(Model):
     """The logits after token t are row t of a table, wrapping round."""
 
-    impl, weight_bytes, cache_bytes_per_token = "native", 0, 1000
+    impl, weight_bytes, cache_groups = "native", 0, (CacheGroup(None, 1000),)
     bit_exact, replayable = True, True
 
     def __init__(self, table):
@@ -105,11 +104,22 @@ def runner_for(model, hardware=None, collectives=None, **fields):
     return Runner(model, model.forward, *parts)
 
 
+def accelerated(model, backend, blocks, longest):
+    """With that many blocks in each cache group, and a spare one."""
+    groups = len(model.cache_groups)
+    model.allocate([blocks + 1] * groups, longest)
+    idle = Prompt([0], 0, [[blocks]] * groups)
+    return backend.accelerate(
+        model.forward, lambda size: synthetic_batch([idle] * size, backend.device, BLOCK, longest)
+    )
+
+
 @dataclass
 class Steps:
     """Writes steps as the router does. Blocks are given out in a scattered order."""
 
     block_count: int = 1 << 20
+    cache_groups: int = 1
     step: pb.Step = field(default_factory=pb.Step)
     computed: dict = field(default_factory=dict)
     given: itertools.count = field(default_factory=itertools.count)
@@ -120,7 +130,8 @@ class Steps:
             token_ids=tokens,
             prompt_length=prompt_length or len(tokens),
             score_prompt=score_prompt,
-            sampling=sampling(**fields),
+            seed=fields.pop("seed", 0),
+            sampling=Sampling(**fields).encode(),
         )
         self.computed[slot] = 0
         return self
@@ -128,9 +139,10 @@ class Steps:
     def row(self, slot, length=1, samples=1, drafts=(), allowed=None):
         start = self.computed[slot]
         self.computed[slot] = end = start + length + len(drafts)
-        for _ in range(-(-start // BLOCK), -(-end // BLOCK)):
-            self.step.grown_slots.append(slot)
-            self.step.grown_blocks.append(next(self.given) * 7919 % self.block_count)
+        for column in range(-(-start // BLOCK), -(-end // BLOCK)):
+            for group in range(self.cache_groups):
+                block = next(self.given) * 7919 % self.block_count
+                self.step.new_blocks.extend([slot, group, column, block])
         if allowed is not None:
             bits = sum(1 << id for id in allowed)
             mask = bits.to_bytes(-(-bits.bit_length() // 8), "little")

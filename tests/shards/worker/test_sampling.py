@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers as hf
 
-from shardline_proto.shard_pb2 import LOGPROBS_NONE, LOGPROBS_PROCESSED, LOGPROBS_RAW
 from shardline_shards.hardware.cpu import Cpu
 from shardline_shards.sampling.draws import _splitmix
 from shardline_shards.worker.results import NOT_FINITE, NOTHING_ALLOWED
@@ -32,7 +31,7 @@ def hardware(request):
 
 def distribution(hardware, last=0, allowed=None, table=TABLE, **fields):
     """The processed logprobs of every token, after PROMPT and OUTPUT with `last` at its end."""
-    fields = {"logprobs": LOGPROBS_PROCESSED, "top_n": VOCAB, **fields}
+    fields = {"logprobs": "processed", "top_n": VOCAB, **fields}
     tokens = [*PROMPT, *OUTPUT[:-1], last]
     steps = Steps().prompt(0, tokens, allowed=allowed, prompt_length=len(PROMPT), **fields)
     [([id], [logprob], details)] = by_row(steps.run(runner_for(TableModel(table), hardware)))
@@ -128,7 +127,7 @@ def test_a_mask_leaves_only_its_tokens(allowed, temperature, hardware):
 
 
 def test_raw_logprobs_ignore_every_processor(hardware):
-    found = distribution(hardware, logprobs=LOGPROBS_RAW, **PROCESSORS["all in order"][0])
+    found = distribution(hardware, logprobs="raw", **PROCESSORS["all in order"][0])
     torch.testing.assert_close(found, TABLE[0].log_softmax(-1))
 
 
@@ -212,7 +211,7 @@ def random_request(rng, vocab):
     return fields | {
         "tokens": [rng.randrange(vocab) for _ in range(rng.randint(1, 9))],
         "temperature": rng.choice([0, 0.6, 1.7]),
-        "logprobs": rng.choice([LOGPROBS_NONE, LOGPROBS_RAW, LOGPROBS_PROCESSED]),
+        "logprobs": rng.choice(["none", "raw", "processed"]),
         "seed": rng.getrandbits(64),
     }
 

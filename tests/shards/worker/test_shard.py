@@ -80,7 +80,7 @@ def test_shards_give_transformers_tokens(folder, count, late, monkeypatch):
             assert (ready.block_count, ready.backend, ready.dtype) == (64, "reference", "float32")
             assert ready.asynchronous == late
             assert ready.cost.token_seconds > 0
-        steps.join(3, prompt, logprobs=pb.LOGPROBS_RAW).row(3, 20, samples=0)
+        steps.join(3, prompt, logprobs="raw").row(3, 20, samples=0)
         for step in [
             steps.take(),
             steps.row(3, 15).take(),

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from shardline_proto.shard_pb2 import LOGPROBS_PROCESSED, Step
+from shardline_proto.shard_pb2 import Step
 from shardline_shards.hardware.cpu import Cpu
 from shardline_shards.worker.results import NOT_FINITE
 from tests.shards.worker.harness import (
@@ -20,7 +20,7 @@ from tests.shards.worker.harness import (
 
 VOCAB = 301
 TABLE = random_table(VOCAB, VOCAB)
-SAMPLED = {"temperature": 1.5, "frequency_penalty": 3, "logprobs": LOGPROBS_PROCESSED, "top_n": 2}
+SAMPLED = {"temperature": 1.5, "frequency_penalty": 3, "logprobs": "processed", "top_n": 2}
 
 
 def test_a_step_becomes_a_batch():
@@ -28,8 +28,7 @@ def test_a_step_becomes_a_batch():
     step = steps.join(9, range(100, 140)).join(4, [7, 8]).take()
     step.MergeFrom(
         Step(
-            grown_slots=[9, 4, 9],
-            grown_blocks=[5, 3, 1],
+            new_blocks=[*(9, 0, 0, 5), *(4, 0, 0, 3), *(9, 0, 1, 1)],
             slots=[9, 4],
             starts=[14, 0],
             lengths=[4, 3],
@@ -41,13 +40,12 @@ def test_a_step_becomes_a_batch():
     [batch] = model.batches
     assert batch.token_ids.tolist() == [114, 115, 116, 117, 7, 8, 55]
     assert batch.positions.tolist() == [14, 15, 16, 17, 0, 1, 2]
-    assert batch.cache_slots.tolist() == [94, 95, 16, 17, 48, 49, 50]
+    assert batch.cache_slots[0].tolist() == [94, 95, 16, 17, 48, 49, 50]
     assert batch.query_starts.tolist() == [0, 4, 7]
     assert batch.context_lengths.tolist() == [18, 3]
-    assert (batch.block_tables[0].tolist(), batch.block_tables[1, 0]) == ([5, 1], 3)
+    assert (batch.block_tables[0][0].tolist(), batch.block_tables[0][1, 0]) == ([5, 1], 3)
     assert (batch.max_query_length, batch.max_context_length) == (4, 18)
-    tensors = [getattr(batch, name) for name in batch.__slots__[:6]]
-    assert all(x.dtype == torch.int32 and x.is_contiguous() for x in tensors)
+    assert all(x.dtype == torch.int32 and x.is_contiguous() for x in batch.tensors())
     assert model.logit_rows == [2]
 
 

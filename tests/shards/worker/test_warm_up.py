@@ -7,12 +7,12 @@ from torch.utils._pytree import tree_leaves
 
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.host import available_memory, total_memory, usable_cores
-from shardline_proto.shard_pb2 import LOGPROBS_PROCESSED, LOGPROBS_RAW
 from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.collectives.base import Alone
 from shardline_shards.errors import is_out_of_memory
 from shardline_shards.hardware.cpu import Cpu
 from shardline_shards.hardware.cuda import Cuda
+from shardline_shards.layers.cache import CacheGroup
 from shardline_shards.worker import warm_up
 from tests.shards.worker.harness import (
     LateDevice,
@@ -33,22 +33,23 @@ class Measured(Cpu):
 
     def spare_bytes(self, largest_step):
         largest_step()
-        return self.tokens * TableModel.cache_bytes_per_token
+        return self.tokens * TableModel.cache_groups[0].bytes_per_token
 
 
 def warm(tokens, model=None, collectives=None, **fields):
     model = model or TableModel(random_table(1, 301))
     backend = ReferenceBackend(torch.device("cpu"), torch.float32)
     parts = Measured(tokens), collectives or Alone(), bounds(**fields)
-    blocks, _, cost = warm_up.WarmUp(model, backend, *parts).run()
-    assert model.allocations[-1] == (blocks + 1, bounds(**fields).max_sequence_tokens)
-    return blocks, cost
+    _, ready = warm_up.WarmUp(model, backend, *parts).run()
+    allocated = [cache.block_count + 1 for cache in ready.caches]
+    assert model.allocations[-1] == (allocated, bounds(**fields).max_sequence_tokens)
+    return ready.block_count, ready.cost
 
 
 @pytest.mark.parametrize(
     ("room", "fields", "blocks"),
     [
-        (16 * 401, {}, 100),  # a quarter
+        (16 * 404, {}, 100),  # a quarter, with the spare block
         (16 * 41, {}, 16),  # but one whole sequence
         (16 * 11, {}, 10),  # if that fits
         (
@@ -67,10 +68,21 @@ def test_the_size_of_the_cache(room, fields, blocks):
     assert warm(room, **fields)[0] == blocks
 
 
+def test_the_memory_that_a_window_cannot_use_goes_to_the_other_layers():
+    model = TableModel(random_table(1, 301))
+    model.cache_groups = CacheGroup(32, 750), CacheGroup(None, 250)
+    fields = {"max_sequences": 2, "max_sequence_tokens": 16 * 1000, "max_step_tokens": 64}
+    # A window needs 2 * (2 + 2) + 4 blocks and a spare, which leaves 401 - 13 * 0.75 of the room.
+    assert warm(16 * 401, model, max_cache_tokens=16 * 1564, **fields)[0] == 1564
+    assert model.allocations[-1][0] == [13, 1565]
+    with pytest.raises(SetupError, match=f"room for a cache of {16 * 1564} tokens"):
+        warm(16 * 401, model, max_cache_tokens=16 * 1565, **fields)
+
+
 def test_the_smallest_rank_sets_the_size():
     class Pair(Alone):
         def gather(self, x):
-            return torch.stack([x, torch.full_like(x, 16 * 81)])
+            return torch.stack([x, torch.tensor([80, 20])])
 
     assert warm(16 * 401, collectives=Pair())[0] == 20
 
@@ -104,7 +116,7 @@ class Peak(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("logprobs", [LOGPROBS_RAW, LOGPROBS_PROCESSED])
+@pytest.mark.parametrize("logprobs", ["raw", "processed"])
 def test_a_mixed_batch_takes_no_more_memory_than_warm_up_measures(logprobs):
     model, steps = TableModel(random_table(1, 4099)), Steps()
     steps.prompt(0, [1]).prompt(1, [1], temperature=1)
@@ -125,7 +137,13 @@ def test_the_largest_step_reaches_every_bound():
     batch = model.batches[0]
     assert (len(batch.token_ids), len(batch.context_lengths)) == (230, 5)
     assert batch.max_context_length == 100
-    assert all(batch.cache_slots.max() < 16 for batch in model.batches)
+    assert all(batch.cache_slots[0].max() < 16 for batch in model.batches)
+
+
+def test_a_restart_after_running_out_of_memory_warms_up_with_the_smaller_step():
+    model = TableModel(random_table(1, 301))
+    warm(10**6, model, max_step_tokens=230, withheld_tokens=130)
+    assert max(len(batch.token_ids) for batch in model.batches) == 100
 
 
 def test_running_out_of_memory_names_the_flag():
@@ -138,11 +156,11 @@ def test_running_out_of_memory_names_the_flag():
 
     class Crowded(TableModel):
         def allocate(self, blocks, max_positions):
-            if blocks > 1:
+            if blocks > [1]:
                 raise torch.OutOfMemoryError("CUDA out of memory.")
 
     with pytest.raises(SetupError, match=r"1600 tokens .* --max-batch-total-tokens below"):
-        warm(16 * 401, Crowded(random_table(1, 301)))
+        warm(16 * 404, Crowded(random_table(1, 301)))
     assert is_out_of_memory(MemoryError())
     assert not is_out_of_memory(RuntimeError("shape mismatch"))
 

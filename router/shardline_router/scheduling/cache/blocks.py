@@ -1,4 +1,4 @@
-"""The blocks of one replica's KV cache."""
+"""The blocks of one cache group, on one replica."""
 
 from collections import OrderedDict
 
@@ -12,7 +12,7 @@ class BlockPool:
     """
 
     def __init__(self, count: int) -> None:
-        self._count = count
+        self.count = count
         self._references: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._freed: list[int] = []
@@ -26,7 +26,7 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        return self._count - len(self._references)
+        return self.count - len(self._references)
 
     def is_in_use(self, block: int) -> bool:
         return block in self._references
@@ -38,7 +38,7 @@ class BlockPool:
         """Needs `available` > 0."""
         if self._freed:
             block = self._freed.pop()
-        elif self._first_unused < self._count:
+        elif self._first_unused < self.count:
             block = self._first_unused
             self._first_unused += 1
         else:

@@ -1,100 +1,129 @@
-"""Gives sequences their blocks, and shares the full ones by prefix.
+"""Gives sequences their blocks in every cache group, and shares the full ones by prefix.
 
 Shards run steps in order. So a block may be handed on while a step in flight still uses it, and
 may be shared as soon as the step that fills it is planned.
 """
 
 from array import array
+from functools import partial
 from hashlib import sha256
-from itertools import takewhile
 
-from shardline_router.scheduling.cache.blocks import BlockPool
-from shardline_router.scheduling.sequence import Sequence
+from shardline_router.scheduling.cache.manager import BlockManager, BlockTable
+from shardline_router.scheduling.sequence import Allocation, Sequence
 
 
 class KvCache:
-    def __init__(self, block_count: int, block_size: int, share_prefixes: bool) -> None:
-        self.pool = BlockPool(block_count)
+    def __init__(self, managers: list[BlockManager], block_size: int, share_prefixes: bool) -> None:
+        self.managers = managers
         self.block_size = block_size
         self._share_prefixes = share_prefixes
 
-    def blocks_for(self, positions: int) -> int:
-        return -(-positions // self.block_size)
+    @property
+    def blocks_in_use(self) -> int:
+        """In the group that has most."""
+        return max((manager.pool.in_use for manager in self.managers), default=0)
 
     def has_room(self, sequences: list[Sequence]) -> bool:
         """Whether all can be attached. Their prefixes are looked up only if that could matter."""
-        unshared = sum([self.blocks_for(len(each.tokens)) for each in sequences])
-        available = self.pool.available
-        return unshared <= available or sum(map(self._demand, sequences)) <= available
+        unshared = sum([-(-len(each.tokens) // self.block_size) for each in sequences])
+        if all(unshared <= manager.pool.available for manager in self.managers):
+            return True
+        asks = [(partial(self.key, s), self.hit(s), len(s.tokens)) for s in sequences]
+        for manager in self.managers:
+            taken, for_chunks = zip(*(manager.demand(*ask) for ask in asks), strict=True)
+            if sum(taken) + max(for_chunks) > manager.pool.available:
+                return False
+        return True
 
-    def attach(self, sequence: Sequence) -> None:
-        """Give a sequence without blocks enough for all its tokens, cached ones first."""
-        sequence.blocks = self._cached_prefix(sequence)
-        for block in sequence.blocks:
-            self.pool.share(block)
-        sequence.published = len(sequence.blocks)
-        sequence.planned = len(sequence.blocks) * self.block_size
-        self.grow(sequence, len(sequence.tokens))
+    def hit(self, sequence: Sequence) -> int:
+        """The leading blocks that no group needs to compute."""
+        if not self.serves(sequence):
+            return 0
+        # The last token is always computed, since its logits are needed.
+        limit, keys = (len(sequence.tokens) - 1) // self.block_size, partial(self.key, sequence)
+        while True:
+            hits = {limit := manager.longest_hit(keys, limit) for manager in self.managers}
+            if len(hits) == 1:
+                return limit
+
+    def attach(self, sequence: Sequence, hit: int) -> None:
+        """Give a sequence without blocks those that it starts with, cached ones first."""
+        keys, length = partial(self.key, sequence), len(sequence.tokens)
+        tables = [manager.share(keys, hit) for manager in self.managers]
+        sequence.allocation = allocation = Allocation(tables, published=hit)
+        sequence.planned = hit * self.block_size
+        for group, (manager, table) in enumerate(self._held(sequence)):
+            allocation.unsent += [(group, *each) for each in enumerate(table.blocks, table.first)]
+            self._extend(allocation, group, manager.attached_end(hit, length))
 
     def reattach(self, sequence: Sequence) -> None:
-        """Before its first row, pick up what its neighbours have planned since `attach`."""
+        """Before its first chunk, pick up what its neighbours have planned since `attach`."""
+        earlier_hit = sequence.allocation.published
         self.detach(sequence)
-        self.attach(sequence)
+        self.attach(sequence, self.hit(sequence) if self.has_room([sequence]) else earlier_hit)
+
+    def reach(self, sequence: Sequence) -> int:
+        """The most positions that `grow` can cover."""
+        ends = (table.end + manager.pool.available for manager, table in self._held(sequence))
+        return min(ends) * self.block_size
 
     def grow(self, sequence: Sequence, positions: int) -> bool:
-        """Cover that many positions, or change nothing and return False."""
-        missing = self.blocks_for(positions) - len(sequence.blocks)
-        if missing > self.pool.available:
+        """Cover that many positions, or take nothing and return False."""
+        if positions <= sequence.allocation.covered:
+            return True
+        self.trim(sequence)
+        if positions > self.reach(sequence):
             return False
-        sequence.blocks.extend(self.pool.allocate() for _ in range(missing))
+        for group, manager in enumerate(self.managers):
+            self._extend(sequence.allocation, group, manager.blocks_for(positions))
         return True
+
+    def trim(self, sequence: Sequence) -> None:
+        """Not while it has a chunk in the step being planned, which still reads what it passed."""
+        self.publish(sequence)
+        for manager, table in self._held(sequence):
+            manager.trim(table, sequence.planned)
 
     def publish(self, sequence: Sequence) -> None:
         """Offer for sharing the blocks that are fully planned and whose tokens are all known."""
+        allocation = sequence.allocation
         full = min(sequence.planned, len(sequence.tokens)) // self.block_size
-        while self._share_prefixes and sequence.published < full:
-            index = sequence.published
-            self.pool.publish(sequence.blocks[index], self.key(sequence, index))
-            sequence.published += 1
+        for manager, table in self._held(sequence) if self._share_prefixes else ():
+            for column in range(max(allocation.published, table.first), full):
+                manager.pool.publish(table.blocks[column - table.first], self.key(sequence, column))
+        allocation.published = full
 
     def detach(self, sequence: Sequence) -> None:
         self.publish(sequence)
-        for block in reversed(sequence.blocks):  # so that a prefix outlives its continuations
-            self.pool.release(block)
-        sequence.blocks = []
-        sequence.planned = sequence.published = sequence.blocks_sent = 0
-        sequence.decoding = False
+        for manager, table in self._held(sequence):
+            for block in reversed(table.blocks):  # so that a prefix outlives its continuations
+                manager.pool.release(block)
+        sequence.allocation = Allocation([])
+        sequence.planned = 0
 
     def serves(self, sequence: Sequence) -> bool:
         """Whether it may start from cached blocks. Scoring a prompt needs all its logits."""
         return self._share_prefixes and not sequence.scores_prompt
 
-    def _demand(self, sequence: Sequence) -> int:
-        """The most by which `attach` would lower the pool's available blocks."""
-        # An idle block may be evicted first, which would cut off all that follow it.
-        shared = list(takewhile(self.pool.is_in_use, self._cached_prefix(sequence)))
-        return self.blocks_for(len(sequence.tokens)) - len(shared)
-
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        blocks: list[int] = []
-        if self.serves(sequence):
-            # The last token is always computed, since its logits are needed.
-            for index in range((len(sequence.tokens) - 1) // self.block_size):
-                block = self.pool.find(self.key(sequence, index))
-                if block is None:
-                    break
-                blocks.append(block)
-        return blocks
-
-    def key(self, sequence: Sequence, index: int) -> bytes:
+    def key(self, sequence: Sequence, column: int) -> bytes:
         """A digest of the salt and of every token up to the end of that block."""
         keys = sequence.block_keys
-        while len(keys) <= index:
+        while len(keys) <= column:
             start = len(keys) * self.block_size
             parent = keys[-1] if keys else _salt_key(sequence.request.cache_salt)
             tokens = array("I", sequence.tokens[start : start + self.block_size])
             keys.append(sha256(b"block" + parent + tokens.tobytes()).digest())
-        return keys[index]
+        return keys[column]
+
+    def _held(self, sequence: Sequence) -> "zip[tuple[BlockManager, BlockTable]]":
+        return zip(self.managers, sequence.allocation.tables, strict=False)  # or it has none
+
+    def _extend(self, allocation: Allocation, group: int, end: int) -> None:
+        table = allocation.tables[group]
+        for column in range(table.end, end):
+            table.blocks.append(self.managers[group].pool.allocate())
+            allocation.unsent.append((group, column, table.blocks[-1]))
+        allocation.covered = min(each.end for each in allocation.tables) * self.block_size
 
 
 def _salt_key(salt: str) -> bytes:

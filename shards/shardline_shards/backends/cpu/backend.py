@@ -14,7 +14,7 @@ from shardline_shards.backends.cpu.memory import Arena
 from shardline_shards.backends.cpu.packing import PANEL, PackedMatrix, address, pack
 from shardline_shards.backends.cpu.replay import new_rows, replaying, submit
 from shardline_shards.backends.packed import Weight
-from shardline_shards.inputs.batch import Batch
+from shardline_shards.inputs.batch import Batch, Padding
 
 
 class CpuBackend(Backend[PackedMatrix, PagedCache]):
@@ -97,11 +97,11 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         source = _floats(qkv, batch.positions.shape[0], (heads + 2 * kv_heads) * size)
         out = new_rows(qkv, heads * size)
         operation = self._kernels.attend(settings, cache.handle, source, out.data_ptr())
-        submit(operation, qkv, (cache, attention), batch)
+        submit(operation, qkv, (cache, attention), batch, attention.cache_group)
         return out
 
-    def accelerate(self, forward: Forward, spare_block: int, max_context_length: int) -> Forward:
-        return replaying(forward)
+    def accelerate(self, forward: Forward, padding: Padding) -> Forward:
+        return replaying(forward, padding(1))
 
 
 def _floats(tensor: Tensor, *shape: int) -> int:

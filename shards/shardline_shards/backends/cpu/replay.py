@@ -29,7 +29,8 @@ class _NotReplayableError(Exception):
 
 class _Tape:
     def __init__(self) -> None:
-        self.operations: list[_kernels.Operation] = []
+        # A chain runs with one description of the batch, and so with one cache group.
+        self.chains: list[tuple[int, list[_kernels.Operation]]] = [(0, [])]
         self.held: list[object] = []  # whatever the operations point into
         self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
 
@@ -53,12 +54,14 @@ class Traced(Tensor):
 
     tape: _Tape
     buffer: Tensor
+    is_read = False  # a kernel has its address
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func.__name__ in {"__get__", "__len__", "data_ptr", "dim", "is_contiguous", "size"}:
+            args[0].is_read |= func.__name__ == "data_ptr"
             with torch._C.DisableTorchFunctionSubclass():
                 answer = func(*args, **(kwargs or {}))
             if not isinstance(answer, Tensor):
@@ -74,59 +77,70 @@ def new_rows(like: Tensor, width: int) -> Tensor:
 
 
 def submit(
-    operation: _kernels.Operation, x: Tensor, uses: object, batch: Batch | None = None
+    operation: _kernels.Operation,
+    x: Tensor,
+    uses: object,
+    batch: Batch | None = None,
+    cache_group: int = 0,
 ) -> None:
     """Run an operation on the rows of `x`, or record it. It points into `uses` as well."""
     if isinstance(x, Traced):
-        x.tape.operations.append(operation)
+        if batch is not None and cache_group != x.tape.chains[-1][0]:
+            x.tape.chains.append((cache_group, []))
+        x.tape.chains[-1][1].append(operation)
         x.tape.held.append(uses)
     else:
-        operation.run(x.shape[0], None if batch is None else _describe(batch))
+        operation.run(x.shape[0], None if batch is None else _describe(batch, cache_group))
 
 
-def replaying(forward: Forward) -> Forward:
+def replaying(forward: Forward, example: Batch) -> Forward:
     """`forward`, replayed; or as it is, if it does anything that cannot be recorded."""
     try:
-        return _Replay(forward)
+        return _Replay(forward, example)
     except _NotReplayableError as error:
         logger.debug("Steps are not replayed: the forward pass uses %s", error)
         return forward
 
 
 class _Replay:
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: Forward, example: Batch) -> None:
         self._forward = forward
         self._tape = tape = _Tape()
-        self._token_ids, self._positions = torch.zeros(2, MOST_ROWS, dtype=torch.int32)
-        token_ids, positions = tape.trace(self._token_ids), tape.trace(self._positions)
-        unread = tape.trace(torch.empty(0))  # attention is given the batch of each replay
-        hidden = forward(Batch(token_ids, positions, unread, unread, unread, unread, 1, 1))
+        traced = example.map(lambda x: tape.trace(x.new_empty(MOST_ROWS, *x.shape[1:])))
+        hidden = forward(traced)
         if not isinstance(hidden, Traced):
             raise _NotReplayableError("a result of its own")
         self._hidden = hidden.buffer
-        self._chain = _kernels.chain(tape.operations)
+        self._chains = [(group, _kernels.chain(operations)) for group, operations in tape.chains]
+        self._groups = range(len(example.block_tables))
+        # Attention is given the batch of each replay. What other kernels read has to be copied.
+        inputs = enumerate(traced.tensors())
+        self._inputs = [(i, x.buffer) for i, x in inputs if isinstance(x, Traced) and x.is_read]
 
     def __call__(self, batch: Batch) -> Tensor:
         rows = batch.token_ids.shape[0]
         if rows > MOST_ROWS:
             return self._forward(batch)
-        self._token_ids[:rows] = batch.token_ids
-        self._positions[:rows] = batch.positions
-        self._chain.run(rows, _describe(batch))
+        tensors = list(batch.tensors())
+        for index, buffer in self._inputs:
+            buffer[: tensors[index].shape[0]] = tensors[index]
+        described = [_describe(batch, group) for group in self._groups]
+        for group, chain in self._chains:
+            chain.run(rows, described[group])
         return self._hidden[:rows]
 
 
-def _describe(batch: Batch) -> _kernels.Batch:
+def _describe(batch: Batch, cache_group: int) -> _kernels.Batch:
     arrays = (
         batch.positions,
-        batch.cache_slots,
+        batch.cache_slots[cache_group],
         batch.query_starts,
         batch.context_lengths,
-        batch.block_tables,
+        batch.block_tables[cache_group],
     )
     if not all(array.dtype == torch.int32 and array.is_contiguous() for array in arrays):
         raise ValueError("the tensors of a batch must be int32 and contiguous")
-    tokens, (sequences, table_width) = batch.token_ids.shape[0], batch.block_tables.shape
+    tokens, (sequences, table_width) = batch.token_ids.shape[0], arrays[-1].shape
     if [array.shape[0] for array in arrays[:4]] != [tokens, tokens, sequences + 1, sequences]:
         raise ValueError("the lengths of a batch's tensors do not agree")
     return _kernels.Batch(sequences, table_width, *map(Tensor.data_ptr, arrays))

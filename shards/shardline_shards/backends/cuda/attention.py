@@ -1,9 +1,9 @@
 """Paged attention: which kernels a batch needs, and on what grids.
 
-A row with several tokens goes to `prompts`, and a row with one to `decodes`, in any batch. A decode
-is the fold, in order, of one partial result for each fixed segment of its context. With few rows
+A chunk of several tokens goes to `prompts`, and a chunk of one to `decodes`, in any batch. A decode
+is the fold, in order, of one partial result for each fixed segment of its context. With few of them
 the segments are spread over many programs and `merge` folds them; with many, one program does
-both. The arithmetic is the same, so a row's result does not depend on its batch.
+both. The arithmetic is the same, so a token's result does not depend on its batch.
 """
 
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ def attend(
         scale=attention.scale,
         soft_cap=attention.soft_cap,
     )
-    out = torch.empty_like(queries)
+    out, block_tables = torch.empty_like(queries), batch.block_tables[attention.cache_group]
     operands = (
         queries,
         out,
@@ -64,8 +64,8 @@ def attend(
         cache.values,
         batch.query_starts,
         batch.context_lengths,
-        batch.block_tables,
-        batch.block_tables.stride(0),
+        block_tables,
+        block_tables.stride(0),
     )
     _decodes(operands, out, batch, shape)
     if batch.max_query_length > 1:

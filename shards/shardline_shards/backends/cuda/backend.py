@@ -12,7 +12,7 @@ from shardline_shards.backends.cuda.graphs import CudaGraphs, Record, RecordedDe
 from shardline_shards.backends.cuda.matmul import product
 from shardline_shards.backends.packed import Weight
 from shardline_shards.backends.reference import ReferenceBackend, ReferenceCache, ReferenceMatrix
-from shardline_shards.inputs.batch import Batch
+from shardline_shards.inputs.batch import Batch, Padding
 
 
 class CudaBackend(ReferenceBackend):
@@ -52,15 +52,7 @@ class CudaBackend(ReferenceBackend):
         queries = rowwise.store(qkv, cache, batch, attention)
         return attend(queries, cache, batch, attention, self.block_size)
 
-    def accelerate(self, forward: Forward, spare_block: int, max_context_length: int) -> Forward:
+    def accelerate(self, forward: Forward, padding: Padding) -> Forward:
         if not self._graph_sizes:
             return forward
-        return RecordedDecodes(
-            forward,
-            self._record,
-            self._graph_sizes,
-            spare_block=spare_block,
-            block_size=self.block_size,
-            max_context_length=max_context_length,
-            device=self.device,
-        )
+        return RecordedDecodes(forward, self._record, self._graph_sizes, padding)

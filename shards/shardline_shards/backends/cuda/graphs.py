@@ -10,7 +10,7 @@ from torch import Tensor
 from shardline_checkpoint.errors import SetupError
 from shardline_shards.backends.base import Forward
 from shardline_shards.errors import is_out_of_memory
-from shardline_shards.inputs.batch import Batch
+from shardline_shards.inputs.batch import Batch, Padding
 
 DEFAULT_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 
@@ -43,61 +43,36 @@ class CudaGraphs:
 class RecordedDecodes:
     """A forward pass that pads a decode step to the next recorded size, and replays that.
 
-    A recording reads fixed buffers. A padding row is token 0 at position 0 of the spare block.
+    Every recording reads the leading part of one fixed batch.
     """
 
     def __init__(
-        self,
-        forward: Forward,
-        record: Record,
-        sizes: Iterable[int],
-        *,
-        spare_block: int,
-        block_size: int,
-        max_context_length: int,
-        device: torch.device,
+        self, forward: Forward, record: Record, sizes: Iterable[int], padding: Padding
     ) -> None:
         self._forward = forward
         self._sizes = sorted(set(sizes))
-        self._spare_block = spare_block
-        self._max_context_length = max_context_length
-        rows = -(-self._sizes[-1] // 4) * 4  # Triton compiles anew for a pointer off 16 bytes
-        width = -(-max_context_length // block_size)
-        full = partial(torch.full, dtype=torch.int32, device=device)
-        # Token ids, positions, cache slots and context lengths.
-        self._padding = torch.stack([full([rows], n) for n in (0, 0, spare_block * block_size, 1)])
-        self._vectors = self._padding.clone()
-        self._tables = full([rows, width], spare_block)
-        self._query_starts = torch.arange(rows + 1, dtype=torch.int32, device=device)
+        self._padding = padding(self._sizes[-1])
+        self._fixed = self._padding.map(Tensor.clone)
+        self._written = 0  # leading sequences of it that are not padding
         # The largest goes first, so that the others fit in the memory that it took.
         self._recordings = {
-            size: record(partial(forward, self._batch(size))) for size in reversed(self._sizes)
+            size: record(partial(forward, self._leading(size))) for size in reversed(self._sizes)
         }
 
     def __call__(self, batch: Batch) -> Tensor:
-        rows, width = batch.block_tables.shape
-        if batch.max_query_length > 1 or rows > self._sizes[-1]:
+        count = len(batch.context_lengths)
+        if batch.max_query_length > 1 or count > self._sizes[-1]:
             return self._forward(batch)
-        size = self._sizes[bisect_left(self._sizes, rows)]
-        vectors = batch.token_ids, batch.positions, batch.cache_slots, batch.context_lengths
-        self._vectors[:, :rows].copy_(torch.stack(vectors))
-        self._tables[:rows, :width].copy_(batch.block_tables)
-        if rows < size:
-            self._vectors[:, rows:size].copy_(self._padding[:, rows:size])
-            self._tables[rows:size, 0].fill_(self._spare_block)
-        replay, result = self._recordings[size]
+        tensors = batch.tensors(), self._fixed.tensors(), self._padding.tensors()
+        for given, fixed, padding in zip(*tensors, strict=True):
+            fixed[tuple(map(slice, given.shape))].copy_(given)
+            if count < self._written:
+                stale = slice(len(given), len(given) + self._written - count)
+                fixed[stale].copy_(padding[stale])
+        self._written = count
+        replay, result = self._recordings[self._sizes[bisect_left(self._sizes, count)]]
         replay()
-        return result[:rows]
+        return result[:count]
 
-    def _batch(self, size: int) -> Batch:
-        token_ids, positions, cache_slots, context_lengths = self._vectors[:, :size].unbind()
-        return Batch(
-            token_ids=token_ids,
-            positions=positions,
-            cache_slots=cache_slots,
-            query_starts=self._query_starts[: size + 1],
-            context_lengths=context_lengths,
-            block_tables=self._tables[:size],
-            max_query_length=1,
-            max_context_length=self._max_context_length,
-        )
+    def _leading(self, size: int) -> Batch:
+        return self._fixed.map(lambda x: x[: len(x) - (self._sizes[-1] - size)])

@@ -49,7 +49,7 @@ def store(qkv: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention
         cache.keys,
         cache.values,
         batch.positions,
-        batch.cache_slots,
+        batch.cache_slots[attention.cache_group],
         *((rotary.cos, rotary.sin, rotary.cos.shape[1]) if rotary else (None, None, 0)),
         *_parts(attention.query_norm),
         *_parts(attention.key_norm),

@@ -1,6 +1,6 @@
 """Our side of transformers' attention interface."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from shardline_shards.backends.base import AnyBackend, Attention
 from shardline_shards.inputs.batch import Batch
 
 NAME = "shardline"
+TRIAL_SEQUENCES = 2
 NOT_USED = "it does not use transformers' attention interface"
 # What a model may ask of attention that no backend does.
 _UNSUPPORTED = {
@@ -36,21 +37,24 @@ class _Mask:
 
 @dataclass
 class Step:
-    """One forward pass. The nth call to attend uses the nth cache."""
+    """One forward pass. The nth call to attend uses the nth cache, and is the nth of `calls`.
+
+    A trial starts with neither, and adds them as it goes, with caches of `TRIAL_SEQUENCES` blocks.
+    """
 
     backend: AnyBackend
     batch: Batch
     caches: list[Any]
-    scratch_blocks: int = 0  # in a trial, the size of the caches that it makes as it goes
-    calls: list[Attention] = field(default_factory=list)
+    calls: list[Attention]
+    layer: int = -1
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        if self.scratch_blocks and len(self.caches) == len(self.calls):
-            shape = (self.scratch_blocks, attention.kv_heads, attention.head_size)
+        self.layer += 1
+        if self.layer == len(self.calls):
+            shape = (TRIAL_SEQUENCES, attention.kv_heads, attention.head_size)
             self.caches.append(self.backend.cache(*shape))
-        cache = self.caches[len(self.calls)]
-        self.calls.append(attention)
-        return self.backend.attend(qkv, cache, self.batch, attention)
+            self.calls.append(attention)
+        return self.backend.attend(qkv, self.caches[self.layer], self.batch, self.calls[self.layer])
 
 
 class Link:

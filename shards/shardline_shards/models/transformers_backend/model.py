@@ -1,5 +1,6 @@
 """A transformers model behind the Model contract."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +14,16 @@ from shardline_shards.backends.base import AnyBackend, Attention
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.errors import is_out_of_memory
 from shardline_shards.inputs.batch import Batch
-from shardline_shards.inputs.spans import batch_of
+from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
+from shardline_shards.layers.cache import Caches
 from shardline_shards.models.base import Model
-from shardline_shards.models.transformers_backend.attention import NOT_USED, Link, Step, Unsupported
+from shardline_shards.models.transformers_backend.attention import (
+    NOT_USED,
+    TRIAL_SEQUENCES,
+    Link,
+    Step,
+    Unsupported,
+)
 from shardline_shards.models.transformers_backend.build import build
 from shardline_shards.models.transformers_backend.convert import Converter
 from shardline_shards.weights.tensors import CheckpointTensors
@@ -55,29 +63,26 @@ class TransformersModel(Model):
     def __init__(self, model: Any, backend: AnyBackend, weight_bytes: int) -> None:
         self._backend, self._body = backend, model.get_decoder()
         self._link = Link(model)
-        self._caches: list[Any] = []
         self._rotaries = [(m, m.rope_type) for m in model.modules() if hasattr(m, "rope_type")]
         with torch.inference_mode():
-            self._attentions, output = self._try_out()
+            attentions, output = self._try_out()
             # What is left of the model once its body is gone turns hidden states into logits.
             name = next(name for name, module in model.named_modules() if module is self._body)
             model.set_submodule(name, _PassThrough(output))
             self._head = model
             self.vocab_size = self.logits(output.last_hidden_state.squeeze(0)).shape[-1]
         self.weight_bytes = weight_bytes
-        values = sum(2 * call.kv_heads * call.head_size for call in self._attentions)
-        self.cache_bytes_per_token = values * backend.dtype.itemsize
+        self._caches = Caches(backend, attentions)
+        self.cache_groups = self._caches.groups
 
-    def allocate(self, blocks: int, max_positions: int) -> None:
-        self._caches = []  # let go of the old caches before making any new one
-        self._caches = [
-            self._backend.cache(blocks, a.kv_heads, a.head_size) for a in self._attentions
-        ]
+    def allocate(self, blocks: Sequence[int], max_positions: int) -> None:
+        self._caches.allocate(blocks)
         for rotary, kinds in self._rotaries:
             self._fix_speeds(rotary, kinds, max_positions)
 
     def forward(self, batch: Batch) -> Tensor:
-        hidden: Tensor = self._run(Step(self._backend, batch, self._caches)).last_hidden_state
+        step = Step(self._backend, batch, self._caches.layers, self._caches.attentions)
+        hidden: Tensor = self._run(step).last_hidden_state
         return hidden.squeeze(0)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -95,25 +100,26 @@ class TransformersModel(Model):
 
     def _try_out(self) -> tuple[list[Attention], Any]:
         """Learn the model's attention layers, and check that nothing else joins its tokens:
-        two sequences must give the same results whole as a token at a time."""
-        step = Step(self._backend, self._trial(range(_TRIAL_LENGTH)), [], scratch_blocks=2)
+        sequences must give the same results whole as a token at a time."""
+        step = Step(self._backend, self._trial(0, _TRIAL_LENGTH), [], [])
         output = self._run(step)
         if not step.calls:
             raise Unsupported(NOT_USED)
-        whole = output.last_hidden_state.float().reshape(2, _TRIAL_LENGTH, -1)
+        whole = output.last_hidden_state.float().reshape(TRIAL_SEQUENCES, _TRIAL_LENGTH, -1)
         allowed = 1e-3 if self._backend.dtype == torch.float32 else 0.2
         error = torch.zeros_like(whole)
         for i in range(_TRIAL_LENGTH):
-            single = self._run(Step(self._backend, self._trial(range(i, i + 1)), step.caches))
+            single = self._run(Step(self._backend, self._trial(i, i + 1), step.caches, step.calls))
             error[:, i] = single.last_hidden_state.squeeze(0) - whole[:, i]
         if error.norm() > allowed * whole.norm():
             raise Unsupported("its tokens affect each other outside attention")
         return step.calls, output
 
-    def _trial(self, span: range) -> Batch:
-        """Those positions of two sequences, which have a block each."""
-        batch = batch_of([span, span], [[0], [1]], self._backend.block_size, self._backend.device)
-        return replace(batch, token_ids=batch.cache_slots + 10)  # any ordinary tokens will do
+    def _trial(self, start: int, end: int) -> Batch:
+        """Each sequence has one block, and any ordinary tokens."""
+        firsts = (10 + 16 * block for block in range(TRIAL_SEQUENCES))
+        prompts = [Prompt(range(n, n + end), start, [[i]]) for i, n in enumerate(firsts)]
+        return synthetic_batch(prompts, self._backend.device, self._backend.block_size)
 
     def _fix_speeds(self, rotary: Any, kinds: str | dict[str, str], max_positions: int) -> None:
         """Some rotary scaling follows the longest sequence of each batch. Show it the longest

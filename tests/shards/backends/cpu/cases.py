@@ -66,8 +66,12 @@ def batch_of(chunks, token_ids=None):
         [end for _, _, end in chunks],
         [[*table, *[10**6] * (width - len(table))] for table, _, _ in chunks],
     )
-    tensors = (torch.tensor(array, dtype=torch.int32) for array in arrays)
-    return Batch(*tensors, max(lengths), max(end for _, _, end in chunks))
+    ids, places, slots, starts, ends, tables = (torch.tensor(a, dtype=torch.int32) for a in arrays)
+    return Batch(ids, places, (slots,), starts, ends, (tables,), max(lengths), int(ends.max()))
+
+
+def padding(size):
+    return batch_of([([0], 0, 1)] * size)
 
 
 def poisoned_cache(backend, blocks, attention):

@@ -16,6 +16,7 @@ from tests.shards.backends.cpu.cases import (
     INSTRUCTION_SETS,
     batch_of,
     dtype_of,
+    padding,
     poisoned_cache,
     qkv_width,
     random_attention,
@@ -114,7 +115,7 @@ class TinyModel:
 def test_replay_equals_plain_calls(on_hidden, calls):
     cpu = CpuBackend(torch.bfloat16, threads=2)
     plain, recorded = TinyModel(cpu, on_hidden), TinyModel(cpu, on_hidden)
-    forward = cpu.accelerate(recorded.forward, 95, 512)
+    forward = cpu.accelerate(recorded.forward, padding)
     a, b, c = torch.randperm(96).view(3, 32).tolist()
     for chunks in (
         [(a, 0, 20), (b, 0, 3)],

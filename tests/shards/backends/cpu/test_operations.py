@@ -181,8 +181,9 @@ def test_a_cache_takes_memory_only_as_it_is_used():
 )
 def test_a_batch_that_points_outside_its_buffers_is_refused(field, values, message):
     cpu, attention = CpuBackend(torch.float32, threads=1), random_attention(1, 1, 8)
-    broken = {field: torch.tensor(values, dtype=torch.int32)}
-    batch = dataclasses.replace(batch_of([([0], 0, 2)]), **broken)
+    batch, broken = batch_of([([0], 0, 2)]), torch.tensor(values, dtype=torch.int32)
+    by_group = isinstance(getattr(batch, field), tuple)
+    batch = dataclasses.replace(batch, **{field: (broken,) if by_group else broken})
     with pytest.raises(ValueError, match=message):
         cpu.attend(torch.zeros(2, 24), cpu.cache(4, 1, 8), batch, attention)
 

@@ -14,7 +14,7 @@ from torch.distributed import FileStore, HashStore
 from shardline_checkpoint.errors import SetupError
 from shardline_shards.backends.cpu import CpuBackend
 from shardline_shards.collectives.shm import SharedMemory
-from tests.shards.backends.cpu.cases import batch_of
+from tests.shards.backends.cpu.cases import batch_of, padding
 
 
 def together(work, items):
@@ -67,7 +67,7 @@ def test_sums_are_replayed():
             calls.append(batch)
             return peer.sum(cpu.embed(batch.token_ids, half, 10 * peer.rank))
 
-        hidden = cpu.accelerate(forward, 0, 16)(batch_of([([0], 0, 3)], [19, 2, 10]))
+        hidden = cpu.accelerate(forward, padding)(batch_of([([0], 0, 3)], [19, 2, 10]))
         return len(calls) == 1 and torch.equal(hidden, table[[19, 2, 10]])
 
     assert all(together(embed_halves, group_of(2)))

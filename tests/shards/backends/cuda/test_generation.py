@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 from shardline_checkpoint.config import ModelConfig
-from shardline_proto.shard_pb2 import LOGPROBS_PROCESSED, LOGPROBS_RAW
 from shardline_shards.backends.cuda.backend import CudaBackend
 from shardline_shards.backends.cuda.graphs import RecordedDecodes
 from shardline_shards.backends.reference import ReferenceBackend
@@ -22,7 +21,7 @@ from shardline_shards.worker.runner import Runner
 from shardline_shards.worker.shard import Shard
 from tests.checkpoints import make_checkpoint
 from tests.shards.backends.cuda.stand_ins import record_eagerly
-from tests.shards.worker.harness import LateDevice, Steps, bounds, shard_config
+from tests.shards.worker.harness import LateDevice, Steps, accelerated, bounds, shard_config
 
 BLOCKS = 16
 BOUNDS = bounds(max_sequences=4, max_sequence_tokens=64, max_cache_tokens=16 * BLOCKS)
@@ -35,12 +34,12 @@ def folders(tmp_path_factory):
     return {name: make_checkpoint(tmp_path_factory.mktemp(name), name) for name in families}
 
 
-def script():
+def script(cache_groups):
     """Prompts in chunks, a mixed step, then three rows decoding across the edge of a block."""
-    steps = Steps(block_count=BLOCKS)
-    steps.join(0, range(40, 70), logprobs=LOGPROBS_RAW).row(0, 20, samples=0)
-    yield steps.prompt(1, [5, 6, 7], logprobs=LOGPROBS_PROCESSED, **SAMPLED).take()
-    yield steps.row(0, 10).row(1).prompt(2, [9], logprobs=LOGPROBS_RAW).take()
+    steps = Steps(BLOCKS, cache_groups)
+    steps.join(0, range(40, 70), logprobs="raw").row(0, 20, samples=0)
+    yield steps.prompt(1, [5, 6, 7], logprobs="processed", **SAMPLED).take()
+    yield steps.row(0, 10).row(1).prompt(2, [9], logprobs="raw").take()
     for _ in range(3):
         yield steps.row(0).row(1).row(2).take()
     yield steps.row(2).take()
@@ -48,7 +47,8 @@ def script():
 
 def generate(runner):
     """Each step is launched before the result of the one before it is read."""
-    results = [launched.result() for launched in [runner.launch(step) for step in script()]]
+    steps = script(len(runner._model.cache_groups))
+    results = [launched.result() for launched in [runner.launch(step) for step in steps]]
     ids = [id for result in results for id in result.token_ids]
     return ids, [logprob for result in results for logprob in result.logprobs]
 
@@ -56,8 +56,7 @@ def generate(runner):
 @torch.inference_mode()
 def generate_on(folder, backend, hardware, collectives):
     model = load_model(ModelConfig(folder=folder, dtype="float32"), backend, collectives)
-    model.allocate(BLOCKS + 1, 64)
-    forward = backend.accelerate(model.forward, BLOCKS, 64)
+    forward = accelerated(model, backend, BLOCKS, 64)
     return generate(Runner(model, forward, hardware, collectives, BOUNDS, backend.block_size))
 
 

@@ -1,9 +1,8 @@
-from dataclasses import replace
-
 import pytest
 import torch
 
 from shardline_shards.backends.cuda.graphs import RecordedDecodes
+from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
 from tests.shards.backends.cpu.cases import batch_of
 from tests.shards.backends.cuda.stand_ins import record_eagerly
 
@@ -17,10 +16,9 @@ class Witness:
         self.calls = []
 
     def __call__(self, batch):
-        tensors = {name: getattr(batch, name) for name in batch.__slots__[:6]}
-        assert all(x.dtype == torch.int32 and x.is_contiguous() for x in tensors.values())
-        self.addresses = [x.data_ptr() for x in tensors.values()]
-        self.calls.append(replace(batch, **{name: x.clone() for name, x in tensors.items()}))
+        assert all(x.dtype == torch.int32 and x.is_contiguous() for x in batch.tensors())
+        self.addresses = [x.data_ptr() for x in batch.tensors()]
+        self.calls.append(batch.map(torch.clone))
         return batch.token_ids[:, None].clone()
 
 
@@ -31,10 +29,10 @@ def witness():
 
 @pytest.fixture
 def forward(witness):
-    options = {"spare_block": SPARE, "block_size": 16, "max_context_length": 100}
-    return RecordedDecodes(
-        witness, record_eagerly, (2, 1, 5), device=torch.device("cpu"), **options
-    )
+    def padding(size):
+        return synthetic_batch([Prompt([0], 0, [[SPARE]])] * size, torch.device("cpu"), 16, 100)
+
+    return RecordedDecodes(witness, record_eagerly, (2, 1, 5), padding)
 
 
 def decodes(*contexts):
@@ -47,8 +45,8 @@ def decodes(*contexts):
 def test_recording_touches_only_the_spare_block(witness, forward):
     assert [len(batch.token_ids) for batch in witness.calls] == [5, 2, 1]
     for batch in witness.calls:
-        assert batch.cache_slots.eq(SPARE * 16).all()
-        assert batch.block_tables.eq(SPARE).all()
+        assert batch.cache_slots[0].eq(SPARE * 16).all()
+        assert batch.block_tables[0][:, 0].eq(SPARE).all()
         assert batch.max_context_length == 100  # grids are fixed when they are recorded
 
 
@@ -61,11 +59,11 @@ def test_padding_keeps_nothing_of_a_larger_step(witness, forward):
     padded = witness.calls[-1]
     assert padded.token_ids.tolist() == [18, 3, 16, 0, 0]
     assert padded.positions.tolist() == [17, 2, 15, 0, 0]
-    assert padded.cache_slots.tolist() == [17, 162, 335, SPARE * 16, SPARE * 16]
+    assert padded.cache_slots[0].tolist() == [17, 162, 335, SPARE * 16, SPARE * 16]
     assert padded.context_lengths.tolist() == [18, 3, 16, 1, 1]
     assert padded.query_starts.tolist() == [0, 1, 2, 3, 4, 5]
-    assert padded.block_tables[:, 0].tolist() == [0, 10, 20, SPARE, SPARE]
-    assert padded.block_tables[0, 1] == 1
+    assert padded.block_tables[0][:, 0].tolist() == [0, 10, 20, SPARE, SPARE]
+    assert padded.block_tables[0][0, 1] == 1
 
 
 @pytest.mark.parametrize(("rows", "size"), [(1, 1), (2, 2), (3, 5), (6, 6)])

@@ -144,7 +144,7 @@ def context_for(rows, attention, dtype):
     blocks = random.Random(0).sample(range(200), 200)
     chunks = [([blocks.pop() for _ in range(-(-end // 16))], start, end) for start, end in rows]
     cache = ReferenceBackend(CPU, dtype).cache(200, attention.kv_heads, attention.head_size)
-    written = batch_of([(table, 0, start) for table, start, _ in chunks]).cache_slots.long()
+    written = batch_of([(table, 0, start) for table, start, _ in chunks]).cache_slots[0].long()
     for held in (cache.keys, cache.values):
         held.fill_(math.nan)
         held[written] = torch.randn(len(written), *held.shape[1:]).to(dtype)

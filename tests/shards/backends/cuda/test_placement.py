@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 from shardline_checkpoint.config import ModelConfig
-from shardline_proto.shard_pb2 import LOGPROBS_PROCESSED, LOGPROBS_RAW
 from shardline_shards.backends.cuda.backend import CudaBackend
 from shardline_shards.collectives.base import Alone
 from shardline_shards.hardware import cuda
@@ -20,7 +19,7 @@ from shardline_shards.weights.tensors import CheckpointTensors
 from shardline_shards.worker.runner import Runner
 from tests.checkpoints import make_checkpoint
 from tests.shards.backends.cuda.stand_ins import record_eagerly
-from tests.shards.worker.harness import LateMark, Steps, bounds
+from tests.shards.worker.harness import LateMark, Steps, accelerated, bounds
 
 # A build of torch without CUDA cannot index even a fake CUDA tensor, so another device stands in.
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "meta")
@@ -34,7 +33,7 @@ EVERYTHING = {
     "top_p": 0.9,
     "min_p": 0.1,
     "typical_p": 0.9,
-    "logprobs": LOGPROBS_PROCESSED,
+    "logprobs": "processed",
     "top_n": 3,
     "score_prompt": True,
 }
@@ -87,15 +86,15 @@ def fake_runner(folder):
     backend = CudaBackend(hardware.device, torch.float16, (1, 4), record_eagerly)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         model = load_model(ModelConfig(folder=folder, dtype="float16"), backend, Alone())
-        model.allocate(65, 2048)
-        forward = backend.accelerate(model.forward, 64, 2048)
+        forward = accelerated(model, backend, 64, 2048)
         yield Runner(model, forward, hardware, Alone(), bounds(), backend.block_size)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
 def test_a_step_meets_the_host_only_in_uploads_and_one_copy_back(family, tmp_path, launches):
-    steps = Steps(block_count=64).prompt(0, [1] * 20, allowed=[4, 5], **EVERYTHING)
-    steps.prompt(1, [1, 2], drafts=[3], logprobs=LOGPROBS_RAW, top_n=1)
+    steps = Steps(block_count=64, cache_groups=2 if family == "gemma2" else 1)
+    steps.prompt(0, [1] * 20, allowed=[4, 5], **EVERYTHING)
+    steps.prompt(1, [1, 2], drafts=[3], logprobs="raw", top_n=1)
     script = [steps.prompt(2, [7], temperature=1).take(), steps.row(0).row(1).row(2).take()]
     with fake_runner(make_checkpoint(tmp_path, family)) as runner:
         for step in [*script, steps.row(2).take()]:

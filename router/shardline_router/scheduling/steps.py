@@ -1,0 +1,158 @@
+"""What goes into a replica's next step, and what its result changes."""
+
+from shardline_router.scheduling.plan import Plan, Sampled
+from shardline_router.scheduling.replica import Replica
+from shardline_router.scheduling.sequence import DECODING, FINISHED, PREFILLING, Sequence
+from shardline_router.scheduling.timeline import Stage
+
+
+def takes_a_step(replica: Replica, waiting: int) -> bool:
+    in_flight, capacity = replica.in_flight, replica.capacity
+    if not replica.up or len(in_flight) == capacity.steps_in_flight:
+        return False
+    if not (in_flight and capacity.whole_steps):
+        return True
+    if in_flight[-1].prefill_tokens or replica.preempted or (waiting and replica.free_places):
+        return False
+    speculating = _speculating(replica)
+    return all(each.can_decode(speculating) for each in replica.members)
+
+
+def plan_decodes(replica: Replica, plan: Plan, now: float) -> None:
+    """One token for each decoding sequence, with drafts where they are cheap.
+
+    Room is made here for prompts too, most urgent first, so that no victim is in the step yet.
+    """
+    speculating = _speculating(replica)
+    for sequence in replica.members:
+        is_full = sequence.planned == sequence.allocation.covered
+        if not sequence.can_decode(speculating):
+            if is_full and sequence.status is PREFILLING:
+                replica.make_room(sequence, now)
+            continue
+        if sequence.scheduled and sequence.planned + 1 == sequence.max_length:
+            continue  # the last of all is on its way
+        if is_full and not replica.make_room(sequence, now):
+            continue
+        drafts = _draft(replica, sequence) if speculating else []
+        plan.add_chunk(sequence, 1 + len(drafts), samples=1 + len(drafts))
+        plan.draft_ids += drafts
+        sequence.drafted = len(drafts)
+        _advance(replica, sequence, 1, samples=True)
+    plan.decodes = len(plan.sequences)
+
+
+def plan_prefills(replica: Replica, plan: Plan, now: float) -> None:
+    """Chunks of prompts, most urgent first, within the budgets of tokens and of time."""
+    prefilling = [each for each in replica.members if each.status is PREFILLING]
+    if not prefilling:
+        return
+    cost, cache = replica.capacity.cost, replica.cache
+    contexts = [each.planned for each in replica.members if each.status is DECODING]
+    seconds = cost.prefill_allowance(len(contexts), sum(contexts))
+    for sequence in prefilling:
+        if sequence.awaits_mask:
+            continue
+        if not sequence.allocation.joined:
+            cache.reattach(sequence)
+        start, budget = sequence.planned, replica.prefill_budget.tokens - plan.prefill_tokens
+        remaining = len(sequence.tokens) - start
+        limit = min(remaining, budget, cache.reach(sequence) - start)
+        length = cost.longest_chunk(start, seconds, limit)
+        if not length and plan.prefill_tokens:
+            break
+        length = max(length, 1)
+        seconds -= cost.of_chunk(start, length)
+        cache.grow(sequence, start + length)
+        _count_prompt(replica, sequence)
+        if sequence.timeline.stage is Stage.PREFILL_WAIT:
+            sequence.timeline.enter(Stage.PREFILL, now)
+        plan.add_chunk(sequence, length, samples=int(length == remaining))
+        plan.prefill_tokens += length
+        _advance(replica, sequence, length, samples=length == remaining)
+        if length < remaining:
+            break  # those behind it may share the rest of its prompt
+    for sequence in plan.sequences[plan.decodes :]:
+        cache.trim(sequence)
+
+
+def record(
+    replica: Replica, token_counts: list[int], token_ids: list[int], now: float
+) -> list[Sampled]:
+    """Take the result of the oldest step in flight. A chunk that failed ends its sequence."""
+    plan = replica.in_flight.popleft()
+    replica.prefill_budget.succeed()
+    _time_prefills(plan, now)
+    sampled: list[Sampled] = []
+    end = 0
+    for chunk, (sequence, count) in enumerate(zip(plan.sequences, token_counts, strict=True)):
+        start, end = end, end + count
+        sequence.chunks_in_flight -= 1
+        if sequence.status is FINISHED or not plan.sample_counts[chunk]:
+            continue
+        sequence.scheduled -= 1
+        if sequence.drafted and count:
+            _settle_drafts(replica, sequence, accepted=count - 1)
+        reason = None
+        for offset in range(start, end):
+            reason = sequence.append(token_ids[offset])
+            sampled.append((sequence, chunk, offset, offset - start, reason))
+            if reason:
+                break
+        if reason or not count:
+            replica.cancel(sequence, now)
+    return sampled
+
+
+def _speculating(replica: Replica) -> bool:
+    capacity = replica.capacity
+    return capacity.speculate > 0 and capacity.cost.drafts_are_cheap(len(replica.members))
+
+
+def _advance(replica: Replica, sequence: Sequence, length: int, *, samples: bool) -> None:
+    sequence.planned += length
+    sequence.chunks_in_flight += 1
+    if samples:
+        sequence.scheduled += 1
+        sequence.status = DECODING
+    if sequence.planned >= (sequence.allocation.published + 1) * replica.capacity.block_size:
+        replica.cache.publish(sequence)
+
+
+def _draft(replica: Replica, sequence: Sequence) -> list[int]:
+    limit = min(replica.capacity.speculate, sequence.max_length - len(sequence.tokens) - 1)
+    if sequence.mask is not None or not limit:
+        return []
+    if sequence.scheduled:
+        sequence.drafter.skip()
+        return []
+    drafts = sequence.drafter.propose(sequence.tokens, limit)
+    # A guess is never worth a preemption.
+    return drafts if replica.cache.grow(sequence, len(sequence.tokens) + len(drafts)) else []
+
+
+def _settle_drafts(replica: Replica, sequence: Sequence, accepted: int) -> None:
+    sequence.drafter.learn(accepted)
+    replica.tally.drafted_tokens += sequence.drafted
+    replica.tally.accepted_drafts += accepted
+    sequence.drafted = 0
+    if sequence.status is DECODING:  # and not preempted since
+        sequence.planned += accepted
+
+
+def _count_prompt(replica: Replica, sequence: Sequence) -> None:
+    if sequence.cached_tokens is None:
+        sequence.cached_tokens = sequence.planned
+        replica.tally.prompt_tokens += sequence.prompt_length
+        replica.tally.cached_tokens += sequence.planned
+
+
+def _time_prefills(plan: Plan, now: float) -> None:
+    """A step has ended. Its decodes change no stage: every way to decoding is a prefill."""
+    for chunk in range(plan.decodes, len(plan.sequences)):
+        sequence = plan.sequences[chunk]
+        if plan.sample_counts[chunk]:
+            if sequence.status is DECODING:  # and neither preempted nor ended since
+                sequence.timeline.enter(Stage.DECODE, now)
+        elif sequence.timeline.stage is Stage.PREFILL and sequence.chunks_in_flight == 1:
+            sequence.timeline.enter(Stage.PREFILL_WAIT, now)

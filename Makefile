@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
 .PHONY: serve test lint proto install docs test-gpu lm-eval chaos parity test-install test-dashboards test-example
-.PHONY: bench bench-behaviour bench-router bench-rows bench-telemetry
+.PHONY: test-release bench bench-behaviour bench-router bench-rows bench-telemetry
 
 serve: install
 	exec shardline serve $(ARGS)
@@ -27,6 +27,9 @@ chaos: .venv/.dev
 
 parity: .venv/.dev
 	pytest -m "" integration-tests/test_parity.py integration-tests/test_quantization.py $(ARGS)
+
+test-release: .venv/.dev
+	pytest -m "" integration-tests/release $(ARGS)
 
 test-install: .venv/.dev
 	pytest -m long integration-tests/test_install.py $(ARGS)

@@ -47,7 +47,7 @@ class EngineClient(Protocol):
 
     @property
     def facts(self) -> Mapping[str, object]:
-        """What the shards report about themselves, under the names of /info. Empty at first."""
+        """For /info: what the shards have said of themselves, and the prefill budget in force."""
 
     def reserve(
         self, sequences: int, trace: RequestTrace | None = None

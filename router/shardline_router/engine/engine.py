@@ -38,7 +38,6 @@ class Engine:
         name: str,
         telemetry: Telemetry,
     ) -> None:
-        self.facts: Mapping[str, object] = {}
         self.ready = asyncio.Event()
         self.scheduler = Scheduler(limits, replicas=len(addresses))
         self._config = config
@@ -52,11 +51,17 @@ class Engine:
             for index, replica in enumerate(self.scheduler.replicas)
         ]
         self._first_reports: dict[int, list[pb.Ready]] = {}
+        self._facts: Mapping[str, object] = {}
         self._sized = asyncio.Event()
 
     @property
     def limits(self) -> Limits:
         return self.scheduler.limits
+
+    @property
+    def facts(self) -> Mapping[str, object]:
+        budget = min(replica.prefill_budget.tokens for replica in self.scheduler.replicas)
+        return {**self._facts, "max_batch_prefill_tokens": budget}
 
     @property
     def unready_reason(self) -> str | None:
@@ -105,7 +110,7 @@ class Engine:
         if len(self._first_reports) == len(self._loops):
             self._settle_limits(min(map(_cache_tokens, self._first_reports.values())))
             facts = messages.facts(reports, self._config)
-            self.facts = {**facts, "num_replicas": len(self._loops)}
+            self._facts = {**facts, "num_replicas": len(self._loops)}
             self._sized.set()
         await self._sized.wait()
 

@@ -63,7 +63,9 @@ class Encoder(RowModel):
         return self.refusal or (None if any(self.batching.batcher.up) else "restarting")
 
     def card(self) -> dict[str, object]:
-        return {**super().card(), "max_input_tokens": self.config.max_input_tokens, **self.facts}
+        cut, budget = self.config.max_input_tokens, self.batching.batcher.budget.tokens
+        in_force = {"max_input_tokens": cut, "max_batch_prefill_tokens": budget}
+        return {**super().card(), **in_force, **self.facts}
 
     async def run(
         self, supervisors: Sequence[Supervisor], tokenizer: Awaitable[RowTokenizer]

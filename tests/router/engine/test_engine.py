@@ -71,7 +71,7 @@ async def test_a_row_with_an_error_fails_only_its_request(depth):
 
 
 @asynchronous
-async def test_running_out_of_memory_lowers_the_budget_and_retries():
+async def test_running_out_of_memory_lowers_the_budget_for_a_while():
     def fault(shard, command, reply):
         too_large = sum(command.step.lengths) > 100
         return pb.Reply(failure=pb.Failure(out_of_memory=True)) if too_large else reply
@@ -79,6 +79,12 @@ async def test_running_out_of_memory_lowers_the_budget_and_retries():
     async with running(fault, {"max_restarts": 1}) as rig:
         assert await rig.generate(prompt=400) == expected(prompt=400)
         assert rig.metrics()['shardline_replica_prefill_budget_tokens{replica="0"}'] == 100
+        assert rig.engine.facts["max_batch_prefill_tokens"] == 100
+
+        rig.supervisor.fault = lambda shard, command, reply: reply  # the memory is back
+        for _ in range(3):
+            await rig.generate(new=450)
+        assert rig.engine.facts["max_batch_prefill_tokens"] == 4096
 
 
 @pytest.mark.parametrize(

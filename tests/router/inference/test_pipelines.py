@@ -1,6 +1,7 @@
 """Pipelines and their batcher on a real event loop, over Python steps."""
 
 import asyncio
+from time import monotonic
 
 import numpy as np
 import pytest
@@ -207,6 +208,21 @@ async def test_branches_overlap_and_only_the_slower_one_is_counted(models):
     assert set(steps) == {"", "slow"}
     assert steps["slow"].seconds == pytest.approx(models["slow"].statistics.successes.seconds)
     assert steps[""].seconds["overhead"] == sum(steps[""].seconds.values()) > 0
+
+
+@on_a_loop
+async def test_the_stages_of_parallel_and_batched_steps_add_up_to_the_clock(models):
+    models.add("plain", plain := Doubler(is_open=False))
+    models.add("batched", batched := Doubler(is_open=False), max_batch_size=2)
+    models.add("fork", (step("batched"), step("plain", target="a")))
+    before, trace, after = monotonic(), RequestTrace(), monotonic()
+    request = asyncio.create_task(models["fork"].infer({"x": 1}, Inference(trace)))
+    for function in (plain, batched):
+        await asyncio.sleep(0.05)
+        still_open = monotonic()
+        function.gate.set()
+    await request
+    assert still_open - after <= sum(trace.report.progress.stages.values()) <= monotonic() - before
 
 
 @on_a_loop

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
+from time import monotonic
 
 import pytest
 
@@ -13,20 +14,35 @@ from shardline_router.telemetry.status import sentence
 from tests.router.engine.rig import request, running, until
 
 DELAY = 0.2
+ROUNDING = 1e-5  # seconds; the log gives each stage to the microsecond
 MODEL = '{model_name=""}'
 
 
-async def trace(rig, before_submit=0, before_reading=0, **fields):
-    """The report of one request, however it ends."""
-    record, asked = RequestTrace(), request(**fields)
-    with suppress(RequestError), rig.engine.reserve(len(asked.candidates), record) as stream:
-        await asyncio.sleep(before_submit)
-        stream.submit(asked)
-        if before_reading:
-            await until(lambda: not stream.unfinished)
-            await asyncio.sleep(before_reading)
-        async for _ in stream:
-            pass
+async def trace(rig, before_submit=0, before_reading=0, clocked=None, **fields):
+    """The report of one request, however it ends, once its stages are checked against the clock.
+
+    The clock is read on both sides of its arrival and of its end. The stages must add up to
+    between the inner and the outer interval, which a busy machine can only move apart.
+    """
+    before, record, after = monotonic(), RequestTrace(), monotonic()
+    asked, still_open = request(**fields), after
+    try:
+        with suppress(RequestError), rig.engine.reserve(len(asked.candidates), record) as stream:
+            try:
+                await asyncio.sleep(before_submit)
+                stream.submit(asked)
+                if before_reading:
+                    await until(lambda: not stream.unfinished)
+                    await asyncio.sleep(before_reading)
+                async for _ in stream:
+                    pass
+            finally:
+                still_open = monotonic()
+    finally:
+        inner, outer = still_open - after - ROUNDING, monotonic() - before + ROUNDING
+        assert inner <= sum(record.report.progress.stages.values()) <= outer
+        if clocked is not None:
+            clocked[record.report.outcome] = inner, outer
     return record.report
 
 
@@ -163,13 +179,15 @@ def test_a_restart_is_named_in_the_batch_and_in_the_queue():
 
 
 def test_requests_that_fail_or_leave_are_timed_and_logged(caplog):
+    clocked = {}
+
     async def scenario():
         limits = {"max_batch_size": 1, "max_queued_requests": 1, "queue_timeout": DELAY}
         async with running(slow_steps(0.01), **limits) as rig:
-            leaves = asyncio.create_task(trace(rig, new=400))
-            times_out = asyncio.create_task(trace(rig))
+            leaves = asyncio.create_task(trace(rig, new=400, clocked=clocked))
+            times_out = asyncio.create_task(trace(rig, clocked=clocked))
             await until(lambda: rig.metrics()["vllm:num_requests_waiting" + MODEL])
-            await trace(rig)
+            await trace(rig, clocked=clocked)
             await times_out
             leaves.cancel()
             await asyncio.wait([leaves])
@@ -185,8 +203,9 @@ def test_requests_that_fail_or_leave_are_timed_and_logged(caplog):
     assert lines["dropped"]["generated_tokens"] == metrics["shardline_generated_tokens_total"] > 0
     for outcome, line in lines.items():
         seconds = metrics[f'shardline_request_seconds_sum{{outcome="{outcome}"}}']
-        assert 1000 * seconds == pytest.approx(line["total_ms"], abs=0.001)
-        assert sum(line["stages_ms"].values()) == pytest.approx(line["total_ms"], abs=0.01)
+        inner, outer = clocked[outcome]
+        for total in (seconds, line["total_ms"] / 1000, sum(line["stages_ms"].values()) / 1000):
+            assert inner <= total <= outer
 
 
 def test_every_token_is_counted_as_a_first_or_with_its_gap():

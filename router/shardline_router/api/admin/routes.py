@@ -41,7 +41,7 @@ def _card(registry: ModelRegistry, name: str) -> dict[str, object]:
 
 
 async def info(call: Call) -> Response:
-    """TGI's fields describe the first generator, or else the first model."""
+    """TGI's fields describe the first model that generates, or else the first model."""
     registry, api = call.registry, call.registry.api
     cards = {name: _card(registry, name) for name in registry.models}
     return json_response(

@@ -47,10 +47,10 @@ class ChatFormat:
         messages = _with_short_ids(_tell(chat.messages, chat.tool_prompt if chat.tools else None))
         return self._template.render(replace(chat, messages=messages))
 
-    def reader(self, chat: Conversation, allows_prose: bool) -> CallReader | None:
-        """Turns one reply into events. None if it is all text, which then needs no reading."""
+    def reader(self, chat: Conversation, allows_prose: bool) -> CallReader:
+        """Turns one reply into events. Without tools a reply is all text, and needs no reader."""
         names = [tool["name"] for tool in chat.tools]
-        return CallReader(self._format, names, chat.requires_call, allows_prose) if names else None
+        return CallReader(self._format, names, chat.requires_call, allows_prose)
 
     def grammar(self, chat: Conversation, answer: str | None) -> str:
         """Lark for a reply. If it makes no call it matches the rule `answer`, or is free prose."""

@@ -26,13 +26,13 @@ class ChatReply(ChoicesReply):
         self._reports_logprobs = body.logprobs
         self._begun = [False] * body.n
         form, prose = context.codec.chat, self.request.allows_prose
-        self._readers = [form.reader(chat, prose) for _ in range(body.n)]
+        self._readers = [form.reader(chat, prose) for _ in range(body.n) if chat.tools]
 
     def chunk_choice(self, token: Token) -> Json:
         delta: Json = {"content": token.delta}
         finish = FINISH_REASONS[token.finish_reason]
-        if reader := self._readers[token.index]:
-            content, calls, finish = _read(reader, token.delta, finish)
+        if self._readers:
+            content, calls, finish = _read(self._readers[token.index], token.delta, finish)
             delta = {"content": content} if content else {}
             if calls:
                 delta["tool_calls"] = [{"index": call.number, **_call(call)} for call in calls]
@@ -49,8 +49,8 @@ class ChatReply(ChoicesReply):
         text = "".join(token.delta for token in tokens)
         message: Json = {"role": "assistant", "content": text, "refusal": None}
         finish = FINISH_REASONS[tokens[-1].finish_reason]
-        if reader := self._readers[index]:
-            message["content"], calls, finish = _read(reader, text, finish)
+        if self._readers:
+            message["content"], calls, finish = _read(self._readers[index], text, finish)
             if calls:
                 message["content"] = message["content"] or None
                 message["tool_calls"] = [_call(call) for call in calls]

@@ -1,11 +1,12 @@
 """What a model will need, from its small files alone."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.families.spec import DecoderSpec
-from shardline_checkpoint.formats.base import FLOAT32, FLOATS, WeightFormat
+from shardline_checkpoint.formats.base import FLOAT32, WeightFormat
 from shardline_checkpoint.layout import Layout, Projection
 from shardline_checkpoint.resolve import Resolved, resolve
 
@@ -55,13 +56,17 @@ def _check_packages(model: Resolved) -> None:
 
 
 def _matrix_bytes(projection: Projection, item: int, form: WeightFormat, fixed: bool) -> int:
-    form = form if projection.quantizable else FLOATS
-    form.check_cut(projection)
-    bias = projection.rows * FLOAT32 * projection.adds_bias
-    rows, columns = projection.rows, len(projection.columns)
-    if fixed and form.name is None and columns % _FIXED_BLOCK == 0:
-        return rows * columns // _FIXED_BLOCK * _FIXED_BLOCK_BYTES + bias
-    return form.matrix_bytes(rows, columns, item) + bias
+    heights: Counter[WeightFormat] = Counter()
+    for piece in projection.pieces:
+        heights[form.of(piece.name, projection.role)] += len(piece.rows)
+    total, columns = projection.rows * FLOAT32 * projection.adds_bias, len(projection.columns)
+    for own, rows in heights.items():
+        own.check_cut(projection)
+        if fixed and own.name is None and columns % _FIXED_BLOCK == 0:
+            total += rows * columns // _FIXED_BLOCK * _FIXED_BLOCK_BYTES
+        else:
+            total += own.matrix_bytes(rows, columns, item)
+    return total
 
 
 def _norm_bytes(spec: DecoderSpec) -> int:

@@ -5,9 +5,14 @@ A pair of projections is split by rows and then by columns, so the ranks' result
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from shardline_checkpoint.families.spec import DecoderSpec, LayerSpec
 from shardline_checkpoint.split import scaled, shifted, split, split_heads
+
+# What a matrix is for decides whether it is quantised. An embedding that is also the head is a
+# "head". A router and a table of positions are "other".
+Role = Literal["layer", "head", "embedding", "other"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Projection:
     columns: range
     biased: bool = False
     gated: bool = False
-    quantizable: bool = False
+    role: Role = "other"
     transposed: bool = False
 
     @property
@@ -56,8 +61,9 @@ class Layout:
         names = spec.names
         self.share = split_heads(spec.heads, spec.kv_heads, spec.head_size, ranks, group_size)[rank]
         self.vocabulary = split(spec.vocab_size, ranks)  # of every rank
-        self.embedding = table(names.embedding, spec.vocab_size, spec.width, self.vocabulary[rank])
-        self.head = table(names.head, spec.vocab_size, spec.width, self.vocabulary[rank])
+        tokens = (spec.vocab_size, spec.width, self.vocabulary[rank])
+        self.embedding = table(names.embedding, *tokens, "head" if spec.tied else "embedding")
+        self.head = table(names.head, *tokens, "head")
         self.positions = (
             table(names.positions, spec.max_positions, spec.width) if names.positions else None
         )
@@ -124,15 +130,18 @@ class Layout:
         pieces = tuple(Piece(name, heights[name], rows) for name, rows in placed)
         width, transposed = self._spec.width, self._spec.names.transposed
         return Projection(
-            pieces, width, range(width), biased, gated, quantizable=True, transposed=transposed
+            pieces, width, range(width), biased, gated, role="layer", transposed=transposed
         )
 
     def _by_columns(self, name: str, inputs: int, columns: range, biased: bool) -> Projection:
         width, transposed = self._spec.width, self._spec.names.transposed
         pieces = (Piece(name, width, range(width)),)
-        return Projection(pieces, inputs, columns, biased, quantizable=True, transposed=transposed)
+        return Projection(pieces, inputs, columns, biased, role="layer", transposed=transposed)
 
 
-def table(name: str, outputs: int, inputs: int, rows: range | None = None) -> Projection:
-    """Whole rows of a matrix that is never quantised; all of them by default."""
-    return Projection((Piece(name, outputs, rows or range(outputs)),), inputs, range(inputs))
+def table(
+    name: str, outputs: int, inputs: int, rows: range | None = None, role: Role = "other"
+) -> Projection:
+    """Whole rows of a matrix; all of them by default."""
+    pieces = (Piece(name, outputs, rows or range(outputs)),)
+    return Projection(pieces, inputs, range(inputs), role=role)

@@ -37,7 +37,7 @@ def choose_format(options: Options, asked: Quantize | None) -> WeightFormat:
 
 def check_saved_format(tensors: Iterable[str], form: WeightFormat) -> None:
     """The memory plan and /info go by config.json, which a merge or a copy can leave stale."""
-    found = [name for name, f in QUANTIZED.items() if any(t.endswith(f.marker) for t in tensors)]
+    found = [name for name, f in QUANTIZED.items() if any(t.endswith(f.markers) for t in tensors)]
     if found != ([form.name] if form.saved else []):
         raise SetupError(
             f"The weights are {' and '.join(found) or 'not quantised'}, but `quantization_config` "

@@ -4,23 +4,40 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from shardline_checkpoint.errors import SetupError
-from shardline_checkpoint.layout import Projection
+from shardline_checkpoint.layout import Projection, Role
 
 FLOAT32 = 4  # bytes; biases, scales and norms are kept in this type
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightFormat:
-    """As it stands, unquantised floats. Each other format is a subclass."""
+    """As it stands, unquantised floats. Each other format is a subclass.
+
+    A checkpoint has one format. If its matrices differ, `of` and `members` give theirs.
+    """
 
     name: str | None = None  # as --quantize and /info spell it
-    marker: str = ".weight"  # ends the name of a tensor that each matrix saved this way has
+    markers: tuple[str, ...] = (".weight",)  # a matrix saved this way has a tensor that ends in one
     saved: bool = False  # the checkpoint is already quantised
     packages: tuple[str, ...] = ()
     group_size: int = 1  # inputs that no cut may part, since they share a scale
     alternative: str = "no quantisation"  # what to advise where the groups do not fit
     tolerance: float = 0  # of the self-check, where a product may round its activations too
     graphs_by_default: bool = True
+    head: "WeightFormat | None" = None  # what a head that is saved in floats becomes as it loads
+
+    def of(self, name: str, role: Role) -> "WeightFormat":
+        """The format of one matrix, as far as that is known without the checkpoint's tensors."""
+        return self if role == "layer" else self.of_floats(role)
+
+    def of_floats(self, role: Role) -> "WeightFormat":
+        """The format of a matrix that this one leaves alone."""
+        return self.head if self.head and role == "head" else FLOATS
+
+    @property
+    def members(self) -> tuple["WeightFormat", ...]:
+        """The formats of the quantised matrices, apart from `head`."""
+        return (self,) if self.name else ()
 
     def matrix_bytes(self, rows: int, columns: int, float_size: int) -> int:
         """The memory that a slice holds. `float_size` is the bytes of one --dtype value."""

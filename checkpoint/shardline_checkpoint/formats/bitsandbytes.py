@@ -22,13 +22,13 @@ class Bitsandbytes(WeightFormat):
 
 
 _INT8 = Bitsandbytes(  # TGI captures no graphs for it either
-    name="bitsandbytes", kind="int8", marker=".SCB", tolerance=0.03, graphs_by_default=False
+    name="bitsandbytes", kind="int8", markers=(".SCB",), tolerance=0.03, graphs_by_default=False
 )
 _FOUR_BIT: dict[str, Bitsandbytes] = {
     kind: Bitsandbytes(
         name=f"bitsandbytes-{kind}",
         kind=kind,
-        marker=f".weight.quant_state.bitsandbytes__{kind}",
+        markers=(f".weight.quant_state.bitsandbytes__{kind}",),
         group_size=64,
         alternative="--quantize bitsandbytes (int8) or no quantisation",
     )

@@ -1,6 +1,7 @@
 """Moves slices from a checkpoint into a backend, one matrix at a time."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class Loader:
         self.backend = backend
         self.format = form
         self.bytes_held = 0
+        self._saved = form.members if form.saved else ()
 
     def matrix(self, projection: Projection) -> Any:
         weight = stack([part for p in projection.pieces for part in self._parts(p, projection)])
@@ -49,21 +51,37 @@ class Loader:
     ) -> tuple[Any, Any]:
         """A tied pair is one matrix, saved under either name. If both are saved and differ, the
         weights are right and the config is wrong, as transformers has it."""
-        saved = [p for p in (embedding, head) if f"{p.pieces[0].name}.weight" in self.tensors]
-        views = (whole_rows(self.tensors, p.pieces[0], p) for p in saved)
-        if tied and saved and (len(saved) == 1 or torch.equal(*views)):
+        saved = [p for p in (embedding, head) if self._has(p)]
+        if tied and saved and (len(saved) == 1 or self._same(embedding, head)):
             matrix = self.matrix(saved[0])
             return matrix, matrix
-        return self.matrix(embedding), self.matrix(head)
+        return self.matrix(replace(embedding, role="embedding")), self.matrix(head)
+
+    def _holds(self, piece: Piece, form: WeightFormat) -> bool:
+        return any(piece.name + marker in self.tensors for marker in form.markers)
+
+    def _has(self, table: Projection) -> bool:
+        return any(self._holds(table.pieces[0], f) for f in (FLOATS, *self._saved))
+
+    def _same(self, *tables: Projection) -> bool:
+        if any(self._format_of(p.pieces[0], p).saved for p in tables):
+            return False
+        return torch.equal(*(whole_rows(self.tensors, p.pieces[0], p) for p in tables))
+
+    def _format_of(self, piece: Piece, projection: Projection) -> WeightFormat:
+        """The tensors have the last word on which matrices are saved quantised."""
+        expected = self.format.of(piece.name, projection.role)
+        for form in (expected, *self._saved):
+            if form.saved and self._holds(piece, form):
+                return form
+        return self.format.of_floats(projection.role) if expected.saved else expected
 
     def _parts(self, piece: Piece, projection: Projection) -> Iterator[Weight]:
-        form = self.format
-        if form.saved or not projection.quantizable:  # any format leaves some matrices as floats
-            form = form if piece.name + form.marker in self.tensors else FLOATS
-            form.check_cut(projection)
+        form = self._format_of(piece, projection)
+        form.check_cut(projection)
+        if form.saved or form.name is None:
             yield formats.read(form, self.tensors, piece, projection)
             return
-        form.check_cut(projection)
         rows = whole_rows(self.tensors, piece, projection)
         for some in rows.split(max(1, _VALUES_AT_ONCE // projection.inputs)):
             yield formats.quantize(form, some, projection.columns, self.backend)

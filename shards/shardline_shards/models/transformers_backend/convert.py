@@ -92,7 +92,7 @@ class Converter:
             shape[1],
             columns,
             biased=module.bias is not None,
-            quantizable=True,
+            role="layer",
             transposed=isinstance(module, Conv1D),
         )
         matrix = self._load(module.state_dict(prefix=f"{name}."), projection)
@@ -103,8 +103,8 @@ class Converter:
         _, width, inner = module.down_proj.shape
         own = split(inner, self._collectives.size, self._format.group_size)[self._collectives.rank]
         halves = (Piece(name, 2 * inner, own), Piece(name, 2 * inner, shifted(own, inner)))
-        up = Projection(halves, width, range(width), gated=True, quantizable=True)
-        down = Projection((Piece(name, width, range(width)),), inner, own, quantizable=True)
+        up = Projection(halves, width, range(width), gated=True, role="layer")
+        down = Projection((Piece(name, width, range(width)),), inner, own, role="layer")
         experts = [
             Mlp(
                 self._backend,

@@ -62,7 +62,7 @@ def _read_four_bit(
 ) -> FourBit:
     name, block = f"{piece.name}.weight", form.group_size
     outputs, inputs = piece.outputs, projection.inputs
-    state = json.loads(bytes(tensors.view(piece.name + form.marker).tolist()))
+    state = json.loads(bytes(tensors.view(piece.name + form.markers[0]).tolist()))
     if state["shape"] != [outputs, inputs]:
         raise mismatch(f"{name} has shape {state['shape']} instead of {[outputs, inputs]}")
     if state["blocksize"] % block:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from shardline_checkpoint.formats.base import FLOAT32, WeightFormat
+from shardline_checkpoint.formats.base import WeightFormat
 from shardline_checkpoint.options import Options
+from shardline_checkpoint.packing import PackedLayout
 
 Name = Literal["bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"]
 
@@ -14,11 +15,14 @@ class Bitsandbytes(WeightFormat):
     kind: Literal["int8", "nf4", "fp4"]
     packages: tuple[str, ...] = ("bitsandbytes",)  # a saved checkpoint needs its CUDA kernels
 
-    def matrix_bytes(self, rows: int, columns: int, float_size: int) -> int:
-        values = rows * columns
+    @property
+    def layout(self) -> PackedLayout:
         if self.kind == "int8":
-            return values + rows * FLOAT32
-        return values // 2 + (values // self.group_size + 16) * FLOAT32  # codes, scales, codebook
+            return PackedLayout(bits=8, zero=128)
+        return PackedLayout(bits=4, values="codebook", group_size=self.group_size)
+
+    def matrix_bytes(self, rows: int, columns: int, float_size: int) -> int:
+        return self.layout.nbytes(rows, columns)
 
 
 _INT8 = Bitsandbytes(  # TGI captures no graphs for it either

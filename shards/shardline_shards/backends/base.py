@@ -59,7 +59,8 @@ class Backend(ABC, Generic[Matrix, Cache]):
 
     name: str
     device: torch.device
-    dtype: torch.dtype  # of the weights and the cache
+    dtype: torch.dtype  # of unquantised weights
+    cache_dtype: torch.dtype  # `dtype`, or an 8-bit float, which saturates and has no scale
     activation_dtype: torch.dtype
     block_size: int = 16
     bit_exact: bool = False  # a row's result does not depend on the other rows
@@ -81,7 +82,7 @@ class Backend(ABC, Generic[Matrix, Cache]):
 
     @abstractmethod
     def embed(self, ids: Tensor, table: Matrix, first_id: int = 0) -> Tensor:
-        """Row `id - first_id` of an unquantised matrix, or zeros where it has no such row."""
+        """Row `id - first_id` of an ungated matrix, or zeros where it has no such row."""
 
     @abstractmethod
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:

@@ -11,16 +11,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardline_shards.backends.base import Activation, Attention, Backend, Norm, Rotary
-from shardline_shards.backends.packed import Weight, dequantize
+from shardline_shards.backends.packed import Part, Weight, dequantize, parts_of
 from shardline_shards.inputs.batch import Batch
 
 _TILE_ROWS = 32  # queries of one sequence that share one copy of its context
-_ELEMENTS_AT_ONCE = 1 << 23  # bounds the scratch memory of attention and of widened weights
+_ELEMENTS_AT_ONCE = 1 << 23  # bounds the scratch memory of attention and of unpacked weights
 
 
 @dataclass(frozen=True)
 class ReferenceMatrix:
-    weight: Weight
+    parts: tuple[Part, ...]  # one below the other
     bias: Tensor | None
     gated: bool
 
@@ -34,35 +34,44 @@ class ReferenceCache:
 class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
     name = "reference"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, cache_dtype: torch.dtype | None = None
+    ) -> None:
         self.device = device
         self.dtype = dtype
+        self.cache_dtype = cache_dtype or dtype
         self.activation_dtype = dtype
 
     def matrix(
         self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False
     ) -> ReferenceMatrix:
-        if isinstance(weight, Tensor):
-            weight = weight.to(self.device, self.dtype).contiguous()
-        else:
-            weight = weight.to(self.device)
+        parts = tuple(
+            part.to(self.device, self.dtype).contiguous()
+            if isinstance(part, Tensor)
+            else part.to(self.device)
+            for part in parts_of(weight)
+        )
         if bias is not None:
             bias = bias.to(self.device, torch.float32)
-        return ReferenceMatrix(weight, bias, gated)
+        return ReferenceMatrix(parts, bias, gated)
 
     def matrix_bytes(self, matrix: ReferenceMatrix) -> int:
-        return matrix.weight.nbytes + (0 if matrix.bias is None else matrix.bias.nbytes)
+        return sum(held.nbytes for held in (*matrix.parts, matrix.bias) if held is not None)
 
     def cache(self, blocks: int, kv_heads: int, head_size: int) -> ReferenceCache:
         shape = (2, blocks * self.block_size, kv_heads, head_size)
-        keys, values = torch.empty(shape, dtype=self.dtype, device=self.device)
+        keys, values = torch.empty(shape, dtype=self.cache_dtype, device=self.device)
         return ReferenceCache(keys, values)
 
     def embed(self, ids: Tensor, table: ReferenceMatrix, first_id: int = 0) -> Tensor:
-        assert isinstance(table.weight, Tensor)
-        rows = ids.long() - first_id
-        held = rows.clamp(0, len(table.weight) - 1)
-        return table.weight.index_select(0, held).masked_fill((rows != held).unsqueeze(1), 0)
+        found = []
+        for part in table.parts:
+            rows = ids.long() - first_id
+            held = rows.clamp(0, part.shape[0] - 1)
+            values = _unpacked_rows(part, held).to(self.dtype)
+            found.append(values.masked_fill((rows != held).unsqueeze(1), 0))
+            first_id += part.shape[0]
+        return sum(found[1:], found[0])
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual
@@ -71,7 +80,7 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
     def linear(
         self, x: Tensor, matrix: ReferenceMatrix, activation: Activation | None = None
     ) -> Tensor:
-        y = _product(x, dequantize(matrix.weight)).float()
+        y = torch.cat([_product(x, part) for part in matrix.parts], dim=-1).float()
         if matrix.bias is not None:
             y = y + matrix.bias
         if matrix.gated:
@@ -87,8 +96,8 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
         queries = _place(queries, attention.query_norm, attention.rotary, batch.positions)
         keys = _place(keys, attention.key_norm, attention.rotary, batch.positions)
         slots = batch.cache_slots[attention.cache_group].long()
-        cache.keys.index_copy_(0, slots, keys.to(self.dtype))
-        cache.values.index_copy_(0, slots, values.to(self.dtype))
+        _store(cache.keys, slots, keys)
+        _store(cache.values, slots, values)
         return self._attend_in_tiles(queries, cache, batch, attention).flatten(1).to(qkv.dtype)
 
     def _attend_in_tiles(
@@ -132,12 +141,26 @@ def activate(x: Tensor, activation: Activation | None) -> Tensor:
     return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
 
-def _product(x: Tensor, weight: Tensor) -> Tensor:
-    if x.device.type != "cpu":
-        return functional.linear(x, weight.to(x.dtype))
-    # Most CPUs multiply 16-bit matrices many times slower than they widen them.
-    x, rows = x.float(), max(1, _ELEMENTS_AT_ONCE // weight.shape[1])
-    return torch.cat([functional.linear(x, part.float()) for part in weight.split(rows)], dim=-1)
+def _unpacked_rows(part: Part, rows: slice | Tensor) -> Tensor:
+    return part[rows] if isinstance(part, Tensor) else dequantize(part.rows(rows))
+
+
+def _product(x: Tensor, part: Part) -> Tensor:
+    if x.device.type == "cpu":
+        x = x.float()  # most CPUs multiply 16-bit matrices many times slower than they widen them
+    elif isinstance(part, Tensor):
+        return functional.linear(x, part.to(x.dtype))
+    outputs, at_once = part.shape[0], max(1, _ELEMENTS_AT_ONCE // part.shape[1])
+    slabs = (_unpacked_rows(part, slice(i, i + at_once)) for i in range(0, outputs or 1, at_once))
+    return torch.cat([functional.linear(x, slab.to(x.dtype)) for slab in slabs], dim=-1)
+
+
+def _store(held: Tensor, slots: Tensor, new: Tensor) -> None:
+    if held.itemsize == 1:  # too large a value would become NaN or infinite
+        largest = torch.finfo(held.dtype).max
+        new = new.clamp(-largest, largest).to(held.dtype).view(torch.uint8)
+        held = held.view(torch.uint8)  # torch has no index_copy_ for 8-bit floats
+    held.index_copy_(0, slots, new.to(held.dtype))
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:

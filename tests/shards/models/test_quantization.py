@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
-from shardline_shards.backends.packed import FourBit, stack
 from tests.checkpoints import (
     BITSANDBYTES,
     edit_config,
@@ -172,20 +171,6 @@ def test_a_mixture_saved_with_each_expert_and_its_router_in_four_bits(editable):
     edit_config(folder, quantization_config=NF4)
     for backend in BACKENDS:
         assert_close(Group(folder, 2, backend).logits(), expected)
-
-
-@pytest.mark.parametrize("group_size", [64, 128, 256])
-def test_a_layout_takes_its_group_size_from_its_shapes(group_size):
-    parts, expected = [], []
-    for rows in torch.randn(8, 256, generator=torch.Generator().manual_seed(0)).split([3, 5]):
-        codes, state = quantize_4bit(rows, blocksize=group_size, quant_type="nf4")
-        parts.append(
-            FourBit(codes.view(len(rows), -1), state.absmax.view(len(rows), -1), state.code, "nf4")
-        )
-        expected.append(dequantize_4bit(codes, state))
-    weight = stack(parts)
-    assert (weight.shape, weight.group_size) == ((8, 256), group_size)
-    torch.testing.assert_close(weight.unpack(), torch.cat(expected))
 
 
 def test_a_row_of_zeros_stays_zero_in_every_mode(tmp_path, tiny):

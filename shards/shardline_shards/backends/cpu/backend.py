@@ -25,9 +25,14 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
     bit_exact = True
 
     def __init__(
-        self, dtype: torch.dtype, threads: int, instruction_set: str | None = None
+        self,
+        dtype: torch.dtype,
+        threads: int,
+        instruction_set: str | None = None,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         self.dtype = dtype
+        self.cache_dtype = cache_dtype or dtype
         self.threads = threads
         self.instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self._kernels = _kernels.Kernels(self.instruction_set, self.threads, spin_seconds())
@@ -43,7 +48,7 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         return sum(part.nbytes for part in matrix.held)
 
     def cache(self, blocks: int, kv_heads: int, head_size: int) -> PagedCache:
-        return new_cache(blocks, kv_heads, head_size, self.dtype)
+        return new_cache(blocks, kv_heads, head_size, self.cache_dtype)
 
     def embed(self, ids: Tensor, table: PackedMatrix, first_id: int = 0) -> Tensor:
         if not table.is_table:

@@ -10,13 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardline_checkpoint.packing import PackedLayout
 from shardline_shards import _kernels
 from shardline_shards.backends.cpu.memory import Arena
-from shardline_shards.backends.packed import EightBit, FourBit, Weight
+from shardline_shards.backends.packed import Packed, Stacked, Weight
 
 PANEL = 16  # outputs in a panel, and tokens in a cache block
 _SCALE_BLOCK = 64  # inputs to a scale, where the kernels read one
 _WEIGHTS_AT_ONCE = 1 << 18  # packing needs little memory beside its result, and stays in cache
+_FOUR_BIT = PackedLayout(bits=4, values="codebook", group_size=_SCALE_BLOCK)
+_INT8 = PackedLayout(bits=8, zero=128)
 
 FLOAT_FORMATS = {
     torch.float32: _kernels.Format.float32,
@@ -56,6 +59,8 @@ def pack(
     arena: Arena,
     kernels: _kernels.Kernels,
 ) -> PackedMatrix:
+    if isinstance(weight, Stacked) and any(isinstance(part, Tensor) for part in weight.parts):
+        weight = weight.unpack()
     rows, inputs = weight.shape
     if gated and rows % 2:
         raise ValueError(f"a gated matrix needs an even number of rows, not {rows}")
@@ -65,19 +70,20 @@ def pack(
     scales = codebook = None
     # Fixed point rounds activations to 16 bits, which only a 16-bit --dtype allows.
     fixed = kernels.has_fixed_point and dtype != torch.float32
-    if isinstance(weight, FourBit):
+    if isinstance(weight, Packed) and weight.layout == _FOUR_BIT:
+        assert weight.codebook is not None
         fixed = fixed and bool(weight.codebook.abs().max() <= 1)
         form = _kernels.Format.fixed_four_bit if fixed else _kernels.Format.four_bit
         if inputs != weight.scales.shape[1] * _SCALE_BLOCK:
             raise ValueError(f"4-bit rows of {inputs} weights are not whole blocks with one scale")
         panels = _fill(arena, order, inputs, lambda part: _four_bit_panels(weight, part))
         codebook = weight.codebook.to(torch.float32, copy=True)
-    elif isinstance(weight, EightBit):
+    elif isinstance(weight, Packed) and weight.layout == _INT8:
         form = _kernels.Format.int8
-        panels = _fill(arena, order, inputs, lambda part: _panels(weight.codes[part]))
-        scales = weight.scales.float()[order] / 127
+        panels = _fill(arena, order, inputs, lambda part: _panels(weight.codes[part] ^ 128))
+        scales = weight.scales[order, 0]
     elif not isinstance(weight, Tensor):
-        raise TypeError(f"the kernels have no product for {type(weight).__name__}")
+        raise TypeError(f"the kernels have no product for {getattr(weight, 'layout', 'parts')}")
     elif fixed and dtype == torch.bfloat16 and inputs % _SCALE_BLOCK == 0:
         form = _kernels.Format.fixed_bfloat16
         panels = _fill(arena, order, inputs, partial(_fixed_panels, kernels, weight))
@@ -138,13 +144,13 @@ def _fixed_panels(kernels: _kernels.Kernels, weight: Tensor, rows: Tensor) -> Te
     return out
 
 
-def _four_bit_panels(weight: FourBit, rows: Tensor) -> Tensor:
+def _four_bit_panels(weight: Packed, rows: Tensor) -> Tensor:
     """uint8 [panels, blocks, 512 bytes of codes + 16 float32 scales]."""
     panels, blocks = len(rows) // PANEL, weight.scales.shape[1]
     # A step is four inputs, held in two source bytes; output 8 * c + 4 * a + d is at [c, a, d].
     source = weight.codes.index_select(0, rows).view(panels, 2, 2, 4, -1, 2)
     early, late = source.unbind(-1)
-    even, odd = (early >> 4) | (late & 0xF0), (early & 0x0F) | (late << 4)
+    odd, even = (early >> 4) | (late & 0xF0), (early & 0x0F) | (late << 4)
     codes = torch.stack([even, odd])  # [b, panel, c, a, d, step]
     codes = codes.permute(1, 5, 3, 0, 2, 4).reshape(panels, blocks, -1)
     scales = _panels(weight.scales[rows].float()).contiguous().view(torch.uint8)

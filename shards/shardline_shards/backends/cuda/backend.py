@@ -9,7 +9,6 @@ from shardline_shards.backends.base import Activation, Attention, Forward, Norm
 from shardline_shards.backends.cuda import rowwise
 from shardline_shards.backends.cuda.attention import attend
 from shardline_shards.backends.cuda.graphs import CudaGraphs, Record, RecordedDecodes
-from shardline_shards.backends.cuda.matmul import product
 from shardline_shards.backends.packed import Weight
 from shardline_shards.backends.reference import ReferenceBackend, ReferenceCache, ReferenceMatrix
 from shardline_shards.inputs.batch import Batch, Padding
@@ -43,7 +42,10 @@ class CudaBackend(ReferenceBackend):
     def linear(
         self, x: Tensor, matrix: ReferenceMatrix, activation: Activation | None = None
     ) -> Tensor:
-        y = product(x, matrix.weight, matrix.bias)
+        weight = matrix.parts[0]
+        if len(matrix.parts) > 1 or not isinstance(weight, Tensor):
+            return super().linear(x, matrix, activation)
+        y = torch.nn.functional.linear(x, weight, matrix.bias)
         return rowwise.activate(y, activation, matrix.gated) if activation or matrix.gated else y
 
     def attend(

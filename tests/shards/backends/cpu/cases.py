@@ -4,8 +4,8 @@ import torch
 
 from shardline_shards import _kernels
 from shardline_shards.backends.base import Attention, Norm, Rotary
-from shardline_shards.backends.packed import EightBit, FourBit
 from shardline_shards.inputs.batch import Batch
+from tests.shards.backends import layouts
 
 INSTRUCTION_SETS = _kernels.instruction_sets()
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -22,12 +22,9 @@ def random_weight(form, rows, inputs):
     """Products with unit normal inputs are about unit normal."""
     size = max(inputs, 1) ** -0.5
     if form == "int8":
-        codes = torch.randint(-127, 128, (rows, inputs), dtype=torch.int8)
-        return EightBit(codes, (torch.rand(rows) + 1) * size)
+        return layouts.random_weight("int8-row", rows, inputs)
     if form.endswith("4-bit"):
-        codes = torch.randint(0, 256, (rows, inputs // 2), dtype=torch.uint8)
-        codebook = torch.linspace(-1, 1, 16)[torch.randperm(16)] * (1 - torch.rand(16) / 10)
-        return FourBit(codes, (torch.rand(rows, inputs // 64) + 1) * size, codebook, "nf4")
+        return layouts.random_weight("nf4", rows, inputs)
     return torch.randn(rows, inputs) * size
 
 

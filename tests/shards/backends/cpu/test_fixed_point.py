@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from shardline_shards.backends.cpu import CpuBackend
-from shardline_shards.backends.packed import FourBit, dequantize
+from shardline_shards.backends.packed import Packed, dequantize
 from tests.shards.backends.cpu.cases import FIXED_FORMS, random_weight
+from tests.shards.backends.layouts import LAYOUTS
 
 on_each_form = pytest.mark.parametrize("form", FIXED_FORMS)
 
@@ -21,7 +22,7 @@ def cpu():
 
 
 def values_of(weight):
-    return (dequantize(weight) if isinstance(weight, FourBit) else weight.bfloat16()).double()
+    return (dequantize(weight) if isinstance(weight, Packed) else weight.bfloat16()).double()
 
 
 @on_each_form
@@ -83,7 +84,7 @@ def test_the_largest_sums_do_not_overflow(cpu, count):
     largest = 255 * torch.tensor([1.0, 1, -1, -1] * 2 + [1, -1] * 4)[:, None]
     for weight in (
         largest.expand(16, 64),
-        FourBit(codes, largest, torch.ones(16), "nf4"),
+        Packed(LAYOUTS["nf4"], 64, codes, largest, codebook=torch.ones(16)),
     ):
         expected = x.sum(1, keepdim=True) * largest.T
         torch.testing.assert_close(cpu.linear(x, cpu.matrix(weight)), expected, atol=0, rtol=2**-11)

@@ -1,39 +1,99 @@
-"""Which of a checkpoint's files hold its weights."""
+"""Which of a checkpoint's files are served: its weights, and the small files around them."""
 
+import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.options import read_json
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
-_INDEX = ".index.json"
+INDEX = ".index.json"
+_ADAPTER = "adapter_config.json"  # transformers would act on it, where peft is installed
+_SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+_LFS_POINTER = b"version https://git-lfs"
+_TEMPLATES = "additional_chat_templates"
+# The pooling and the head of a sentence-transformers checkpoint.
+MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
+
+
+def is_small(name: str) -> bool:
+    """Whether a file is a config, a tokenizer or code. `name` is its path in the checkpoint."""
+    if MODULE_FILE.fullmatch(name):
+        return name.endswith(".json")
+    place = name.rpartition("/")[0]
+    return name.endswith(_SMALL_SUFFIXES) and place in ("", _TEMPLATES) and name != _ADAPTER
 
 
 def weight_files(folder: Path, available: Collection[str]) -> list[str]:
-    """The names of the weight files, given those of all the files. An index must be in `folder`."""
+    """The names of the weight files, given those of all the files. An index must be in `folder`.
+
+    Saving a model over another of a different size leaves both a single file and an index. The
+    old index has lost its files by then, while an old single file is untouched.
+    """
     for name in _WEIGHTS:
+        if name + INDEX in available:
+            try:
+                return _indexed(folder / (name + INDEX), available)
+            except SetupError:
+                if name not in available:
+                    raise
         if name in available:
             return [name]
-        if name + _INDEX in available:
-            return _indexed(folder / (name + _INDEX), available)
+    hint = "--model-id must name a whole checkpoint in transformers' format"
+    if _ADAPTER in available:
+        hint = "It is an adapter: merge it into its base model with peft's merge_and_unload"
     raise SetupError(
-        f"{folder} has no weights: expected {' or '.join(_WEIGHTS)}, or an index of them. "
-        "--model-id must name a whole checkpoint in transformers' format, not GGUF or an adapter."
+        f"{folder} has no weights: expected {' or '.join(_WEIGHTS)}, or an index of them. {hint}."
     )
 
 
+def local_names(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir() if path.is_file()}
+
+
 def local_weight_files(folder: Path) -> list[Path]:
-    available = {path.name for path in folder.iterdir() if path.is_file()}
-    return [folder / name for name in weight_files(folder, available)]
+    return [folder / name for name in weight_files(folder, local_names(folder))]
 
 
-def _indexed(index: Path, available: Collection[str]) -> list[str]:
+def refuse_pointer(path: Path) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    with suppress(OSError), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise SetupError(f"{path} is only a Git LFS pointer. Run `git lfs pull` in its folder.")
+
+
+def tensor_places(folder: Path) -> dict[str, str]:
+    """Each tensor's file, as the index in force has it. Empty if there is none."""
+    files = {path.name for path in local_weight_files(folder)}
+    for name in _WEIGHTS:
+        index = folder / (name + INDEX)
+        if files != {name} and index.is_file():
+            return places if set((places := _places(index)).values()) == files else {}
+    return {}
+
+
+def passed_over(available: Collection[str], weights: Collection[str]) -> list[str]:
+    """Files that another program could take for the model, and that are not served."""
+    others = [_ADAPTER]
+    for name in _WEIGHTS:
+        if name in available and name + INDEX in available:
+            others.append(name + INDEX if name in weights else name)
+            break
+    return [name for name in others if name in available]
+
+
+def _places(index: Path) -> dict[str, str]:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise SetupError(f"{index} has no `weight_map`. Download it again.")
-    names = sorted({str(name) for name in places.values()})
-    if missing := [name for name in names if name not in available]:
+    return {tensor: str(name) for tensor, name in places.items()}
+
+
+def _indexed(index: Path, available: Collection[str]) -> list[str]:
+    names = sorted(set(_places(index).values()))
+    if missing := [name for name in names if name not in available or "/" in name]:
         raise SetupError(
             f"{index} lists {len(names)} files, of which {len(missing)} are missing, "
             f"such as {missing[0]}. Download the checkpoint again."

@@ -1,23 +1,36 @@
 """Finds a checkpoint, in a folder or on the Hub. Weights are fetched apart from the small files,
 so that a model which cannot run is refused before its download."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
 from shardline_checkpoint.errors import SetupError, first_line
-from shardline_checkpoint.files import local_weight_files, weight_files
+from shardline_checkpoint.files import (
+    MODULE_FILE,
+    is_small,
+    local_names,
+    passed_over,
+    refuse_pointer,
+    weight_files,
+)
+from shardline_checkpoint.hub_cache import HubCache
 
-_SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
-_TEMPLATES = "additional_chat_templates"
-# The pooling and the head of a sentence-transformers checkpoint.
-_MODULE_FILE = re.compile(r"[1-9]\d*_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+RETRY_SECONDS = (1.0, 2.0, 4.0, 8.0, 16.0)
+LONGEST_RETRY_AFTER = 60.0  # seconds
+_BUSY = (408, 429, 500, 502, 503, 504)
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,7 @@ class Download:
     model_id: str
     files: tuple[str, ...]
     cache_dir: Path | None
+    revision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -36,44 +50,73 @@ class Checkpoint:
     pipeline_tag: str | None = None
     download: Download | None = None
 
+    def missing_files(self) -> list[str]:
+        files = self.download.files if self.download else ()
+        return [name for name in files if not (self.folder / name).is_file()]
+
 
 def locate(model_id: str, revision: str | None, cache_dir: Path | None) -> Checkpoint:
     folder = Path(model_id).expanduser()
     if folder.is_dir():
         if revision is not None:
             raise SetupError(f"{folder} is a folder, so it has no revisions. Leave out --revision.")
-        local_weight_files(folder)
+        names = local_names(folder)
+        for name in (*_choose_weights(folder, names), "tokenizer.json"):
+            refuse_pointer(folder / name)
         return Checkpoint(folder.resolve())
     if folder.is_absolute() or folder.is_file() or model_id.startswith("."):
         raise SetupError(f"{folder} is not a folder. --model-id takes a folder or a Hub id.")
-    with _explained(model_id, revision):
-        try:
-            info = hub.model_info(model_id, revision=revision, timeout=30)
-        except (errors.HFValidationError, errors.RevisionNotFoundError):
-            raise
-        except Exception as error:  # offline, unreachable or refused: the cache may still serve
-            return _cached(model_id, revision, cache_dir, error)
-        names = [file.rfilename for file in info.siblings or []]
-        with disable_progress_bars():
-            folder = _fetch(model_id, revision, cache_dir, list(filter(_is_small, names)))
-    files = (*weight_files(folder, names), *filter(_MODULE_FILE.fullmatch, names))
-    download = Download(model_id, files, cache_dir)
-    return Checkpoint(folder, folder.name, info.pipeline_tag, download)
+    cached = None
+    try:
+        cached = HubCache(model_id, revision, cache_dir).complete_copy()
+        ask = partial(_from_the_hub, model_id, revision, cache_dir)
+        return _retrying(ask, RETRY_SECONDS[:1] if cached else RETRY_SECONDS)
+    except SetupError:
+        raise
+    except Exception as error:  # offline, unreachable or refused: the cache may still serve
+        if cached is None or isinstance(error, errors.RevisionNotFoundError):
+            raise SetupError(_explain(error, model_id, revision)) from None
+        log.warning(
+            "Serving commit %s of %s from the cache, though there may be a newer one: %s",
+            *(cached.name, model_id, first_line(error)),
+        )
+        return Checkpoint(cached, cached.name)
 
 
 def download_weights(checkpoint: Checkpoint) -> None:
     """Fetch what the cache lacks, with a progress bar."""
     if (download := checkpoint.download) is None:
         return
-    if missing := [name for name in download.files if not (checkpoint.folder / name).is_file()]:
-        with _explained(download.model_id, checkpoint.sha):
-            _fetch(download.model_id, checkpoint.sha, download.cache_dir, missing)
+    model_id, cache_dir = download.model_id, download.cache_dir
+    cache = HubCache(model_id, download.revision, cache_dir)
+    try:
+        if missing := checkpoint.missing_files():
+            _retrying(partial(_fetch, model_id, checkpoint.sha, cache_dir, missing), RETRY_SECONDS)
+    except Exception as error:
+        message = _explain(error, model_id, checkpoint.sha)
+        if older := cache.complete_copy():
+            message += f" An older copy is in the cache: --revision {older.name} serves it."
+        raise SetupError(message) from None
+    cache.mark_complete(checkpoint.folder.name)
 
 
-def _is_small(name: str) -> bool:
-    if _MODULE_FILE.fullmatch(name):
-        return name.endswith(".json")
-    return name.endswith(_SMALL_SUFFIXES) and name.rpartition("/")[0] in ("", _TEMPLATES)
+def _from_the_hub(model_id: str, revision: str | None, cache_dir: Path | None) -> Checkpoint:
+    info = hub.model_info(model_id, revision=revision, timeout=30)
+    names = [file.rfilename for file in info.siblings or []]
+    with disable_progress_bars():
+        folder = _fetch(model_id, revision, cache_dir, list(filter(is_small, names)))
+    if folder.name != info.sha:  # the Hub failed in between, or the branch has just moved
+        raise ConnectionError(f"the files of commit {info.sha} did not arrive")
+    files = (*_choose_weights(folder, names), *filter(MODULE_FILE.fullmatch, names))
+    download = Download(model_id, files, cache_dir, revision)
+    return Checkpoint(folder, folder.name, info.pipeline_tag, download)
+
+
+def _choose_weights(folder: Path, available: Collection[str]) -> list[str]:
+    weights = weight_files(folder, available)
+    for name in passed_over(available, weights):
+        log.warning("%s is ignored: the weights are those of %s", folder / name, ", ".join(weights))
+    return weights
 
 
 def _fetch(model_id: str, revision: str | None, cache_dir: Path | None, names: list[str]) -> Path:
@@ -83,26 +126,30 @@ def _fetch(model_id: str, revision: str | None, cache_dir: Path | None, names: l
     return Path(folder)
 
 
-def _cached(
-    model_id: str, revision: str | None, cache_dir: Path | None, why: Exception
-) -> Checkpoint:
-    config = hub.try_to_load_from_cache(model_id, "config.json", cache_dir, revision)
-    if not isinstance(config, str):
-        raise why
-    folder = Path(config).parent
-    try:
-        local_weight_files(folder)
-    except SetupError:
-        raise why from None
-    return Checkpoint(folder, folder.name)
+def _retrying(call: Callable[[], T], pauses: tuple[float, ...]) -> T:
+    """The Hub's client retries a file, but not the questions that come before it."""
+    for pause in pauses:
+        try:
+            return call()
+        except Exception as error:
+            if (asked := _retry_after(error)) is None:
+                raise
+            seconds = max(pause, min(asked, LONGEST_RETRY_AFTER))
+            log.warning("Asking the Hub again in %g s: %s", seconds, first_line(error))
+            time.sleep(seconds)
+    return call()
 
 
-@contextmanager
-def _explained(model_id: str, revision: str | None) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise SetupError(_explain(error, model_id, revision)) from None
+def _retry_after(error: BaseException | None) -> float | None:
+    """The seconds that a busy Hub asks for, or None if asking again is of no use."""
+    while error is not None:
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in _BUSY:
+            header = error.response.headers.get("Retry-After", "")
+            return float(header) if header.isdecimal() else 0.0
+        if type(error) is ConnectionError:
+            return 0.0
+        error = error.__cause__
+    return None
 
 
 def _explain(error: Exception, model_id: str, revision: str | None) -> str:

@@ -27,26 +27,6 @@ _INERT = re.compile(
     | bad_words_ids | .*suppress_tokens | loss_type | ignore_keys_at_rope_validation""",
     re.VERBOSE,
 )
-# Switches that published checkpoints carry, each at the value that turns it off.
-_SWITCHED_OFF: Mapping[str, object] = {
-    "add_cross_attention": False,
-    "attention_bias": False,
-    "full_attn_mod": 1,
-    "interpolate_factor": 1,
-    "is_causal": True,
-    "is_encoder_decoder": False,
-    "lm_head_bias": False,
-    "mlp_bias": False,
-    "n_special": 0,
-    "partial_rotary_factor": 1,
-    "pruned_heads": {},
-    "qkv_bias": False,
-    "rope_interleaved": False,
-    "shared_expert_intermediate_size": 0,
-    "tie_encoder_decoder": False,
-    "use_bidirectional_attention": False,
-    "use_mrope": False,
-}
 
 
 class Options:
@@ -104,16 +84,18 @@ class Options:
         shown = json.dumps(self.values.get(key))[:80]
         raise SetupError(f"{self.where} sets `{key}` to {shown}, but {reason}.")
 
+    def unread(self) -> dict[str, Any]:
+        """The options that are set, that nothing has asked for, and that could have an effect."""
+        return {
+            key: value
+            for key, value in self.values.items()
+            if key not in self._asked and value is not None and not _INERT.fullmatch(key)
+        }
+
     def refuse_the_rest(self) -> None:
-        for key, value in self.values.items():
-            if key in self._asked or value is None or _INERT.fullmatch(key):
-                continue
-            if _SWITCHED_OFF.get(key) != value:
-                self.refuse(
-                    key,
-                    "the native model does not understand that option. Remove it if it has no "
-                    "effect, or leave it to transformers with --model-impl transformers",
-                )
+        """For an object in which every option bears on the results."""
+        for key in self.unread():
+            self.refuse(key, "that is not implemented. Remove it if it has no effect")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from shardline_checkpoint.config import DType, ModelConfig
@@ -10,6 +11,7 @@ from shardline_checkpoint.families.defaults import DEFAULTS
 from shardline_checkpoint.families.readers import FAMILIES
 from shardline_checkpoint.families.rope import with_scaling
 from shardline_checkpoint.families.spec import DecoderSpec
+from shardline_checkpoint.families.unread import ignore_unread
 from shardline_checkpoint.formats import choose_format
 from shardline_checkpoint.formats.base import WeightFormat
 from shardline_checkpoint.options import Options
@@ -33,10 +35,10 @@ class Resolved:
 
 def resolve(config: ModelConfig) -> Resolved:
     options = Options.read(config.folder)
-    form = choose_format(options, config.quantize)
     spec = _native_spec(config, options)
     if spec is None:
         _refuse_what_cannot_work(options)
+    form = choose_format(options, config.quantize)  # last, since its advice assumes the rest works
     return Resolved(
         family=options.get("model_type", str),
         spec=spec,
@@ -73,22 +75,22 @@ def _native_spec(config: ModelConfig, options: Options) -> DecoderSpec | None:
         if "For" in name and not any(task in name for task in ("CausalLM", "Generation")):
             raise cannot_serve(family, f"{name} does not generate text")
     values = {**DEFAULTS[family], **values}
-    spec = _read_spec(family, values)
+    spec = _read_spec(family, values, config.folder)
     if (override := rope_override(config)) is None:
         return spec
     if any(layer.rope is None for layer in spec.layers):
         raise SetupError(f"`{family}` has no rotary embedding. Leave out --rope-scaling.")
     parameters = with_scaling(values.get("rope_parameters") or {}, override)
-    scaled = _read_spec(family, values | {"rope_parameters": parameters, "rope_scaling": None})
+    stretched = values | {"rope_parameters": parameters, "rope_scaling": None}
+    scaled = _read_spec(family, stretched, config.folder)
     positions = int(Options(values).get("max_position_embeddings", int) * config.rope_factor)
     return replace(scaled, max_positions=positions)
 
 
-def _read_spec(family: str, values: Mapping[str, Any]) -> DecoderSpec:
+def _read_spec(family: str, values: Mapping[str, Any], folder: Path) -> DecoderSpec:
     options = Options(values)
     spec = FAMILIES[family](options)
-    options.refuse_the_rest()
-    return spec
+    return replace(spec, ignored_options=ignore_unread(options, folder, spec.max_positions))
 
 
 def _default_dtype(options: Options) -> DType:
@@ -114,8 +116,12 @@ def _refuse_what_cannot_work(options: Options) -> None:
         reason = "it is an encoder-decoder"
     elif values.get("is_causal") is False:
         reason = "its attention is not causal"
-    elif values.keys() & {"vision_config", "audio_config"}:
+    elif values.keys() & {"vision_config", "audio_config"} or any(
+        name.endswith("ForConditionalGeneration") for name in classes
+    ):
         reason = "it takes images or sound"
+    elif values.get("index_topk"):
+        reason = "its attention has a sparse pattern"
     elif any(key.startswith(_RECURRENT_KEYS) and values[key] for key in values) or any(
         kind.startswith(_RECURRENT_LAYERS) for kind in layers
     ):

@@ -6,14 +6,16 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import huggingface_hub
 import pytest
 from huggingface_hub import constants, hf_api
 
+from shardline_checkpoint import hub as downloads
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.hub import download_weights, locate
 
-MAIN, OLD = "a" * 40, "b" * 40
-REVISIONS = {"main": MAIN, "v1": OLD, MAIN: MAIN, OLD: OLD}
+MAIN, OLD, NEW = "a" * 40, "b" * 40, "c" * 40
+REVISIONS = {"main": MAIN, "v1": OLD, MAIN: MAIN, OLD: OLD, NEW: NEW}
 SMALL = {"config.json": b"{}", "generation_config.json": b"{}", "chat_template.jinja": b"t"}
 INDEX = json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors"}}).encode()
 UNWANTED = {"consolidated.safetensors": b"x", "onnx/config.json": b"{}", "model.gguf": b"x"}
@@ -23,6 +25,7 @@ FILES = {
     | {"model.safetensors.index.json": INDEX, "pytorch_model.bin": b"pickle"}
     | {"one.safetensors": b"1", "two.safetensors": b"2"},
     OLD: SMALL | UNWANTED | {"pytorch_model.bin": b"pickle"},
+    NEW: SMALL | {"generation_config.json": b"{ }", "model.safetensors": b"new"},
 }
 
 
@@ -88,6 +91,7 @@ def hub(monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(downloads, "RETRY_SECONDS", (0.0, 0.0))
         yield server
         server.shutdown()
 
@@ -143,6 +147,79 @@ def test_the_cache_serves_when_the_hub_is_down(tmp_path, monkeypatch):
 def test_a_model_that_cannot_be_had_names_the_cause(tmp_path, model_id, revision, complaint):
     with pytest.raises(SetupError, match=complaint):
         locate(model_id, revision, tmp_path)
+
+
+def fail(monkeypatch, status, where="", times=1000, headers=None):
+    """Answer with `status` to the next requests whose path has `where`. Returns those paths."""
+    failed, answer = [], Hub.do_GET
+
+    def sometimes(handler):
+        if where not in handler.path or len(failed) >= times:
+            return answer(handler)
+        failed.append(handler.path)
+        return handler.reply(status, headers=headers)
+
+    monkeypatch.setattr(Hub, "do_GET", sometimes)
+    monkeypatch.setattr(Hub, "do_HEAD", sometimes)
+    return failed
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("where", ["/api/models", "/tree/", "/config.json", "/two.safetensors"])
+def test_a_busy_hub_is_asked_again(tmp_path, monkeypatch, status, where):
+    monkeypatch.setattr(downloads.time, "sleep", lambda seconds: None)
+    failed = fail(monkeypatch, status, where, times=2)
+    checkpoint = locate("acme/open", None, tmp_path)
+    download_weights(checkpoint)
+    assert len(failed) == 2
+    assert (checkpoint.folder / "two.safetensors").read_bytes() == b"2"
+
+
+def test_retries_wait_as_long_as_they_are_told_and_come_to_an_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(downloads.time, "sleep", (pauses := []).append)
+    fail(monkeypatch, 429, headers={"Retry-After": 7})
+    with pytest.raises(SetupError, match=r"Cannot download acme/open.*429"):
+        locate("acme/open", None, tmp_path)
+    assert pauses == [7, 7]
+
+
+@pytest.mark.parametrize("filled_by", ["shardline", "another program"])
+def test_an_older_copy_serves_after_a_newer_one_failed(tmp_path, monkeypatch, caplog, filled_by):
+    if filled_by == "shardline":
+        download_weights(locate("acme/open", None, tmp_path))
+        download_weights(locate("acme/open", "v1", tmp_path))  # later, but of another revision
+    else:
+        huggingface_hub.snapshot_download("acme/open", cache_dir=tmp_path)
+    monkeypatch.setitem(REVISIONS, "main", NEW)
+    fail(monkeypatch, 400, "/model.safetensors")
+    with pytest.raises(SetupError, match=f"--revision {MAIN} serves it"):
+        download_weights(locate("acme/open", None, tmp_path))
+    fail(monkeypatch, 503)
+    assert locate("acme/open", None, tmp_path).sha == MAIN
+    assert f"Serving commit {MAIN} of acme/open from the cache" in caplog.text
+    assert locate("acme/open", MAIN, tmp_path).sha == MAIN
+    with pytest.raises(SetupError, match="Cannot download"):
+        locate("acme/open", NEW, tmp_path)
+
+
+def test_an_older_copy_serves_when_the_small_files_of_a_newer_one_fail(tmp_path, monkeypatch):
+    download_weights(locate("acme/open", None, tmp_path))
+    monkeypatch.setitem(REVISIONS, "main", NEW)
+    fail(monkeypatch, 400, "/generation_config.json")
+    assert locate("acme/open", None, tmp_path).sha == MAIN
+
+
+def test_a_copy_that_lacks_a_small_file_is_not_complete(tmp_path, monkeypatch):
+    huggingface_hub.snapshot_download("acme/open", cache_dir=tmp_path, ignore_patterns="*.jinja")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(SetupError, match="not wholly in the cache"):
+        locate("acme/open", None, tmp_path)
+
+
+def test_a_clone_without_git_lfs_is_named(tmp_path):
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(SetupError, match="git lfs pull"):
+        locate(str(tmp_path), None, None)
 
 
 def test_a_cache_that_cannot_be_written_is_named(tmp_path):

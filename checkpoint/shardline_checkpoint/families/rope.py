@@ -44,6 +44,8 @@ def read_rope(parameters: Mapping[str, Any], width: int, positions: int) -> Rope
     speeds = tuple(theta ** (-i / width) for i in range(0, width, 2))
     kind_key = "rope_type" if "rope_type" in parameters else "type"
     rope = options.choice(kind_key, _KINDS, "default")(options, speeds, positions)
+    if parameters.get("partial_rotary_factor") == 1:
+        options.dismiss("partial_rotary_factor")
     options.refuse_the_rest()
     return rope
 

@@ -72,3 +72,4 @@ class DecoderSpec:
     mlp_bias: bool = False
     attention_cap: float | None = None
     logit_cap: float | None = None
+    ignored_options: tuple[str, ...] = ()  # of config.json

@@ -97,6 +97,12 @@ def settle_model(flags: Flags, placement: hardware.Placement, name: str | None) 
     if layout:
         alone = replace(placement, world_size=1)
         return ModelSettings(flags, alone, checkpoint, model, _encoder(flags, served, layout))
+    assert not isinstance(facts, EncoderLayout)
+    if facts.spec and (ignored := facts.spec.ignored_options):
+        log.warning(
+            "Ignoring %s in config.json, as transformers does for `%s`",
+            *(", ".join(f"`{key}`" for key in ignored), facts.family),
+        )
     generator = _generator(flags, served, facts.max_positions)
     tokens = least_cache_tokens(flags.limits, generator.limits)
     check_fit(model, placement, flags.shards, tokens, total_memory())

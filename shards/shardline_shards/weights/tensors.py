@@ -16,7 +16,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from shardline_checkpoint.errors import SetupError, first_line
-from shardline_checkpoint.files import local_weight_files
+from shardline_checkpoint.files import local_weight_files, tensor_places
 
 # A checkpoint may have been saved from the bare decoder, or from a class around it.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
@@ -29,20 +29,16 @@ Index = tuple[int | slice, ...]
 
 class CheckpointTensors:
     def __init__(self, sources: Mapping[str, Callable[[], Tensor]]) -> None:
-        self._sources = {_short_name(name): source for name, source in sources.items()}
+        self._sources: dict[str, Callable[[], Tensor]] = {}
+        for name, source in sources.items():
+            other = self._sources.setdefault(_short_name(name), source)
+            if other is not source and not torch.equal(other(), source()):
+                raise mismatch(f"it has {name} twice, under two prefixes, and the two differ")
         self._used: set[str] = set()
 
     @classmethod
     def open(cls, folder: Path) -> "CheckpointTensors":
-        sources: dict[str, Callable[[], Tensor]] = {}
-        for path in local_weight_files(folder):
-            try:
-                sources |= _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
-            except SetupError:
-                raise
-            except Exception as error:  # a damaged pickle can raise almost anything
-                raise _unreadable(path, error) from None
-        return cls(sources)
+        return cls(saved_tensors(folder)[0])
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> "CheckpointTensors":
@@ -82,6 +78,33 @@ class CheckpointTensors:
 
     def unused(self) -> Iterator[str]:
         return (name for name in self._sources if name not in self._used)
+
+
+def saved_tensors(folder: Path) -> tuple[dict[str, Callable[[], Tensor]], set[str]]:
+    """The tensors under their saved names, and the names of which some file has a stale copy."""
+    copies: dict[str, dict[str, Callable[[], Tensor]]] = {}  # by tensor, then by file
+    for path in local_weight_files(folder):
+        for name, source in _read(path).items():
+            copies.setdefault(name, {})[path.name] = source
+    places, sources = tensor_places(folder), {}
+    for name, files in copies.items():
+        place = places.get(name, next(iter(files)) if len(files) == 1 else None)
+        if place not in files:
+            raise SetupError(
+                f"The index in {folder} gives {name} to {place or 'no file'}, but it is in "
+                f"{' and '.join(files)}. Take the index and the weights from the same revision."
+            )
+        sources[name] = files[place]
+    return sources, {name for name, files in copies.items() if len(files) > 1}
+
+
+def _read(path: Path) -> dict[str, Callable[[], Tensor]]:
+    try:
+        return _safetensors(path) if path.suffix == ".safetensors" else _pickled(path)
+    except SetupError:
+        raise
+    except Exception as error:  # a damaged pickle can raise almost anything
+        raise _unreadable(path, error) from None
 
 
 def _short_name(name: str) -> str:

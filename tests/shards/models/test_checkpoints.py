@@ -179,7 +179,7 @@ def test_a_config_from_another_model_is_refused(editable, changes, complaint, im
 @pytest.mark.parametrize(
     ("family", "changes", "complaint"),
     [
-        ("llama", {"clip_qkv": 8.0}, "`clip_qkv` to 8.0.*--model-impl transformers"),
+        ("llama", {"clip_qkv": 8.0}, "`clip_qkv` to 8.0.*changes a model's results"),
         ("llama", {"rope_interleaved": True}, "`rope_interleaved` to true"),
         ("llama", {"sliding_window": 16}, "`sliding_window`"),
         ("llama", {"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),

@@ -29,3 +29,4 @@ class Token:
     finish_reason: FinishReason | None = None
     top: TopTokens = ()
     prompt: PromptReport | None = None
+    stop: str | None = None  # the stop string that ended the sequence

@@ -131,12 +131,12 @@ class FakeGeneration:
         for count, id in enumerate(self.ids(request, candidate), 1):
             finish = "length" if count == candidate.max_new_tokens else None
             finish = "eos_token" if id in request.sampling.end_ids else finish
-            text, delta, stopped = stream.push(id, finish)
-            finish = "stop_sequence" if stopped else finish
+            text, delta, stop = stream.push(id, finish)
+            finish = "stop_sequence" if stop else finish
             logprob = -1 / (index + 2)  # the last candidate is the likeliest
             top = tuple((id + rank, logprob - rank) for rank in range(top_n))
             report = prompt_report(request, candidate) if count == 1 else None
-            yield Token(index, id, logprob, text, delta, finish, top, report)
+            yield Token(index, id, logprob, text, delta, finish, top, report, stop)
             if finish:
                 return
 

@@ -1,14 +1,16 @@
 """The chat options of /v1 and of KServe: to a `Conversation`, and from that to a `Request`."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import Field
 
 from shardline_router.api.context import Context, refuse_if
 from shardline_router.api.options import GenerationOptions
-from shardline_router.chat.conversation import Conversation, Json
+from shardline_router.chat.conversation import Conversation, FunctionTool, Json
+from shardline_router.chat.reader import ReplyReader
 from shardline_router.config import ApiConfig
 from shardline_router.errors import InvalidRequest
 from shardline_router.http import bounds
@@ -26,13 +28,9 @@ class Function(FunctionName):
     strict: bool = Field(False, description="Refuse a schema that cannot be enforced in full.")
     arguments: dict[str, Any] | None = Field(None, description="TGI's name for `parameters`.")
 
-    def for_template(self) -> Json:
+    def to_tool(self) -> FunctionTool:
         schema = self.parameters or self.arguments or {"type": "object", "properties": {}}
-        if schema.get("type", "object") != "object":
-            rule = f"the parameters of {self.name} must be an object"
-            raise InvalidRequest(f"`tools`: {rule}", "tools")
-        function = {"name": self.name, "description": self.description or "", "parameters": schema}
-        return function | {"strict": True} if self.strict else function
+        return FunctionTool(self.name, self.description or "", schema, self.strict)
 
 
 class Tool(Fields):
@@ -44,7 +42,29 @@ class NamedTool(Fields):
     function: FunctionName
 
 
+@dataclass(frozen=True)
+class FieldNames:
+    """What a dialect calls the fields that an error may blame."""
+
+    messages: str = "messages"
+    max_tokens: str = "max_tokens"
+    format: str = "response_format"
+
+
+_CHAT_NAMES = FieldNames()
+
+
+@dataclass(frozen=True)
+class PreparedChat:
+    request: Request
+    prompt: str
+    reader: Callable[[], ReplyReader]  # makes one for each candidate
+    is_plain: bool  # the tokens' deltas are the reply's text as they are, so it needs no reader
+
+
 class ChatOptions(GenerationOptions):
+    """Any dialect gets its request from `ChatOptions.model_validate(options).prepare(...)`."""
+
     max_completion_tokens: Integer | None = Field(
         None, ge=1, description="Wins over `max_tokens`. Default: fill the context."
     )
@@ -76,7 +96,7 @@ class ChatOptions(GenerationOptions):
             refuse_if(getattr(self, name) is not None, name, "is not supported")
         return Conversation(
             list(messages),
-            self._callable_tools(),
+            self._tools(),
             requires_call=self.tool_choice not in ("auto", "none"),
             parallel_calls=self.parallel_tool_calls and self.tool_choice in ("auto", "required"),
             tool_prompt=self.tool_prompt,
@@ -86,8 +106,8 @@ class ChatOptions(GenerationOptions):
             template_variables=self.chat_template_kwargs,
         )
 
-    def _callable_tools(self) -> list[Json]:
-        tools = {tool.function.name: tool.function.for_template() for tool in self.tools}
+    def _tools(self) -> list[FunctionTool]:
+        tools = {tool.function.name: tool.function.to_tool() for tool in self.tools}
         refuse_if(len(tools) < len(self.tools), "tools", "has two functions with one name")
         choice = self.tool_choice
         if choice == "none":
@@ -100,20 +120,23 @@ class ChatOptions(GenerationOptions):
         refuse_if(name not in tools, "tool_choice", rule)
         return [tools[name]]
 
-    def chat_request(self, context: Context, chat: Conversation) -> tuple[Request, str]:
-        """The request for a reply to `chat`, and the text of its prompt."""
+    def prepare(
+        self, context: Context, chat: Conversation, names: FieldNames = _CHAT_NAMES
+    ) -> PreparedChat:
+        """Only the sampling, the limits and the logprobs are read from here: `chat` is the rest."""
+        _check_tools(chat)
         form = context.codec.chat
         prompt = form.prompt(chat)
         refuse_if(self.top_logprobs and not self.logprobs, "top_logprobs", "needs `logprobs: true`")
         top_n = context.top_n(self.top_logprobs, "top_logprobs") if self.logprobs else None
-        ids = context.prompt_ids(prompt, "messages", add_special_tokens=False)  # the template's job
-        limit_name = "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+        ids = context.prompt_ids(prompt, names.messages, add_special_tokens=False)
+        limit_name = "max_completion_tokens" if self.max_completion_tokens else names.max_tokens
         limit = self.max_completion_tokens or self.max_tokens
         candidates = context.candidates(ids, self.n, self.seed, limit, limit_name)
 
-        answer = chat.format.rule("response_format") if chat.format else None
-        grammar = context.grammar(f"start: {answer}", "response_format") if answer else None
-        if chat.tools:
+        answer = chat.format.rule(names.format) if chat.format else None
+        grammar = context.grammar(f"start: {answer}", names.format) if answer else None
+        if chat.callable_tools:
             grammar = context.grammar(form.grammar(chat, answer), "tools")
         # A call may open with a special token, which its reader has to see.
         shows_marker = chat.tools and form.has_special_marker
@@ -123,4 +146,17 @@ class ChatOptions(GenerationOptions):
             allows_prose=answer is None,
             skip_special_tokens=self.skip_special_tokens and not shows_marker,
         )
-        return request, prompt
+        reader = partial(form.reader, chat, answer is None)
+        return PreparedChat(request, prompt, reader, is_plain=not chat.tools)
+
+
+def _check_tools(chat: Conversation) -> None:
+    names = {tool.name for tool in chat.tools}
+    refuse_if(len(names) < len(chat.tools), "tools", "has two functions with one name")
+    for name in sorted(chat.allowed_tools or ()):
+        refuse_if(name not in names, "tool_choice", f"must name one of `tools`. {given(name)}")
+    refuse_if(chat.requires_call and not chat.callable_tools, "tool_choice", "needs `tools`")
+    for tool in chat.tools:
+        if isinstance(tool, FunctionTool) and tool.parameters.get("type", "object") != "object":
+            rule = f"the parameters of {tool.name} must be an object"
+            raise InvalidRequest(f"`tools`: {rule}", "tools")

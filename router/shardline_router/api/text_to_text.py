@@ -125,7 +125,7 @@ def _translate(
 ) -> Request:
     if isinstance(options, ChatOptions):
         chat = options.conversation([{"role": "user", "content": texts[0]}])
-        return options.chat_request(context, chat)[0]
+        return options.prepare(context, chat).request
     refuse_if(options.suffix, "suffix", "is not supported")
     refuse_if("" in texts, "prompt", "cannot be empty")
     return options.completion_request(context, texts, options.add_special_tokens)

@@ -13,8 +13,9 @@ from itertools import groupby
 
 from tokenizers import Tokenizer
 
-from shardline_router.chat.conversation import Conversation, Json
-from shardline_router.chat.template import ChatTemplate
+from shardline_router.chat.conversation import Conversation, FunctionTool, Json, Tool
+from shardline_router.chat.reader import ReplyReader
+from shardline_router.chat.template import ChatTemplate, described
 from shardline_router.chat.tool_calls import KNOWN_FORMATS, PLAIN, CallFormat, CallReader
 from shardline_router.errors import TemplateError
 from shardline_router.text.grammar import Grammars, json_rule
@@ -47,10 +48,11 @@ class ChatFormat:
         messages = _with_short_ids(_tell(chat.messages, chat.tool_prompt if chat.tools else None))
         return self._template.render(replace(chat, messages=messages))
 
-    def reader(self, chat: Conversation, allows_prose: bool) -> CallReader:
+    def reader(self, chat: Conversation, allows_prose: bool) -> ReplyReader:
         """Turns one reply into events. Without tools a reply is all text, and needs no reader."""
-        names = [tool["name"] for tool in chat.tools]
-        return CallReader(self._format, names, chat.requires_call, allows_prose)
+        names = [tool.name for tool in chat.callable_tools]
+        calls = CallReader(self._format, names, chat.requires_call, allows_prose)
+        return ReplyReader(calls if names else None)
 
     def grammar(self, chat: Conversation, answer: str | None) -> str:
         """Lark for a reply. If it makes no call it matches the rule `answer`, or is free prose."""
@@ -59,11 +61,11 @@ class ChatFormat:
         more = f"({self._literal(separator)} call)*" if separator else ""
         rules = [
             f"calls: {self._literal(form.lead)} call {more} {self._literal(form.end)}",
-            "call: " + " | ".join(f"call_{n}" for n in range(len(chat.tools))),
+            "call: " + " | ".join(f"call_{n}" for n in range(len(chat.callable_tools))),
         ]
-        for n, function in enumerate(chat.tools):
+        for n, function in enumerate(chat.callable_tools):
             # The lexer never backs up, so a head is cut as an answer in JSON would be.
-            lexemes = re.findall(r'"[^"]*"|[^"]+', form.head(function["name"]))
+            lexemes = re.findall(r'"[^"]*"|[^"]+', form.head(function.name))
             rules.append(f'call_{n}: {" ".join(map(json.dumps, lexemes))} arguments_{n} "}}"')
             rules.append(f"arguments_{n}: {_arguments_rule(function)}")
         return "\n".join([*self._start_rules(chat, answer), *rules])
@@ -97,16 +99,16 @@ class ChatFormat:
         )
 
 
-def _arguments_rule(function: Json) -> str:
-    schema = function["parameters"] | {"type": "object"}
+def _arguments_rule(function: Tool) -> str:
+    schema = described(function)["parameters"] | {"type": "object"}
     if schema.get("properties") == {} and not schema.get("required"):  # it takes no arguments
         schema = {"additionalProperties": False} | schema
-    return json_rule(schema, function.get("strict", False))
+    return json_rule(schema, isinstance(function, FunctionTool) and function.strict)
 
 
 def _native_format(template: ChatTemplate) -> CallFormat | None:
     """Show the template a tool and a call, and see what it makes of them."""
-    function = {"name": "probe", "description": "described", "parameters": {"properties": {}}}
+    function = FunctionTool("probe", "described")
     calls = [{"type": "function", "function": {"name": "probe", "arguments": {"key": 1}}}]
     answer: Json = {"role": "assistant", "content": "", "tool_calls": calls}
     messages = _with_short_ids([{"role": "user", "content": "Go."}, answer])
@@ -135,7 +137,7 @@ def _with_short_ids(messages: Sequence[Json]) -> list[Json]:
 
 
 def _instruction(chat: Conversation) -> str:
-    listing = "\n".join(json.dumps(function, ensure_ascii=False) for function in chat.tools)
+    listing = "\n".join(json.dumps(described(tool), ensure_ascii=False) for tool in chat.tools)
     when = "To answer," if chat.requires_call else "If a function helps to answer,"
     return f"{chat.tool_prompt or _INTRODUCTION}\n{listing}\n{when} {_HOW_TO_CALL}"
 

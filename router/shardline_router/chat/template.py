@@ -3,7 +3,7 @@
 import inspect
 from typing import TYPE_CHECKING
 
-from shardline_router.chat.conversation import Conversation
+from shardline_router.chat.conversation import INPUT, Conversation, FunctionTool, Json, Tool
 from shardline_router.errors import InvalidRequest, TemplateError
 
 if TYPE_CHECKING:
@@ -11,6 +11,15 @@ if TYPE_CHECKING:
 
 # Names that the renderer takes besides the arguments of `apply_chat_template`.
 _RENDERER_NAMES = frozenset({"self", "messages", "conversations"})
+
+
+def described(tool: Tool) -> Json:
+    """A tool as templates take it."""
+    if isinstance(tool, FunctionTool):
+        schema = tool.parameters
+    else:
+        schema = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
+    return {"name": tool.name, "description": tool.description, "parameters": schema}
 
 
 class ChatTemplate:
@@ -35,7 +44,7 @@ class ChatTemplate:
         try:
             text = self._tokenizer.apply_chat_template(
                 list(chat.messages),
-                tools=[{"type": "function", "function": tool} for tool in chat.tools] or None,
+                tools=[{"type": "function", "function": described(t)} for t in chat.tools] or None,
                 tokenize=False,
                 add_generation_prompt=opens_turn,
                 continue_final_message=chat.continue_final_message,

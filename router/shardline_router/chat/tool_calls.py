@@ -7,7 +7,7 @@ end of a JSON object.
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardline_router.chat.conversation import CallDelta, Event, TextDelta
 from shardline_router.text.stops import Finder
@@ -133,7 +133,7 @@ class CallReader:
         if not self._deltas:
             self._deltas.append(CallDelta(self._calls - 1, None, ""))
         last = self._deltas[-1]
-        self._deltas[-1] = last._replace(arguments=last.arguments + text[:end])
+        self._deltas[-1] = replace(last, arguments=last.arguments + text[:end])
         return "" if end is None else text[end:]
 
     def _end_of_arguments(self, text: str) -> int | None:

@@ -11,8 +11,8 @@ from shardline_router.transport.messages import top_tokens
 
 
 class TextStream(Protocol):
-    def push(self, token_id: int, finish_reason: FinishReason | None) -> tuple[str, str, bool]:
-        """The token's own text, what the reply grows by, and whether a stop string matched."""
+    def push(self, token_id: int, reason: FinishReason | None) -> tuple[str, str, str | None]:
+        """The token's own text, what the reply grows by, and the stop string that matched."""
 
 
 class TextStreams(Protocol):
@@ -41,10 +41,10 @@ class Output:
         self, token_id: int, logprob: float, top: TopTokens, reason: FinishReason | None
     ) -> FinishReason | None:
         """Return why the sequence has finished, if it has."""
-        text, delta, stopped = self._text.push(token_id, reason)
-        if stopped:
+        text, delta, stop = self._text.push(token_id, reason)
+        if stop:
             reason = "stop_sequence"
-        token = Token(self._index, token_id, logprob, text, delta, reason, top)
+        token = Token(self._index, token_id, logprob, text, delta, reason, top, None, stop)
         if not self.last_token_at:
             cached = self._sequence.cached_tokens or 0
             token.prompt = PromptReport(

@@ -70,31 +70,31 @@ class TextStream:
         self._keep_stop = request.keep_stop_text
         self._unstoppable = request.sampling.min_new_tokens  # tokens still to come
 
-    def push(self, token_id: int, finish_reason: FinishReason | None) -> tuple[str, str, bool]:
-        """Return the token's text, the reply's growth, and whether a stop string matched."""
+    def push(self, token_id: int, reason: FinishReason | None) -> tuple[str, str, str | None]:
+        """Return the token's text, the reply's growth, and the stop string that matched."""
         piece = self._vocabulary[token_id]
-        hidden = finish_reason == "eos_token" or (piece.special and self._skip_special)
+        hidden = reason == "eos_token" or (piece.special and self._skip_special)
         if hidden:
             text = piece.data.decode(errors="replace")
-            delta = self._detokenizer.flush() if finish_reason else ""
+            delta = self._detokenizer.flush() if reason else ""
         else:
             text = self._detokenizer.step(token_id)
-            if finish_reason:
+            if reason:
                 text += self._detokenizer.flush()
             delta = text
         if self._stops is None:
-            return text, delta, False
+            return text, delta, None
         self._unstoppable -= 1
         if self._unstoppable >= 0:
-            return text, delta, False
+            return text, delta, None
 
-        if hidden and finish_reason != "eos_token":  # clients stop at the likes of <|im_start|>
-            before = self._stops.before_match_with(text)
-            if before is not None:
-                return text, "" if self._keep_stop else before, True
+        if hidden and reason != "eos_token":  # clients stop at the likes of <|im_start|>
+            before, match = self._stops.match_with(text)
+            if match:
+                return text, "" if self._keep_stop else before, match.found
 
         clear, match = self._stops.feed(delta)
         if self._keep_stop:  # nothing needs holding back: only what follows a match is cut
             kept = delta.removesuffix(match.rest) if match else delta
-            return text if hidden else kept, kept, match is not None
-        return text, clear + self._stops.held if finish_reason else clear, match is not None
+            return text if hidden else kept, kept, match.found if match else None
+        return text, clear + self._stops.held if reason else clear, match.found if match else None

@@ -40,11 +40,13 @@ class Finder:
         self.held = window[start:]
         return window[:start], None
 
-    def before_match_with(self, ending: str) -> str | None:
-        """The held text before a string that all of `ending` would complete, if there is one."""
+    def match_with(self, ending: str) -> tuple[str, Match | None]:
+        """The held text before a string that all of `ending` would complete, and the match."""
         window = self.held + ending
         lengths = [len(t) for t in self._targets if window.endswith(t) and t.endswith(ending)]
-        return window[: -max(lengths)] if lengths else None
+        if not lengths:
+            return "", None
+        return window[: -max(lengths)], Match(window[-max(lengths) :], "")
 
     def _possible_start(self, window: str) -> int:
         for start, letter in enumerate(window):

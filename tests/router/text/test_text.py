@@ -31,7 +31,7 @@ def stream(codec, prompt_ids, ids, **options):
         deltas.append(delta)
         if stopped:
             break
-    return deltas, stopped
+    return deltas, bool(stopped)
 
 
 def cut_at_stop(text, stops, keep):
@@ -155,8 +155,8 @@ def test_an_end_token_releases_held_text_and_adds_none(tiny):
     candidate = Candidate(prompt_ids=(BOS,), max_new_tokens=9, seed=0)
     text = tiny[1].stream(Request(candidates=(candidate,), stop=("cd",)), candidate)
     c, d = BYTES.encode("c").ids + BYTES.encode("d").ids
-    assert text.push(c, None) == ("c", "", False)
-    assert text.push(d, "eos_token") == ("d", "c", False)
+    assert text.push(c, None) == ("c", "", None)
+    assert text.push(d, "eos_token") == ("d", "c", None)
 
 
 def test_no_stop_string_matches_before_min_tokens(tiny):

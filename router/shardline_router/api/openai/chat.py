@@ -7,7 +7,7 @@ from shardline_router.api.context import Context
 from shardline_router.api.openai.common import FINISH_REASONS, ChoicesReply, finite
 from shardline_router.api.openai.schema import ChatBody
 from shardline_router.chat.conversation import CallDelta, Json, TextDelta
-from shardline_router.chat.tool_calls import CallReader
+from shardline_router.chat.reader import ReplyReader
 from shardline_router.events import Token
 
 
@@ -19,20 +19,20 @@ class ChatReply(ChoicesReply):
     def __init__(self, body: ChatBody, context: Context) -> None:
         super().__init__(body, context)
         chat = body.to_conversation()
-        self.request, prompt = body.chat_request(context, chat)
+        prepared = body.prepare(context, chat)
+        self.request = prepared.request
         self.samples = body.n
-        self.prompt_characters = len(prompt)
+        self.prompt_characters = len(prepared.prompt)
         self._vocabulary = context.codec.vocabulary
         self._reports_logprobs = body.logprobs
         self._begun = [False] * body.n
-        form, prose = context.codec.chat, self.request.allows_prose
-        self._readers = [form.reader(chat, prose) for _ in range(body.n) if chat.tools]
+        self._readers = [] if prepared.is_plain else [prepared.reader() for _ in range(body.n)]
 
     def chunk_choice(self, token: Token) -> Json:
         delta: Json = {"content": token.delta}
         finish = FINISH_REASONS[token.finish_reason]
         if self._readers:
-            content, calls, finish = _read(self._readers[token.index], token.delta, finish)
+            content, calls, finish = _read(self._readers[token.index], [token], finish)
             delta = {"content": content} if content else {}
             if calls:
                 delta["tool_calls"] = [{"index": call.number, **_call(call)} for call in calls]
@@ -50,7 +50,7 @@ class ChatReply(ChoicesReply):
         message: Json = {"role": "assistant", "content": text, "refusal": None}
         finish = FINISH_REASONS[tokens[-1].finish_reason]
         if self._readers:
-            message["content"], calls, finish = _read(self._readers[index], text, finish)
+            message["content"], calls, finish = _read(self._readers[index], tokens, finish)
             if calls:
                 message["content"] = message["content"] or None
                 message["tool_calls"] = [_call(call) for call in calls]
@@ -86,10 +86,10 @@ def _call(delta: CallDelta) -> Json:
 
 
 def _read(
-    reader: CallReader, text: str, finish: str | None
+    reader: ReplyReader, tokens: list[Token], finish: str | None
 ) -> tuple[str, list[CallDelta], str | None]:
-    """The content and the calls that `text` adds, and the finish reason in view of the calls."""
-    events = reader.feed(text, is_last=finish is not None)
+    """The content and the calls that `tokens` add, and the finish reason in view of the calls."""
+    events = reader.read(tokens)
     content = "".join(event.text for event in events if isinstance(event, TextDelta))
     calls = [event for event in events if isinstance(event, CallDelta)]
     return content, calls, "tool_calls" if finish == "stop" and reader.made_whole_calls else finish

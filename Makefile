@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
 .PHONY: serve test lint proto install docs test-gpu lm-eval chaos parity test-install test-dashboards test-example
-.PHONY: test-release bench bench-behaviour bench-router bench-rows bench-telemetry
+.PHONY: test-release bench bench-behaviour bench-router bench-rows bench-telemetry offline-kit
 
 serve: install
 	exec shardline serve $(ARGS)
@@ -58,6 +58,9 @@ bench-telemetry: .venv/.dev
 
 bench-rows: .venv/.dev
 	python -m shardline_bench.rows $(ARGS)
+
+offline-kit: .venv/.tools
+	PYTHONPATH=bench python -m shardline_bench.offline.kit $(ARGS)
 
 docs: install
 	python -m shardline_launcher.config.manual docs/flags.md

@@ -7,7 +7,6 @@ near the step is to its limit. Steps go straight to the shard's runner, with no 
 """
 
 import argparse
-import json
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,8 +15,8 @@ from tempfile import TemporaryDirectory
 from typing import get_args
 
 import torch
-from safetensors.torch import save_file
 
+from shardline_bench.random_llama import SHAPES, write_random_llama
 from shardline_checkpoint.config import DType, ModelConfig, Quantize
 from shardline_checkpoint.hub import download_weights, locate
 from shardline_proto import shard_pb2
@@ -29,15 +28,7 @@ from shardline_shards.worker.results import Launched
 from shardline_shards.worker.runner import Runner
 from shardline_shards.worker.shard import Shard
 
-_LLAMA_3_8B = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-}
+_LLAMA_3_8B = SHAPES["llama-3-8b"]
 _UNTIMED_STEPS = 4
 
 
@@ -146,24 +137,6 @@ def _lookup_bytes(folder: Path, backend: AnyBackend) -> int:
         return 0
     sample = (torch.randn(1024, config.hidden_size) * 0.02).to(backend.dtype)
     return int(backend.matrix_bytes(backend.matrix(sample)) * config.vocab_size / len(sample))
-
-
-def write_random_llama(folder: Path, shape: dict[str, int]) -> Path:
-    """A file for each tensor, so that memory never holds the model."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    config = AutoConfig.for_model("llama", **shape, dtype="bfloat16", tie_word_embeddings=False)
-    with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(config)
-    config.save_pretrained(folder)
-    noise = torch.randn(1_000_003, dtype=torch.bfloat16) * 0.02  # repeated, which is quicker
-    files = {}
-    for name, like in outline.state_dict().items():
-        values = noise.repeat(-(-like.numel() // len(noise)))[: like.numel()].view(like.shape)
-        files[name] = f"{name}.safetensors"
-        save_file({name: values if like.dim() > 1 else values + 1}, folder / files[name])
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    return folder
 
 
 if __name__ == "__main__":

@@ -1,0 +1,99 @@
+"""A Llama checkpoint with random weights and a tokenizer, made with no network.
+
+python -m shardline_bench.random_llama SHAPE FOLDER
+"""
+
+import argparse
+import json
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from shardline_bench.traffic.prompts import synthetic
+
+_LLAMA_3_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+}
+SHAPES = {
+    "llama-3-8b": _LLAMA_3_8B,
+    "small": _LLAMA_3_8B
+    | {
+        "hidden_size": 512,
+        "intermediate_size": 1792,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    },
+}
+_PERIOD = 1_000_003  # of the noise; a prime, so that no two rows of a matrix are the same
+_WRITERS = 8
+_SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}  # Llama's ids 0 to 2
+
+
+def write_random_llama(folder: Path, shape: dict[str, int]) -> Path:
+    """A file for each tensor, and each a view of one buffer, so memory never holds the model."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model("llama", **shape, dtype="bfloat16", tie_word_embeddings=False)
+    with torch.device("meta"):
+        outline = AutoModelForCausalLM.from_config(config).state_dict()
+    config.save_pretrained(folder)
+    period = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0)) * 0.02
+    noise = period.bfloat16().repeat(max(x.numel() for x in outline.values()) // _PERIOD + 2)
+    files = {name: f"{name}.safetensors" for name in outline}
+
+    def write(name: str, start: int) -> None:
+        like = outline[name]
+        values = noise[start : start + like.numel()].view(like.shape)
+        save_file({name: values if like.dim() > 1 else values + 1}, folder / files[name])
+
+    starts = random.Random(0).sample(range(_PERIOD), len(files))
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        list(pool.map(write, files, starts))
+    index = {"metadata": {}, "weight_map": files}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    return folder
+
+
+def write_tokenizer(folder: Path, vocab_size: int) -> None:
+    """Each word of `shardline bench` is one token, and nearly every id is a whole word."""
+    words = sorted(set(str(next(synthetic(random.Random(0), 10_000, 0)).content).split()))
+    tokens = [*_SPECIAL.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokens += [f"Ġ{word}" for word in words]  # Ġ is a space
+    tokens += [f"Ġw{number}" for number in range(len(tokens), vocab_size)]
+    ids = {token: number for number, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(ids, [], ignore_merges=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(_SPECIAL.values()))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **_SPECIAL}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder", type=Path, help="New or empty")
+    options = parser.parse_args()
+    folder, shape, began = options.folder, SHAPES[options.shape], time.monotonic()
+    if folder.is_file() or any(folder.glob("*")):
+        parser.error(f"{folder} is not an empty folder")
+    write_tokenizer(write_random_llama(folder, shape), shape["vocab_size"])
+    size = sum(path.stat().st_size for path in folder.iterdir())
+    print(f"Wrote {size / 1e9:.2f} GB to {folder} in {time.monotonic() - began:.0f} s.")
+
+
+if __name__ == "__main__":
+    main()

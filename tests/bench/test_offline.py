@@ -32,9 +32,11 @@ def test_the_steps_go_on_past_a_failure(tmp_path):
         Step("absent", 1, [tmp_path / "nothing"]),
         python("dependent", "", needs=("fails",)),
         python("bytes", "import os; os.write(1, b'\\xff ok')"),
+        Step("slow", 1, ["echo", "reference backend"], expects="cuda backend"),
     ]
     outcomes = run_all(plan, 600, tmp_path)
     verdicts = ["failed with status 1", "failed to start", "skipped: needs fails", "passed"]
+    verdicts.append('failed: did not say "cuda backend"')
     assert [outcome.verdict for outcome in outcomes] == verdicts
     assert (outcomes[0].output, outcomes[0].log) == ("a figure\n", "a cause\n")
     assert outcomes[3].output == "\ufffd ok"

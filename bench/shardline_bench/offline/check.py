@@ -39,9 +39,10 @@ _LOADS = {
         "--batch-sizes 1 8 --context 64 --steps 16",
     ),
 }
+# A failure is printed at once, since a run that is cut short has no summary.
 _PYTEST = (
-    "-m pytest -m gpu -p pytest_timeout -p xdist.plugin -p no:cacheprovider --tb=short "
-    "--continue-on-collection-errors"
+    "-m pytest -m gpu -p pytest_instafail -p pytest_timeout -p xdist.plugin -p no:cacheprovider "
+    "--instafail --tb=short --continue-on-collection-errors"
 )
 _CHECKS = ("doctor", "tests", "serve", "bandwidth")
 _MEMORY_FOLDER = Path("/dev/shm")
@@ -94,7 +95,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _heading(options: argparse.Namespace) -> str:
-    device = "On the GPU" if options.device == "cuda" else "On the CPU, with NO GPU"
+    device = "For the GPU" if options.device == "cuda" else "For the CPU alone"
     return (
         f"{device}, with {options.shape} shapes. {datetime.now(UTC):%Y-%m-%d %H:%M} UTC, "
         f"Python {platform.python_version()}, {platform.platform()}, {os.cpu_count()} cores."
@@ -140,15 +141,16 @@ def _installation(device: str) -> Iterator[Step]:
     # The first setting outranks pyproject.toml's retry without kernels, so a failure shows. Without
     # the second, a clock that is behind the files' dates makes ninja loop.
     settings = "-Cwheel.cmake=true", "-Ccmake.define.CMAKE_SUPPRESS_REGENERATION=ON"
-    yield Step("C++ kernels", 90, [*_BUILD, "--verbose", *settings], ("install",))
+    yield Step("C++ kernels", 160, [*_BUILD, "--verbose", *settings], ("install",))
     if device == "cuda":
         yield Step("torch", 90, [_PYTHON, "-c", _TORCH_ON_THE_GPU])
 
 
 def _checks(options: argparse.Namespace, model: str) -> Iterator[Step]:
     module, (load, batches) = (str(_PYTHON), "-m"), _LOADS[options.shape]
+    tuned = f"{options.device} backend"  # both tools also succeed on another device
     if "doctor" in options.only:
-        yield Step("doctor", 110, [_VENV / "bin/shardline", "doctor"], ("install",))
+        yield Step("doctor", 110, [_VENV / "bin/shardline", "doctor"], ("install",), tuned)
     if "tests" in options.only:
         yield from _gpu_tests(options.device)
     if {"serve", "bandwidth"} & {*options.only}:
@@ -159,7 +161,7 @@ def _checks(options: argparse.Namespace, model: str) -> Iterator[Step]:
         yield Step("serve", 130, serving, ("weights",))
     if "bandwidth" in options.only:
         measuring = [*module, "shardline_bench.bandwidth", "--model-id", model, *batches.split()]
-        yield Step("bandwidth", 70, measuring, ("weights",))
+        yield Step("bandwidth", 70, measuring, ("weights",), tuned)
 
 
 def _gpu_tests(device: str) -> Iterator[Step]:

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 from shardline_bench.offline import KIT, SOURCE
 
-_TOOLS = ("pip", "pytest", "pytest-timeout", "pytest-xdist")  # that the check runs
+_CHECK_TOOLS = ("pip", "pytest", "pytest-instafail", "pytest-timeout", "pytest-xdist")
 _OLDEST_GLIBC = 17
 _MIB = 1 << 20
 
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     needed = [
         *project["project"]["dependencies"],
         *project["dependency-groups"]["build"],
-        *_TOOLS,
+        *_CHECK_TOOLS,
     ]
     optional = project["project"]["optional-dependencies"]["quantize"]
     target = _target_flags(options.python, options.glibc, options.arch)

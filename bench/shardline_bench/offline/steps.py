@@ -25,6 +25,7 @@ class Step:
     share: float  # of the time, relative to the other steps
     command: Sequence[str | Path]
     needs: tuple[str, ...] = ()  # earlier steps, without which it is skipped
+    expects: str = ""  # in its output, where a status of 0 is not proof enough
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,10 @@ def run(step: Step, limit: float, environment: Mapping[str, str], folder: Path) 
         finally:
             _end_session(process.pid)
             process.poll()
-        return Outcome(step, verdict, time.monotonic() - began, _tail(output), _tail(log))
+        figures = _tail(output)
+        if verdict == PASSED and step.expects not in figures:
+            verdict = f'failed: did not say "{step.expects}"'
+        return Outcome(step, verdict, time.monotonic() - began, figures, _tail(log))
 
 
 def _end_session(session: int) -> None:

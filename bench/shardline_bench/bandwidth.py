@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             download_weights(checkpoint)
             folder = checkpoint.folder
         else:
-            folder = write_random_llama(Path(scratch), _LLAMA_3_8B)
+            folder = write_random_llama(Path(scratch), _LLAMA_3_8B, compact=True)
         _report(ModelConfig(folder=folder, dtype=options.dtype, quantize=options.quantize), options)
 
 

@@ -7,7 +7,6 @@ import argparse
 import json
 import random
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -37,12 +36,15 @@ SHAPES = {
     },
 }
 _PERIOD = 1_000_003  # of the noise; a prime, so that no two rows of a matrix are the same
-_WRITERS = 8
 _SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}  # Llama's ids 0 to 2
 
 
-def write_random_llama(folder: Path, shape: dict[str, int]) -> Path:
-    """A file for each tensor, and each a view of one buffer, so memory never holds the model."""
+def write_random_llama(folder: Path, shape: dict[str, int], *, compact: bool = False) -> Path:
+    """Every matrix is a view of one buffer of noise, so memory never holds the model.
+
+    safetensors stores each in full. torch's own format, which `compact` asks for, stores the buffer
+    once: 1 GB for an 8B model's 16. A shard still makes its own copy of every matrix.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config = AutoConfig.for_model("llama", **shape, dtype="bfloat16", tie_word_embeddings=False)
@@ -51,16 +53,16 @@ def write_random_llama(folder: Path, shape: dict[str, int]) -> Path:
     config.save_pretrained(folder)
     period = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0)) * 0.02
     noise = period.bfloat16().repeat(max(x.numel() for x in outline.values()) // _PERIOD + 2)
-    files = {name: f"{name}.safetensors" for name in outline}
-
-    def write(name: str, start: int) -> None:
-        like = outline[name]
+    starts, weights = random.Random(0).sample(range(_PERIOD), len(outline)), {}
+    for (name, like), start in zip(outline.items(), starts, strict=True):
         values = noise[start : start + like.numel()].view(like.shape)
-        save_file({name: values if like.dim() > 1 else values + 1}, folder / files[name])
-
-    starts = random.Random(0).sample(range(_PERIOD), len(files))
-    with ThreadPoolExecutor(_WRITERS) as pool:
-        list(pool.map(write, files, starts))
+        weights[name] = values if like.dim() > 1 else values + 1
+    if compact:
+        torch.save(weights, folder / "pytorch_model.bin")
+        return folder
+    files = {name: f"{name}.safetensors" for name in weights}
+    for name, values in weights.items():
+        save_file({name: values}, folder / files[name])
     index = {"metadata": {}, "weight_map": files}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
@@ -90,7 +92,7 @@ def main() -> None:
     folder, shape, began = options.folder, SHAPES[options.shape], time.monotonic()
     if folder.is_file() or any(folder.glob("*")):
         parser.error(f"{folder} is not an empty folder")
-    write_tokenizer(write_random_llama(folder, shape), shape["vocab_size"])
+    write_tokenizer(write_random_llama(folder, shape, compact=True), shape["vocab_size"])
     size = sum(path.stat().st_size for path in folder.iterdir())
     print(f"Wrote {size / 1e9:.2f} GB to {folder} in {time.monotonic() - began:.0f} s.")
 

@@ -162,11 +162,15 @@ def test_the_kit_and_the_check_start_with_the_standard_library_alone():
     subprocess.run([sys.executable, "-S", "-c", code], cwd=SOURCE / "bench", check=True)
 
 
-def test_transformers_reads_the_random_checkpoint(tmp_path):
+@pytest.mark.parametrize("compact", [False, True])
+def test_transformers_reads_the_random_checkpoint(tmp_path, compact):
     shape = random_llama.SHAPES["small"] | {"vocab_size": 1000, "num_hidden_layers": 1}
-    random_llama.write_tokenizer(random_llama.write_random_llama(tmp_path, shape), 1000)
+    random_llama.write_random_llama(tmp_path, shape, compact=compact)
+    random_llama.write_tokenizer(tmp_path, 1000)
     model, loading = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(loading.values())
+    stored = sum(path.stat().st_size for path in tmp_path.iterdir())
+    assert (stored < 2 * model.num_parameters()) == compact
     attention = model.model.layers[0].self_attn
     assert attention.q_proj.weight.float().std().item() == pytest.approx(0.02, rel=0.05)
     assert not torch.equal(attention.q_proj.weight, attention.o_proj.weight)

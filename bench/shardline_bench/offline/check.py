@@ -45,8 +45,6 @@ _PYTEST = (
     "--instafail --tb=short --continue-on-collection-errors"
 )
 _CHECKS = ("doctor", "tests", "serve", "bandwidth")
-_MEMORY_FOLDER = Path("/dev/shm")
-_ROOMY_BYTES = 40 << 30  # for 16 GB of weights, and as much again for the processes
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,14 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(ending, signal.default_int_handler)  # so that the running step is ended
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a shard's core would fill the disk
     heading, outcomes = _heading(options), list[Outcome]()
-    # Memory, where there is plenty, spares the weights a disk of unknown speed.
-    is_roomy = _MEMORY_FOLDER.is_dir() and shutil.disk_usage(_MEMORY_FOLDER).free > _ROOMY_BYTES
-    with (
-        suppress(KeyboardInterrupt),
-        TemporaryDirectory() as scratch,
-        TemporaryDirectory(dir=_MEMORY_FOLDER if is_roomy else None) as model,
-    ):
-        steps = [*_installation(options.device), *_checks(options, model)]
+    with suppress(KeyboardInterrupt), TemporaryDirectory() as scratch:
+        steps = [*_installation(options.device), *_checks(options, f"{scratch}/model")]
         try:
             options.report.write_text(report.render(heading, steps, outcomes), encoding="utf-8")
         except OSError as error:
@@ -155,7 +147,7 @@ def _checks(options: argparse.Namespace, model: str) -> Iterator[Step]:
         yield from _gpu_tests(options.device)
     if {"serve", "bandwidth"} & {*options.only}:
         writing = [*module, "shardline_bench.random_llama", options.shape, model]
-        yield Step("weights", 80, writing, ("install",))
+        yield Step("weights", 60, writing, ("install",))
     if "serve" in options.only:
         serving = [*module, "shardline_bench.offline.serve", model, options.device, *load.split()]
         yield Step("serve", 130, serving, ("weights",))

@@ -152,7 +152,7 @@ async def main() -> None:
         parser.error(f"there is no benchmark {unknown.pop()}")
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "rows.toml")).write_text(CONFIG.format(model=options.model))
-        async with server(("shardline_launcher", "serve"), "--config", config) as target:
+        with server("--config", config) as target:
             for name in options.names or benchmarks:
                 await benchmarks[name](target, options)
 

@@ -13,14 +13,14 @@ import re
 import shutil
 import sys
 import tempfile
-from itertools import chain, repeat
 from math import sqrt
 from time import perf_counter
 
 import uvloop
 
-from shardline_bench.router.__main__ import PROMPT, ROOMY, background, p99_ms, report
-from shardline_bench.router.target import Target, simulated_server
+from shardline_bench.named import chosen, report
+from shardline_bench.router.__main__ import ROOMY, background, client, p99_ms, simulated_server
+from shardline_bench.router.target import Target
 
 SECONDS = 60
 STREAMS = 256
@@ -43,11 +43,6 @@ async def measure(case: str) -> None:
     tokens, is_scraped = CASES[case], case == "scraped"
     scrapes: list[float] = []
 
-    async def client(target: Target, index: int) -> None:
-        lengths = chain([1 + tokens * index // STREAMS], repeat(tokens))  # out of step
-        for turn, length in enumerate(lengths):
-            await target.complete(f"{index} {turn} {PROMPT}", length, stream=case != "whole")
-
     async def scrape(target: Target) -> None:
         while is_scraped:
             began = perf_counter()
@@ -55,17 +50,15 @@ async def measure(case: str) -> None:
             scrapes.append(perf_counter() - began)
             await asyncio.sleep(began + SCRAPE_PERIOD - perf_counter())
 
-    async with (
-        simulated_server(*ROOMY, "--waiting-served-ratio", 0) as target,
-        background(*(client(target, index) for index in range(STREAMS))),
-        background(scrape(target)),
-    ):
-        await asyncio.sleep(6 if is_scraped else 2)
-        unhindered = scrapes[len(scrapes) // 4 :]  # the profiler's pauses would lengthen them
-        scrapes.clear()
-        before = await target.read()
-        stacks = await _profile(target.router_pid)
-        window = await target.read() - before
+    with simulated_server(*ROOMY, "--waiting-served-ratio", 0) as target:
+        loads = (client(target, n, STREAMS, tokens, case != "whole") for n in range(STREAMS))
+        async with background(*loads, scrape(target)):
+            await asyncio.sleep(6 if is_scraped else 2)
+            unhindered = scrapes[len(scrapes) // 4 :]  # the profiler's pauses would lengthen them
+            scrapes.clear()
+            before = await target.read()
+            stacks = await _profile(target.router_pid)
+            window = await target.read() - before
     share = _share(stacks, _TIMELINE)
     figures = {
         "router_ceiling_tokens_per_s": window.tokens / window.cpu_seconds,
@@ -103,9 +96,8 @@ def _share(stacks: dict[str, int], pattern: str) -> float:
 
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(CASES):
-        sys.exit(f"no such case: {', '.join(unknown)}")
+    names = chosen(__doc__, CASES)
     if not shutil.which("py-spy"):
         sys.exit("this needs py-spy on the PATH: pip install py-spy")
-    for name in sys.argv[1:] or CASES:
+    for name in names:
         uvloop.run(measure(name))

@@ -1,19 +1,20 @@
 """python -m shardline_bench.router [streams overload backlog replicas]: one JSON line a result."""
 
-import argparse
 import asyncio
-import json
 import random
 import resource
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
+from functools import partial
 from itertools import count
 from time import perf_counter
 
 import uvloop
 
+from shardline_bench.named import chosen, report
 from shardline_bench.router.simulated_shard import STEP_SECONDS
-from shardline_bench.router.target import Reading, Target, simulated_server
+from shardline_bench.router.target import Reading, Target, server
+from shardline_bench.traffic.arrivals import poisson
 
 PROMPT = "Tell me a long story about a lighthouse keeper and the sea. " * 5
 WARM_UP_SECONDS = 2.0
@@ -21,10 +22,7 @@ WINDOW_SECONDS = 6.0
 ACCEPTED = "tgi_request_input_length_count"
 ROOMY = ("--max-concurrent-requests", 20_000, "--max-connections", 20_000)
 
-
-def report(benchmark: str, **figures: float) -> None:
-    rounded = {name: round(value, 3) for name, value in figures.items()}
-    print(json.dumps({"benchmark": benchmark, **rounded}), flush=True)
+simulated_server = partial(server, command="shardline_bench.router.simulated_server")
 
 
 def p99_ms(seconds: list[float]) -> float:
@@ -43,23 +41,26 @@ async def background(*loads: Awaitable[object]) -> AsyncIterator[None]:
         await asyncio.wait(tasks)
 
 
-async def closed_loop(target: Target, clients: int, tokens: int, prompt: str = PROMPT) -> Reading:
-    async def client(index: int) -> None:
-        # The first replies differ in length, so that the clients do not stay in step.
-        length = 1 + tokens * index // clients
-        for turn in count():
-            if (status := await target.complete(f"{index} {turn} {prompt}", length)) != 200:
-                raise SystemExit(f"HTTP {status}")
-            length = tokens
+async def client(target: Target, index: int, clients: int, tokens: int, stream: bool) -> None:
+    # The first replies differ in length, so that the clients do not stay in step.
+    length = 1 + tokens * index // clients
+    for turn in count():
+        status = await target.complete(f"{index} {turn} {PROMPT}", length, stream=stream)
+        if status != 200:
+            raise SystemExit(f"HTTP {status}")
+        length = tokens
 
-    async with background(*map(client, range(clients))):
+
+async def closed_loop(target: Target, clients: int, tokens: int) -> Reading:
+    loads = (client(target, index, clients, tokens, stream=True) for index in range(clients))
+    async with background(*loads):
         await asyncio.sleep(WARM_UP_SECONDS)
         return await target.window(WINDOW_SECONDS)
 
 
 async def streams() -> None:
     """256 streams of 512 tokens, one event a token: do the shards ever wait for the router?"""
-    async with simulated_server(*ROOMY, "--waiting-served-ratio", 0) as target:
+    with simulated_server(*ROOMY, "--waiting-served-ratio", 0) as target:
         window = await closed_loop(target, clients=256, tokens=512)
     report(
         "streams",
@@ -81,18 +82,9 @@ async def overload_with(tokens: int, batch: int = 32) -> None:
     rate = 10 * batch / (tokens * STEP_SECONDS)
     waits: dict[object, list[float]] = {200: [], 429: [], "/health": [], "/metrics": []}
 
-    async def arrive() -> None:
-        rng, due = random.Random(0), perf_counter()
-
-        async def request(planned: float) -> None:
-            status = await target.complete(PROMPT, tokens)
-            waits[status].append(perf_counter() - planned)
-
-        async with asyncio.TaskGroup() as requests:
-            while True:
-                due += rng.expovariate(rate)
-                await asyncio.sleep(due - perf_counter())
-                requests.create_task(request(due))
+    async def request(planned: float) -> None:
+        status = await target.complete(PROMPT, tokens)
+        waits[status].append(perf_counter() - planned)
 
     async def probe(path: str) -> None:
         while True:
@@ -102,9 +94,10 @@ async def overload_with(tokens: int, batch: int = 32) -> None:
             waits[path].append(perf_counter() - began)
             await asyncio.sleep(0.05)
 
-    async with simulated_server("--max-batch-size", batch, "--max-queued-requests", 64) as target:
+    with simulated_server("--max-batch-size", batch, "--max-queued-requests", 64) as target:
         peak = await closed_loop(target, clients=2 * batch, tokens=tokens)
-        async with background(arrive(), probe("/health"), probe("/metrics")):
+        arrivals = poisson(request, rate, count(), random.Random(0))
+        async with background(arrivals, probe("/health"), probe("/metrics")):
             await asyncio.sleep(WARM_UP_SECONDS)
             loaded = await target.window(2 * WINDOW_SECONDS)
     report(
@@ -121,7 +114,7 @@ async def overload_with(tokens: int, batch: int = 32) -> None:
 async def backlog() -> None:
     """The router's time a step and its memory, as the queue and then the prompts grow tenfold."""
     for queued, prompt_length in ((100, 64), (1000, 64), (10_000, 64), (100, 640), (100, 6400)):
-        async with simulated_server(*ROOMY, "--max-batch-size", 32) as target:
+        with simulated_server(*ROOMY, "--max-batch-size", 32) as target:
             idle = target.resident_bytes()
             rng = random.Random(0)
 
@@ -148,29 +141,18 @@ async def replicas() -> None:
     rates = []
     for groups in (1, 4):
         flags = ("--max-batch-size", 32, "--num-replicas", groups)
-        async with simulated_server(*ROOMY, *flags) as target:
+        with simulated_server(*ROOMY, *flags) as target:
             window = await closed_loop(target, clients=64 * groups, tokens=256)
         rates.append(window.tokens / window.seconds)
     report("replicas", one_tokens_per_s=rates[0], four_over_one=rates[1] / rates[0])
 
 
 def main() -> None:
-    benchmarks: dict[str, Callable[[], Awaitable[None]]] = {
-        each.__name__: each for each in (streams, overload, backlog, replicas)
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(benchmarks))
-    names = parser.parse_args().names
-    if unknown := set(names) - set(benchmarks):
-        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    benchmarks = {each.__name__: each for each in (streams, overload, backlog, replicas)}
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-    async def run() -> None:
-        for name in names:
-            await benchmarks[name]()
-
-    uvloop.run(run())
+    for name in chosen(__doc__, benchmarks):
+        uvloop.run(benchmarks[name]())
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
-"""A simulated server, and a client light enough to share two cores with it."""
+"""A server, real or simulated, and a client light enough to share two cores with it."""
 
 import asyncio
 import json
 import os
 import re
+import subprocess
 import sys
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -51,6 +53,7 @@ class Reading:
 class Target:
     port: int
     router_pid: int
+    pids: list[int]  # of the launcher, the router and the shards
 
     async def get(self, path: str) -> bytearray:
         return await self._call(f"GET {path}", b"", keep=True)
@@ -101,31 +104,22 @@ class Target:
         return call.reply
 
 
-def simulated_server(*flags: object) -> AbstractAsyncContextManager[Target]:
-    return server(("shardline_bench.router.simulated_server",), *flags)
-
-
-@asynccontextmanager
-async def server(command: tuple[str, ...], *flags: object) -> AsyncIterator[Target]:
+@contextmanager
+def server(*flags: object, command: str = "shardline_launcher serve") -> Iterator[Target]:
     """`command` is a module and its first arguments."""
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", *command),
-        *("--hostname", "127.0.0.1", "--port", "0", "-g", "0", *map(str, flags)),
-        stderr=asyncio.subprocess.PIPE,
-    )
-    assert process.stderr is not None
-    log, rest = b"", None
-    try:
-        while b"Connected" not in log:
-            if not (line := await process.stderr.readline()):
-                raise SystemExit(f"the server did not start:\n{log.decode()}")
-            log += line
-        rest = asyncio.create_task(process.stderr.read())  # to its end: a full pipe would block it
-        (port,) = re.findall(rb"Serving .* at http://\S+:(\d+)", log)
-        (pid,) = re.findall(rb"Started router, process (\d+)", log)
-        yield Target(int(port), int(pid))
-    finally:
-        if process.returncode is None:
+    words = [*command.split(), "--hostname", "127.0.0.1", "--port", 0, "-g", 0, *flags]
+    argv = [sys.executable, "-m", *map(str, words)]
+    with subprocess.Popen(argv, stderr=subprocess.PIPE) as process, ThreadPoolExecutor() as pool:
+        assert process.stderr is not None
+        try:
+            log = b""
+            while b"Connected" not in log:
+                if not (line := process.stderr.readline()):
+                    raise SystemExit(f"the server did not start:\n{log.decode()}")
+                log += line
+            pool.submit(process.stderr.read)  # to its end: a full pipe would block it
+            (port,) = re.findall(rb"Serving .* at http://\S+:(\d+)", log)
+            router, *shards = map(int, re.findall(rb"Started \S+, process (\d+)", log))
+            yield Target(int(port), router, [process.pid, router, *shards])
+        finally:
             process.terminate()
-        await (rest or process.stderr.read())
-        await process.wait()

@@ -2,17 +2,19 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from time import perf_counter
+from typing import TypeVar
 
 from shardline_bench.traffic.sample import Sample
 
-Send = Callable[[float], Awaitable[Sample]]  # takes the time at which it was meant to be called
+T = TypeVar("T")
+Send = Callable[[float], Coroutine[None, None, T]]  # takes the time at which it was due
 
 _PAUSE_AFTER_FAILURE = 0.1  # or refused clients would spin, and slow what they measure
 
 
-async def closed_loop(send: Send, clients: int, turns: Iterator[object]) -> None:
+async def closed_loop(send: Send[Sample], clients: int, turns: Iterator[object]) -> None:
     """Each client sends its next request as soon as it has its reply."""
 
     async def client() -> None:
@@ -25,15 +27,11 @@ async def closed_loop(send: Send, clients: int, turns: Iterator[object]) -> None
             tasks.create_task(client())
 
 
-async def poisson(send: Send, rate: float, turns: Iterator[object], rng: random.Random) -> None:
+async def poisson(send: Send[T], rate: float, turns: Iterator[object], rng: random.Random) -> None:
     """Requests keep to their plan whatever the replies do, so a stall counts against them all."""
-
-    async def one(planned: float) -> None:
-        await send(planned)
-
     due = perf_counter()
     async with asyncio.TaskGroup() as tasks:
         for _ in turns:
             await asyncio.sleep(due - perf_counter())
-            tasks.create_task(one(due))
+            tasks.create_task(send(due))
             due += rng.expovariate(rate)

@@ -97,11 +97,6 @@ def summarise(run: Run) -> Figures:
     )
 
 
-def highest_meeting(levels: Sequence[Figures], goals: Sequence[Goal]) -> Figures | None:
-    met = (level for level in levels if goals and level.meets(goals))
-    return max(met, key=lambda level: level.load, default=None)
-
-
 def _reported_stages(samples: list[Sample]) -> dict[str, Spread]:
     """A request that skipped a stage counts as 0 in it, so that the means add up to the total."""
     timed = [sample.stages for sample in samples if sample.stages]

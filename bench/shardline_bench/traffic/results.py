@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from shardline_bench.traffic.figures import Figures, Goal, highest_meeting
+from shardline_bench.traffic.figures import Figures, Goal
 from shardline_bench.traffic.sample import printable
 
 FORMAT_VERSION = 1  # of the JSON; adding a key does not change it
@@ -22,7 +22,8 @@ class Results:
 
     @property
     def best(self) -> Figures | None:
-        return highest_meeting(self.levels, self.goals)
+        met = (level for level in self.levels if self.goals and level.meets(self.goals))
+        return max(met, key=lambda level: level.load, default=None)
 
     def records(self) -> Iterator[dict[str, object]]:
         for level in self.levels:

@@ -40,9 +40,9 @@ def serve(
     else:
         settings = settle(flags, hardware.place(flags.shards, os.environ))
     settings = replace(settings, shard_entry_point=shard_entry_point)
-    settings, http, metrics = _open_ports(settings, default_host)
+    settings, listeners = _open_ports(settings, default_host)
     with run_folder(flags.server.shard_uds_path) as folder:
-        asyncio.run(supervision.supervise(settings, http, metrics, folder))
+        asyncio.run(supervision.supervise(settings, listeners, folder))
     log.info("Stopped")
 
 
@@ -84,9 +84,7 @@ def _begin(process: str, arguments: argparse.Namespace, saved: Mapping[str, obje
     return flags
 
 
-def _open_ports(
-    settings: Settings, default_host: str
-) -> tuple[Settings, list[socket.socket], list[socket.socket]]:
+def _open_ports(settings: Settings, default_host: str) -> tuple[Settings, list[socket.socket]]:
     flags = settings.flags.server
     host = bind_address(flags.hostname, default_host)
     http, metrics = listen(host, flags.port, "--port"), []
@@ -98,4 +96,4 @@ def _open_ports(
     if flags.grpc_port is not None:
         listen(host, flags.grpc_port, "--grpc-port").close()  # gRPC has to bind it itself
         settings = replace(settings, grpc_address=authority(host, flags.grpc_port))
-    return settings, [http], metrics
+    return settings, [http, *metrics]

@@ -20,7 +20,7 @@ def main(name: str, control_fd: str) -> int:
     job, log_flags = pickle.load(sys.stdin.buffer)
     logs.configure(name, log_flags)
     try:
-        job.run(control)
+        job(control)
     except Exception as error:
         text = str(error)
         if not isinstance(error, SetupError):

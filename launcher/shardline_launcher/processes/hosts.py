@@ -16,6 +16,8 @@ from hashlib import sha256
 from ipaddress import ip_address
 from pkgutil import resolve_name
 
+import uvloop
+
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.hub import download_weights
@@ -25,7 +27,7 @@ from shardline_launcher.config.files import read_keys, read_pem
 from shardline_launcher.config.models import ModelSettings
 from shardline_launcher.config.settings import Settings, settle
 from shardline_launcher.processes.listeners import authority
-from shardline_launcher.processes.router_job import run_router
+from shardline_launcher.processes.router_job import route
 from shardline_proto.flags import Flags, HostFlags
 from shardline_proto.handshake import Handshake
 from shardline_proto.shard_config import Host
@@ -55,26 +57,15 @@ class TorchrunSupervisor:
         pass
 
 
-def join_shards(
-    settings: Settings, http: list[socket.socket], metrics: list[socket.socket]
-) -> None:
+def join_shards(settings: Settings, listeners: list[socket.socket]) -> None:
     flags, (name, model) = settings.flags.hosts, _generator(settings)
     trusted = read_pem("--shard-tls-ca", flags.shard_tls_ca) if flags.shard_tls_ca else None
     supervisors = [
         TorchrunSupervisor(_handshake(model, len(group)), trusted)
         for group in flags.shard_addresses
     ]
-
-    async def supervise() -> list[TorchrunSupervisor]:
-        return supervisors
-
-    run_router(
-        settings.router({name: flags.shard_addresses}),
-        supervise,
-        http,
-        metrics,
-        _stop_at_next_signal,
-    )
+    config = settings.router({name: flags.shard_addresses})
+    uvloop.run(route(config, supervisors, listeners, _stop_at_next_signal))
 
 
 def _stop_at_next_signal() -> None:

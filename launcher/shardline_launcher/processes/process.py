@@ -6,12 +6,11 @@ import pickle
 import signal
 import socket
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Self
 
 from shardline_launcher.processes.control import Channel
-from shardline_launcher.processes.jobs import Job
 from shardline_proto.flags import LogFlags
 
 
@@ -25,10 +24,10 @@ class Child:
     async def start(
         cls,
         name: str,
-        job: Job,
+        job: Callable[[socket.socket], None],  # takes the child's end of the channel
         logs: LogFlags,
         environment: Mapping[str, str],
-        inherit: tuple[int, ...] = (),
+        inherit: Sequence[int] = (),
     ) -> Self:
         ours, theirs = socket.socketpair()
         channel = await Channel.open(ours)

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from shardline_launcher.config.parsing import without_secrets
 from shardline_launcher.config.settings import Settings
 from shardline_launcher.processes.control import Message
-from shardline_launcher.processes.jobs import ShardJob
 from shardline_launcher.processes.process import Child
+from shardline_launcher.processes.shard_job import become_shard
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class ReplicaProcesses:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in self._gpus)
         rendezvous = f"file://{self._folder}/{self._index}-store"
         config = self._settings.shard(rank, self.addresses[rank], rendezvous)
-        job = ShardJob(config, os.getpid(), self._entry_point)
+        job = partial(become_shard, config, os.getpid(), self._entry_point)
         name = f"{self._name}-{rank}"
         child = await Child.start(name, job, self._logs, environment)
         log.info("Started %s, process %d", name, child.pid)

@@ -5,8 +5,7 @@ import os
 import resource
 import shutil
 import socket
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,57 +18,44 @@ if TYPE_CHECKING:
     from shardline_router.transport.link import Supervisor
 
 
-def run_router(
+async def route(
     config: RouterConfig,
-    supervise: Callable[[], Awaitable[Sequence["Supervisor"]]],
-    http: list[socket.socket],
-    metrics: list[socket.socket],
+    supervisors: Sequence["Supervisor"],
+    listeners: list[socket.socket],
     on_draining: Callable[[], None] = lambda: None,
 ) -> None:
-    """Become the router, until it has drained."""
-    import uvloop
-
+    """Be the router, until it has drained. Listeners after the first are for metrics."""
     from shardline_router.errors import CannotServe
     from shardline_router.main import serve
-
-    async def route() -> None:
-        await serve(config, await supervise(), http, metrics, on_draining)
 
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # for --max-connections
     try:
-        uvloop.run(route())
+        await serve(config, supervisors, listeners[:1], listeners[1:], on_draining)
     except CannotServe as error:
         raise SetupError(str(error)) from None
 
 
-@dataclass(frozen=True)
-class RouterJob:
-    config: RouterConfig
-    http_fds: tuple[int, ...]
-    metrics_fds: tuple[int, ...]
-    run_folder: Path
+def run_router(config: RouterConfig, fds: list[int], folder: Path, control: socket.socket) -> None:
+    import uvloop
 
-    def run(self, control: socket.socket) -> None:
-        relays = []  # the loop keeps only a weak reference to a task
+    async def supervised() -> None:
+        channel = await Channel.open(control.dup())
+        replicas = range(sum(len(each.shard_addresses) for each in config.models.values()))
+        supervisors = [LauncherSupervisor(replica, channel) for replica in replicas]
+        relay = asyncio.create_task(_relay(channel, supervisors, folder))
+        await route(config, supervisors, [socket.socket(fileno=fd) for fd in fds])
+        relay.cancel()
 
-        async def supervise() -> list[LauncherSupervisor]:
-            channel = await Channel.open(control.dup())
-            replicas = range(sum(len(each.shard_addresses) for each in self.config.models.values()))
-            supervisors = [LauncherSupervisor(replica, channel) for replica in replicas]
-            relays.append(asyncio.create_task(self._relay(channel, supervisors)))
-            return supervisors
+    uvloop.run(supervised())
 
-        http = [socket.socket(fileno=fd) for fd in self.http_fds]
-        metrics = [socket.socket(fileno=fd) for fd in self.metrics_fds]
-        run_router(self.config, supervise, http, metrics)
 
-    async def _relay(self, channel: Channel, supervisors: list["LauncherSupervisor"]) -> None:
-        while message := await channel.receive():
-            supervisors[message.replica].inbox.put_nowait(message)
-        # The launcher was killed, and the shards with it.
-        shutil.rmtree(self.run_folder, ignore_errors=True)
-        os._exit(1)
+async def _relay(channel: Channel, supervisors: list["LauncherSupervisor"], folder: Path) -> None:
+    while message := await channel.receive():
+        supervisors[message.replica].inbox.put_nowait(message)
+    # The launcher was killed, and the shards with it.
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
 
 
 class LauncherSupervisor:

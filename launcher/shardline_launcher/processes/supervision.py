@@ -5,8 +5,8 @@ import logging
 import os
 import signal
 import socket
-import threading
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from shardline_checkpoint.errors import SetupError
@@ -14,16 +14,14 @@ from shardline_checkpoint.hub import download_weights
 from shardline_launcher.config.settings import Settings
 from shardline_launcher.processes.process import Child
 from shardline_launcher.processes.replica import ReplicaProcesses
-from shardline_launcher.processes.router_job import RouterJob
+from shardline_launcher.processes.router_job import run_router
 
 log = logging.getLogger(__name__)
 
 ROUTER_EXIT_SECONDS = 5.0  # past the graceful timeout, for it to send its last errors
 
 
-async def supervise(
-    settings: Settings, http: list[socket.socket], metrics: list[socket.socket], folder: Path
-) -> None:
+async def supervise(settings: Settings, listeners: list[socket.socket], folder: Path) -> None:
     """Return after a signal. Raises SetupError if the server stops for any other reason."""
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -36,11 +34,11 @@ async def supervise(
         addresses[name] = tuple(replica.addresses for replica in group)
         replicas += group
     config = settings.router(addresses)
-    job = RouterJob(config, _descriptors(http), _descriptors(metrics), folder)
-    descriptors = job.http_fds + job.metrics_fds
-    router = await Child.start("router", job, settings.flags.logs, os.environ, descriptors)
+    fds = [listener.fileno() for listener in listeners]
+    job = partial(run_router, config, fds, folder)
+    router = await Child.start("router", job, settings.flags.logs, os.environ, fds)
     log.info("Started router, process %d", router.pid)
-    for listener in http + metrics:
+    for listener in listeners:
         listener.close()
     shards = asyncio.create_task(_run_shards(settings, replicas, router))
     ending = asyncio.create_task(_obey_router(router, replicas))
@@ -61,7 +59,10 @@ async def supervise(
 
 
 async def _run_shards(settings: Settings, replicas: list[ReplicaProcesses], router: Child) -> None:
-    await _download(settings)
+    # Not the loop's own executor, which it waits for: a signal need not wait for a download.
+    loop, downloader = asyncio.get_running_loop(), ThreadPoolExecutor(1)
+    for model in settings.models.values():
+        await loop.run_in_executor(downloader, download_weights, model.checkpoint)
     async with asyncio.TaskGroup() as tasks:
         for replica in replicas:
             tasks.create_task(replica.run(router.channel.send))
@@ -91,24 +92,3 @@ async def _drain(
     again.cancel()
     if ending.done() and (failure := ending.result()):
         log.warning("While stopping: %s", failure)
-
-
-async def _download(settings: Settings) -> None:
-    """In a daemon thread, so that a signal need not wait for the download."""
-    outcome: Future[None] = Future()
-
-    def download() -> None:
-        outcome.set_running_or_notify_cancel()
-        try:
-            for model in settings.models.values():
-                download_weights(model.checkpoint)
-            outcome.set_result(None)
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=download, daemon=True).start()
-    await asyncio.wrap_future(outcome)
-
-
-def _descriptors(listeners: list[socket.socket]) -> tuple[int, ...]:
-    return tuple(listener.fileno() for listener in listeners)

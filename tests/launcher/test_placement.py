@@ -139,7 +139,7 @@ def test_the_estimate_is_what_the_cpu_backend_holds(tmp_path, ranks, quantize):
     folder = make_checkpoint(tmp_path, **shape, **heads)
     group = Group(folder, ranks, "cpu", "bfloat16", quantize=quantize)
     config = ModelConfig(folder=folder, dtype="bfloat16", quantize=quantize)
-    facts = describe_model(config, ranks, group.backends[0].fixed_point)
+    facts = describe_model(config, ranks, group.backends[0]._kernels.has_fixed_point)
     assert facts.weight_bytes == tuple(model.weight_bytes for model in group.models)
 
 

@@ -69,12 +69,10 @@ class Hardware(ABC):
 
     def largest(self, x: Tensor, count: int) -> Tensor:
         """[rows, count]: each row's largest values, descending."""
-        return x.topk(count).values if 8 * count < x.shape[-1] else _descending(x)[:, :count]
+        if 8 * count < x.shape[-1]:
+            return x.topk(count).values
+        return x.sort(descending=True).values[:, :count]
 
     def most_at_least(self, x: Tensor, floors: Tensor) -> int:
         """A positive upper bound on how many values of any row reach that row's floor."""
         return x.shape[-1]
-
-
-def _descending(x: Tensor) -> Tensor:
-    return x.sort(descending=True).values

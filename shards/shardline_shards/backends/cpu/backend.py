@@ -31,7 +31,6 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         self.threads = threads
         self.instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self._kernels = _kernels.Kernels(self.instruction_set, self.threads, spin_seconds())
-        self.fixed_point = self._kernels.has_fixed_point
         self._arena = Arena()
 
     def matrix(

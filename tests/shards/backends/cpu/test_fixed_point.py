@@ -15,7 +15,7 @@ on_each_form = pytest.mark.parametrize("form", FIXED_FORMS)
 @pytest.fixture
 def cpu():
     backend = CpuBackend(torch.bfloat16, threads=2)
-    if not backend.fixed_point:
+    if not backend._kernels.has_fixed_point:
         pytest.skip("this processor has no fixed-point kernels")
     return backend
 

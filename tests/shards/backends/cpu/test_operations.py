@@ -44,7 +44,7 @@ def assert_close(actual, expected, tolerance=2e-5):
 def test_linear(backends, form, gated):
     pair = backends(dtype_of(form))
     widths = [64, 192, 576] if form == "4-bit" else [1, 7, 64, 301]
-    if form == "bfloat16" and pair[0].fixed_point:
+    if form == "bfloat16" and pair[0]._kernels.has_fixed_point:
         widths.remove(64)  # test_fixed_point.py has whole blocks
     shapes = itertools.product([1, 15, 32, 81], widths)
     for case, (outputs, inputs) in enumerate(shapes):

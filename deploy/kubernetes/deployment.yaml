@@ -1,4 +1,4 @@
-# One pod for each shard group: 8 billion parameters on 2 GPUs. See docs/deployment.md.
+# One pod for each replica: 8 billion parameters on 2 GPUs. See docs/deployment.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,4 +1,4 @@
-# One group of 4 ranks over 2 pods; the leader also runs the router. See docs/deployment.md.
+# One replica of 4 ranks over 2 pods; the leader also runs the router. See docs/deployment.md.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
@@ -7,7 +7,7 @@ spec:
   replicas: 1
   leaderWorkerTemplate:
     size: 2
-    restartPolicy: None # recreating the group would lose the router, and its open requests
+    restartPolicy: None # recreating the replica would lose the router, and its open requests
     leaderTemplate:
       metadata:
         labels: {app: shardline-large, role: leader}
@@ -102,7 +102,7 @@ spec:
   ports:
     - {name: http, port: 80, targetPort: http}
 ---
-# torchrun's rendezvous and the collectives have no authentication, so only the group may reach them.
+# torchrun's rendezvous and the collectives have no authentication, so only the replica may reach them.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -22,7 +22,7 @@ Run = Callable[[argparse.Namespace], int | None]  # returns the exit status, if 
 ENVIRONMENT_HELP = "Each flag is also read from the environment: --port from PORT."
 SERVING: dict[Command, tuple[Run, str]] = {
     "serve": (commands.serve, "Serve a model from this host"),
-    "shard": (commands.shard, "Run one rank of a group that spans hosts, under torchrun"),
+    "shard": (commands.shard, "Run one rank of a replica that spans hosts, under torchrun"),
     "router": (commands.router, "Serve from shards that torchrun has started"),
 }
 

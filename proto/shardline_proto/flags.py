@@ -118,7 +118,10 @@ class ShardFlags:
         BOOLEAN, "false means one shard unless --num-shard is given", of=SERVE
     )
     num_replicas: int = flag(
-        whole(1), "Groups of --num-shard ranks behind the one queue", 1, of=SERVE
+        whole(1),
+        "Copies of the model, of --num-shard ranks each, behind the one queue",
+        1,
+        of=SERVE,
     )
     device: Device | None = flag(one_of(Device), "By default cuda, if there is a GPU")
     backend: BackendName = flag(one_of(BackendName), "Which kernels run the model", "auto")

@@ -34,5 +34,5 @@ class Handshake:
         if theirs.get(MODEL) != self.model:
             return REFUSALS[1], "it serves another model: give both commands the same model flags"
         if theirs.get(WORLD_SIZE) != ours[WORLD_SIZE]:
-            return REFUSALS[1], f"its group has {self.world_size} ranks: list an address for each"
+            return REFUSALS[1], f"its replica has {self.world_size} ranks: list an address for each"
         return None

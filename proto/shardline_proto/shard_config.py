@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Host(NamedTuple):
-    """A rank's place among those of its group that run on its host."""
+    """A rank's place among those of its replica that run on its host."""
 
     rank: int
     ranks: int
@@ -23,9 +23,9 @@ class ShardConfig(ShardFlags):
     rank: int
     world_size: int
     address: str  # where this rank's gRPC server listens
-    rendezvous: str  # a torch.distributed init_method, the same for the whole group
+    rendezvous: str  # a torch.distributed init_method, the same for the whole replica
     device: Device = field()  # as the launcher has chosen it
-    host: Host | None = None  # None if the whole group is on this host
+    host: Host | None = None  # None if the whole replica is on this host
     handshake: "Handshake | None" = None  # None on a private socket
     tls: tuple[bytes, bytes] | None = field(default=None, repr=False)  # key, certificate chain
 

@@ -81,7 +81,7 @@ class Reply(_message.Message):
     def ping(self) -> Global___Ping: ...
     @_builtins.property
     def failure(self) -> Global___Failure:
-        """from any rank, in place of its answer; the group is then unusable"""
+        """from any rank, in place of its answer; the replica is then unusable"""
 
     def __init__(
         self,
@@ -149,7 +149,7 @@ class Start(_message.Message):
     MAX_SEQUENCE_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_STEP_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
-    AGAIN_FIELD_NUMBER: _builtins.int
+    BLOCK_COUNTS_FIELD_NUMBER: _builtins.int
     WITHHELD_TOKENS_FIELD_NUMBER: _builtins.int
     max_sequences: _builtins.int
     """slots are numbered below this"""
@@ -159,10 +159,12 @@ class Start(_message.Message):
     """prompt chunks, decoded tokens and drafts together"""
     max_cache_tokens: _builtins.int
     """0 sizes the cache from free memory"""
-    again: _builtins.bool
-    """earlier shards had exactly max_cache_tokens, so free memory is not consulted"""
     withheld_tokens: _builtins.int
     """of max_step_tokens, that the first steps will not use"""
+    @_builtins.property
+    def block_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """of earlier shards' caches; free memory is then not consulted"""
+
     def __init__(
         self,
         *,
@@ -170,12 +172,12 @@ class Start(_message.Message):
         max_sequence_tokens: _builtins.int = ...,
         max_step_tokens: _builtins.int = ...,
         max_cache_tokens: _builtins.int = ...,
-        again: _builtins.bool = ...,
+        block_counts: _abc.Iterable[_builtins.int] | None = ...,
         withheld_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["again", b"again", "max_cache_tokens", b"max_cache_tokens", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "withheld_tokens", b"withheld_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_counts", b"block_counts", "max_cache_tokens", b"max_cache_tokens", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "withheld_tokens", b"withheld_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -16,6 +16,7 @@ from shardline_launcher.config.parsing import read_flags
 from shardline_launcher.processes.run_folder import LOCK, run_folder
 from shardline_proto.flags import ShardFlags
 from tests.checkpoints import make_checkpoint
+from tests.router.scheduling.pretend import limits
 from tests.shards.models.harness import Group
 
 FOUR = {str(index): Gpu(f"GPU-{index}abc", "H100", 80 << 30) for index in range(4)}
@@ -84,7 +85,7 @@ def test_a_model_that_cannot_fit_is_refused_with_what_would(tmp_path):
     def check(world_size, **options):
         placement = Placement("cuda", world_size, 1, tuple(FOUR.values()))
         check_fit(
-            ModelConfig(folder=tmp_path, **options), placement, ShardFlags(), 8192, host_memory=0
+            ModelConfig(folder=tmp_path, **options), placement, ShardFlags(), limits(), 8192, 0
         )
 
     # 70.6 billion weights of 2 bytes, 2.5 GiB of cache, and 2 GiB in reserve.
@@ -93,6 +94,17 @@ def test_a_model_that_cannot_fit_is_refused_with_what_would(tmp_path):
         check(1)
     check(2)
     check(1, quantize="bitsandbytes-nf4")
+
+
+def test_a_window_needs_only_what_a_full_batch_holds(tmp_path):
+    def check(**config):
+        (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_70B | config))
+        placement, few = Placement("cuda", 2, 1, tuple(FOUR.values())), limits(max_batch_size=4)
+        check_fit(ModelConfig(folder=tmp_path), placement, ShardFlags(), few, 1 << 20, 0)
+
+    with pytest.raises(SetupError, match="a cache of 1048576 tokens"):
+        check()
+    check(model_type="mistral", sliding_window=4096)
 
 
 @pytest.fixture

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from shardline_checkpoint.cache import BLOCK_SIZE, CacheSizes, blocks_for
 from shardline_checkpoint.config import ModelConfig, Quantize
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
 from shardline_launcher.config.hardware import Placement
 from shardline_proto.flags import ShardFlags
+from shardline_router.config import Limits
 
 SHARD_COUNTS = (2, 4, 8, 16)
 QUANTIZATIONS: tuple[Quantize, ...] = ("bitsandbytes", "bitsandbytes-nf4")
@@ -14,25 +16,33 @@ CUDA_RESERVE = 2 << 30  # bytes: the CUDA context, the headroom that warm-up kee
 
 
 def check_fit(
-    model: ModelConfig, placement: Placement, flags: ShardFlags, tokens: int, host_memory: int
+    model: ModelConfig,
+    placement: Placement,
+    flags: ShardFlags,
+    limits: Limits,
+    tokens: int,
+    host_memory: int,
 ) -> None:
     """`tokens` is the smallest cache that the limits allow. Warm-up has the last word."""
     on_gpus = placement.device == "cuda"
     here = placement.ranks_here
     used = len(here or range(placement.world_size)) * placement.replicas
-    sizes = [gpu.memory for gpu in placement.gpus[:used]]
-    if flags.skip_memory_check or None in sizes:
+    memories = [gpu.memory for gpu in placement.gpus[:used]]
+    if flags.skip_memory_check or None in memories:
         return
-    available = min(filter(None, sizes)) * flags.cuda_memory_fraction if on_gpus else host_memory
+    available = min(filter(None, memories)) * flags.cuda_memory_fraction if on_gpus else host_memory
     # Only a shard finds out whether its kernels have fixed point, so this assumes the best.
     fixed_point = not on_gpus and flags.backend != "reference"
+    sizes = CacheSizes((), limits.places, limits.max_batch_prefill_tokens)
 
     def need(config: ModelConfig, world_size: int) -> int:
         facts = describe_model(config, world_size, fixed_point=fixed_point)
         weights, per_token = facts.weight_bytes, facts.cache_bytes_per_token
-        if weights is None or per_token is None:
+        if weights is None or per_token is None or facts.spec is None:
             return 0
-        ranks = [weights[rank] + tokens * per_token[rank] for rank in here or range(world_size)]
+        blocks = [sizes.needed(layer.window, blocks_for(tokens)) for layer in facts.spec.layers]
+        held = BLOCK_SIZE * sum(blocks) // len(blocks)
+        ranks = [weights[rank] + held * per_token[rank] for rank in here or range(world_size)]
         return max(ranks) + CUDA_RESERVE if on_gpus else sum(ranks) * placement.replicas
 
     def fits(config: ModelConfig, world_size: int) -> bool:

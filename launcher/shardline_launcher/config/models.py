@@ -99,7 +99,7 @@ def settle_model(flags: Flags, placement: hardware.Placement, name: str | None) 
         return ModelSettings(flags, alone, checkpoint, model, _encoder(flags, served, layout))
     generator = _generator(flags, served, facts.max_positions)
     tokens = least_cache_tokens(flags.limits, generator.limits)
-    check_fit(model, placement, flags.shards, tokens, total_memory())
+    check_fit(model, placement, flags.shards, generator.limits, tokens, total_memory())
     return ModelSettings(flags, placement, checkpoint, model, generator)
 
 

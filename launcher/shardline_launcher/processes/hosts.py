@@ -1,6 +1,6 @@
 """`shardline shard` and `shardline router`: the two halves of a server that spans hosts.
 
-torchrun starts the shards, and starts the whole group again when one of them ends.
+torchrun starts the shards, and starts the whole replica again when one of them ends.
 """
 
 import asyncio
@@ -39,7 +39,7 @@ TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 class TorchrunSupervisor:
-    """The router's Supervisor of a group that restarts itself once its streams have closed."""
+    """The router's Supervisor of a replica that restarts itself once its streams have closed."""
 
     start_seconds = math.inf  # its hosts may still be waiting to be scheduled, or downloading
 
@@ -61,8 +61,8 @@ def join_shards(settings: Settings, listeners: list[socket.socket]) -> None:
     flags, (name, model) = settings.flags.hosts, _generator(settings)
     trusted = read_pem("--shard-tls-ca", flags.shard_tls_ca) if flags.shard_tls_ca else None
     supervisors = [
-        TorchrunSupervisor(_handshake(model, len(group)), trusted)
-        for group in flags.shard_addresses
+        TorchrunSupervisor(_handshake(model, len(replica)), trusted)
+        for replica in flags.shard_addresses
     ]
     config = settings.router({name: flags.shard_addresses})
     uvloop.run(route(config, supervisors, listeners, _stop_at_next_signal))

@@ -1,4 +1,4 @@
-"""The processes of one shard group. The router decides when they are restarted."""
+"""The processes of one replica. The router decides when they are restarted."""
 
 import asyncio
 import logging

@@ -82,28 +82,32 @@ class Dispatcher(Lifecycle[RequestState]):
 
     def request_masks(self, plan: Plan) -> None:
         """For the constrained sequences that a step has just advanced."""
-        for row in plan.masks:
-            if not (sequence := plan.sequences[row]).ended:
+        for chunk in plan.masks:
+            if not (sequence := plan.sequences[chunk]).ended:
                 self.masks.request(sequence, self._outputs[sequence])
 
     def deliver(
         self, plan: Plan, result: pb.StepResult, sampled: list[Sampled], times: TokenTimes
     ) -> None:
         details = {each.chunk: each for each in result.details}
-        for row, detail in details.items():
-            sequence = plan.sequences[row]
+        for chunk, detail in details.items():
+            sequence = plan.sequences[chunk]
             if detail.error:
                 self.fail_sequence(sequence, GenerationError(detail.error))
             elif detail.prompt_logprobs and sequence in self._outputs:
-                self._outputs[sequence].add_scores(plan.starts[row], detail)
+                self._outputs[sequence].add_scores(plan.starts[chunk], detail)
         token_ids, logprobs = list(result.token_ids), list(result.logprobs)
         now, last_step_at, unwanted = monotonic(), times.last_step_at, 0
-        for sequence, row, offset, nth, reason in sampled:
+        for sequence, chunk, offset, nth, reason in sampled:
             output = self._outputs.get(sequence)
             if output is None:
                 unwanted += 1
                 continue
-            top = top_tokens(details[row].top[nth]) if row in details and details[row].top else ()
+            top = (
+                top_tokens(details[chunk].top[nth])
+                if chunk in details and details[chunk].top
+                else ()
+            )
             try:
                 if output.add_token(token_ids[offset], logprobs[offset], top, reason):
                     self._end(sequence)

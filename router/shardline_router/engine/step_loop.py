@@ -58,7 +58,7 @@ class StepLoop(ShardLoop):
             max_step_tokens=budget.limit + replica.places * (1 + self._config.speculate),
             withheld_tokens=budget.limit - budget.tokens,
             max_cache_tokens=limits.max_batch_total_tokens or 0,
-            again=self.has_served.is_set(),
+            block_counts=[cache.block_count for cache in replica.capacity.caches],
         )
 
     async def _open(self, reports: list[pb.Ready]) -> None:

@@ -122,7 +122,7 @@ class Batcher(Generic[Payload]):
 
     def finish(self, worker: int, now: float) -> list[tuple[Part[Payload], slice]]:
         """The parts that are still wanted, each with its rows in the batch."""
-        self.budget.succeed()
+        self.budget.succeed(self.running[worker].tokens)
         done, offset = [], 0
         for part in self.running.pop(worker).parts:
             if not part.ended:

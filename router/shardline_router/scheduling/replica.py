@@ -22,7 +22,7 @@ SMALLEST_PREFILL = 16  # tokens; a step this small that runs out of memory is a 
 class Capacity:
     """What a replica's shards can hold and do. Each cache group must hold the longest sequence."""
 
-    block_count: int  # the size of the cache; a group with a window may need fewer
+    block_count: int  # the size of the cache; a cache group with a window may have fewer
     block_size: int
     caches: tuple[CacheSpec, ...] = ()
     steps_in_flight: int = 1
@@ -86,6 +86,7 @@ class Replica:
         """The shards are gone. Members keep their places, and will be computed afresh."""
         self.up = False
         self.in_flight.clear()
+        self.prefill_budget.retreat()
         self.preempted = []
         self._suspects = [sequence for sequence in self.members if sequence.suspect]
         for sequence in self.members:

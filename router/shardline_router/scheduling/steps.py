@@ -81,7 +81,7 @@ def record(
 ) -> list[Sampled]:
     """Take the result of the oldest step in flight. A chunk that failed ends its sequence."""
     plan = replica.in_flight.popleft()
-    replica.prefill_budget.succeed()
+    replica.prefill_budget.succeed(plan.prefill_tokens)
     _time_prefills(plan, now)
     sampled: list[Sampled] = []
     end = 0

@@ -247,7 +247,7 @@ def _declare_for_gateways(series: Series, scheduler: Scheduler) -> None:
     series.gauge(
         "vllm:kv_cache_usage_perc",
         "The share of the cache in use, from 0 to 1",
-        lambda: sum(replica.cache.blocks_in_use for replica in replicas) / max(blocks(), 1),
+        lambda: sum(replica.cache.usage for replica in replicas) / len(replicas),
     )
     series.info("vllm:cache_config_info", "The shape of the cache", shape)
 

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
+from shardline_checkpoint.cache import BLOCK_SIZE
 from shardline_shards.backends.packed import Weight
 from shardline_shards.inputs.batch import Batch, Padding
 
@@ -61,7 +62,7 @@ class Backend(ABC, Generic[Matrix, Cache]):
     device: torch.device
     dtype: torch.dtype  # of the weights and the cache
     activation_dtype: torch.dtype
-    block_size: int = 16
+    block_size: int = BLOCK_SIZE
     bit_exact: bool = False  # a row's result does not depend on the other rows
 
     @abstractmethod

@@ -1,1 +1,1 @@
-"""How the ranks of one group exchange tensors."""
+"""How the ranks of one replica exchange tensors."""

@@ -1,4 +1,4 @@
-"""The contract between the ranks of one group."""
+"""The contract between the ranks of one replica."""
 
 from abc import ABC, abstractmethod
 
@@ -29,7 +29,7 @@ class Collectives(ABC):
 
 
 class Alone(Collectives):
-    """A group of one."""
+    """A replica of one."""
 
     name = "none"
     rank = 0

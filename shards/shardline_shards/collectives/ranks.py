@@ -21,7 +21,7 @@ START_UP_SECONDS = 3600.0
 @dataclass(frozen=True)
 class Ranks:
     collectives: Collectives
-    store: Store | None = None  # None in a group of one
+    store: Store | None = None  # None for one rank
     step_timeout: float = START_UP_SECONDS
 
     @classmethod

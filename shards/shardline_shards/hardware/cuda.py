@@ -61,7 +61,7 @@ class Cuda(Hardware):
         free, total = torch.cuda.mem_get_info(self.device)
         held = torch.cuda.memory_reserved(self.device) + _CONTEXT_BYTES
         torch.cuda.empty_cache()
-        # The fraction bounds this group's own use, so that models can divide a card.
+        # The fraction bounds this replica's own use, so that models can divide a card.
         allowed = int(total * self._memory_fraction) // self._tenants - held
         return min(free // self._tenants, allowed) - _HEADROOM_BYTES
 

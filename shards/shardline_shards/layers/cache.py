@@ -2,14 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
+from shardline_checkpoint.cache import CacheGroup
 from shardline_shards.backends.base import AnyBackend, Attention
-
-
-class CacheGroup(NamedTuple):
-    window: int | None
-    bytes_per_token: int  # on this rank, over the group's layers
 
 
 class Caches:

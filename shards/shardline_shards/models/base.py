@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from shardline_checkpoint.cache import CacheGroup
 from shardline_shards.inputs.batch import Batch
-from shardline_shards.layers.cache import CacheGroup
 
 
 class Model(ABC):

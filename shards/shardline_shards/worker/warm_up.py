@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from shardline_checkpoint.cache import CacheSizes, blocks_for
 from shardline_checkpoint.errors import SetupError
 from shardline_proto import shard_pb2
 from shardline_proto.sampling import Sampling
@@ -17,7 +18,6 @@ from shardline_shards.hardware.base import Hardware
 from shardline_shards.inputs.batch import Batch
 from shardline_shards.inputs.synthetic import Prompt, synthetic_batch, synthetic_step
 from shardline_shards.models.base import Model
-from shardline_shards.worker.cache_size import CacheSizes
 from shardline_shards.worker.runner import Runner
 
 _TIMINGS = 2  # of each probe; the first also pays for page faults and compilation
@@ -61,15 +61,13 @@ class WarmUp:
         self._collectives = collectives
         self._bounds = bounds
         self._step_tokens = bounds.max_step_tokens - bounds.withheld_tokens
-        self._sizes = CacheSizes(model.cache_groups, bounds, backend.block_size)
 
     def run(self) -> tuple[Runner, shard_pb2.Ready]:
         """Returns the runner to serve with, and the cache's size and a step's cost."""
         model, longest = self._model, self._bounds.max_sequence_tokens
         with _if_out_of_memory(self._advice()):
             model.allocate([1] * len(model.cache_groups), longest)
-            blocks = self._block_count(self._hardware.spare_bytes(self._largest_step))
-        counts = self._sizes.block_counts(blocks)
+            blocks, counts = self._size_cache(self._hardware.spare_bytes(self._largest_step))
         # From here a smaller step would not help: the cache would grow to take what it freed.
         with _if_out_of_memory(
             f"A cache of {blocks * self._backend.block_size} tokens leaves too little memory for "
@@ -98,27 +96,32 @@ class WarmUp:
             "--max-batch-size or --max-batch-total-tokens, or use more shards or --quantize."
         )
 
-    def _block_count(self, spare_bytes: int) -> int:
+    def _size_cache(self, memory: int) -> tuple[int, list[int]]:
+        """In blocks: the cache's size, and each group's."""
         bounds, size = self._bounds, self._backend.block_size
-        if bounds.again:
-            return bounds.max_cache_tokens // size
+        asked = bounds.max_cache_tokens // size
+        if bounds.block_counts:
+            return asked, list(bounds.block_counts)
         if not bounds.max_cache_tokens:
-            spare_bytes -= self._hardware.restart_margin_bytes
-        by_default = int(spare_bytes * self._hardware.cache_share)
-        own = np.array([self._sizes.largest_in(memory) for memory in (spare_bytes, by_default)])
-        fitting, wanted = self._collectives.gather(self._hardware.upload(own)).amin(0).tolist()
+            memory -= self._hardware.restart_margin_bytes
+        sizes = CacheSizes(self._model.cache_groups, bounds.max_sequences, bounds.max_step_tokens)
+        by_default = sizes.largest(int(memory * self._hardware.cache_share), whole=True)
+        fitting, by_default = self._least_of_ranks([sizes.largest(memory, whole=False), by_default])
         if fitting < 1:
             raise SetupError(self._advice())
-        sequence = self._sizes.blocks_for(bounds.max_sequence_tokens)
-        if bounds.max_cache_tokens:
-            wanted = bounds.max_cache_tokens // size
+        wanted = asked if bounds.max_cache_tokens else by_default
+        sequence = blocks_for(bounds.max_sequence_tokens)
         blocks = min(max(wanted, sequence), bounds.max_sequences * sequence)
         if bounds.max_cache_tokens and blocks > fitting:
             raise SetupError(
                 f"--max-batch-total-tokens is {bounds.max_cache_tokens}, but memory has room for "
                 f"a cache of {fitting * size} tokens."
             )
-        return int(min(blocks, fitting))
+        blocks = min(blocks, fitting)
+        return blocks, self._least_of_ranks(sizes.counts(blocks, memory))
+
+    def _least_of_ranks(self, values: list[int]) -> list[int]:
+        return self._collectives.gather(self._hardware.upload(np.array(values))).amin(0).tolist()
 
     def _largest_step(self) -> None:
         """As many tokens and sequences as a step may have, the first as deep as one may be."""
@@ -168,5 +171,5 @@ class WarmUp:
 
     def _prompt(self, tokens: int, end: int, sampling: Sampling) -> Prompt:
         """It uses block 0 alone, so no other page is touched."""
-        tables = [[0] * self._sizes.blocks_for(end)] * len(self._model.cache_groups)
+        tables = [[0] * blocks_for(end)] * len(self._model.cache_groups)
         return Prompt([0] * end, end - tokens, tables, sampling)

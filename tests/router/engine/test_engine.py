@@ -214,8 +214,10 @@ async def test_a_restart_asks_for_the_same_context_and_the_same_cache():
 
     async with running(fault) as rig:
         assert await rig.generate() == expected()
-    asked = [(each.max_sequence_tokens, each.max_cache_tokens, each.again) for each in starts]
-    assert asked == [(500, 0, False), (500, 160, True)]
+    asked = [
+        (each.max_sequence_tokens, each.max_cache_tokens, each.block_counts) for each in starts
+    ]
+    assert asked == [(500, 0, []), (500, 160, [10])]
 
 
 @asynchronous

@@ -144,6 +144,20 @@ def test_a_lowered_budget_comes_back_and_waits_longer_each_time_that_was_too_soo
     assert [steps_to_recover() for _ in range(3)] == [200, 800, 3200]
 
 
+def test_new_shards_start_from_the_largest_step_that_has_fitted():
+    rig, recovery = Rig(max_batch_prefill_tokens=256), Recovery(max_restarts=9)
+    rig.submit([1] * 256, new=240)
+    rig.scheduler.plan(rig.replica, rig.now)
+    recovery.judge(rig.replica, rig.now, out_of_memory=True)
+    rig.open(rig.replica)
+    rig.finish()
+    assert rig.replica.prefill_budget.tokens == 256  # though only decodes have run since it fell
+    rig.submit([2] * 200)
+    rig.step()
+    crash(rig, recovery)
+    assert rig.replica.prefill_budget.tokens == 200
+
+
 def test_replayed_sequences_are_exempt_from_the_queue_limit():
     rig = Rig(max_queued_requests=0)
     sequences = [rig.submit(new=5, seed=seed) for seed in range(6)]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from shardline_checkpoint.cache import CacheGroup
 from shardline_checkpoint.config import ModelConfig
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.sampling import Sampling
@@ -14,7 +15,6 @@ from shardline_shards.hardware.base import Hardware
 from shardline_shards.hardware.cpu import Cpu, Moment
 from shardline_shards.hardware.cuda import pack, unpack
 from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
-from shardline_shards.layers.cache import CacheGroup
 from shardline_shards.models.base import Model
 from shardline_shards.worker.runner import Runner
 

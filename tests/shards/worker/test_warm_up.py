@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from shardline_checkpoint.cache import CacheGroup
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.host import available_memory, total_memory, usable_cores
 from shardline_shards.backends.reference import ReferenceBackend
@@ -12,7 +13,6 @@ from shardline_shards.collectives.base import Alone
 from shardline_shards.errors import is_out_of_memory
 from shardline_shards.hardware.cpu import Cpu
 from shardline_shards.hardware.cuda import Cuda
-from shardline_shards.layers.cache import CacheGroup
 from shardline_shards.worker import warm_up
 from tests.shards.worker.harness import (
     LateDevice,
@@ -59,7 +59,11 @@ def warm(tokens, model=None, collectives=None, **fields):
         ),  # and no more than can be used
         (16 * 401, {"max_cache_tokens": 16 * 400 + 15}, 400),
         (16 * 401, {"max_cache_tokens": 250, "max_sequence_tokens": 250}, 16),
-        (16 * 9, {"max_cache_tokens": 16 * 10, "again": True}, 10),  # a restart, in less memory
+        (
+            16 * 9,
+            {"max_cache_tokens": 16 * 10, "block_counts": [10]},
+            10,
+        ),  # a restart, in less memory
         (16 * 401, {"max_cache_tokens": 10**9, "max_sequences": 2}, 32),
         (16 * 401, {"max_sequences": 1, "max_sequence_tokens": 2, "max_step_tokens": 1}, 1),
     ],
@@ -68,10 +72,14 @@ def test_the_size_of_the_cache(room, fields, blocks):
     assert warm(room, **fields)[0] == blocks
 
 
-def test_the_memory_that_a_window_cannot_use_goes_to_the_other_layers():
+def test_a_window_gives_way_to_the_other_layers_when_memory_is_short():
     model = TableModel(random_table(1, 301))
     model.cache_groups = CacheGroup(32, 750), CacheGroup(None, 250)
     fields = {"max_sequences": 2, "max_sequence_tokens": 16 * 1000, "max_step_tokens": 64}
+    assert warm(16 * 404, model, **fields | {"max_sequence_tokens": 16 * 50})[0] == 100
+    assert model.allocations[-1][0] == [101, 101]  # by default it serves the prefix cache
+    assert warm(16 * 401, model, max_cache_tokens=16 * 1000, **fields)[0] == 1000
+    assert model.allocations[-1][0] == [201, 1001]
     # A window needs 2 * (2 + 2) + 4 blocks and a spare, which leaves 401 - 13 * 0.75 of the room.
     assert warm(16 * 401, model, max_cache_tokens=16 * 1564, **fields)[0] == 1564
     assert model.allocations[-1][0] == [13, 1565]
@@ -82,7 +90,7 @@ def test_the_memory_that_a_window_cannot_use_goes_to_the_other_layers():
 def test_the_smallest_rank_sets_the_size():
     class Pair(Alone):
         def gather(self, x):
-            return torch.stack([x, torch.tensor([80, 20])])
+            return torch.stack([x, x.clamp(max=20)])
 
     assert warm(16 * 401, collectives=Pair())[0] == 20
 

@@ -23,6 +23,11 @@ class KvCache:
         """In the group that has most."""
         return max((manager.pool.in_use for manager in self.managers), default=0)
 
+    @property
+    def usage(self) -> float:
+        """The share in use, of the fullest group."""
+        return max((each.pool.in_use / each.pool.count for each in self.managers), default=0)
+
     def has_room(self, sequences: list[Sequence]) -> bool:
         """Whether all can be attached. Their prefixes are looked up only if that could matter."""
         unshared = sum([-(-len(each.tokens) // self.block_size) for each in sequences])

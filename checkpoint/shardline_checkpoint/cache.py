@@ -1,0 +1,49 @@
+"""How many blocks each cache group gets. Every group also has a spare one, for padding."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+BLOCK_SIZE = 16  # tokens
+_SIZES = range(1, 2**31 // BLOCK_SIZE)  # in blocks; a place in the cache is an int32
+
+
+class CacheGroup(NamedTuple):
+    window: int | None
+    bytes_per_token: int  # on one rank, over the group's layers
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
+
+
+@dataclass(frozen=True)
+class CacheSizes:
+    """A group with a window needs only what a full batch holds. More serves the prefix cache."""
+
+    groups: Sequence[CacheGroup]
+    max_sequences: int
+    max_step_tokens: int
+
+    def needed(self, window: int | None, size: int) -> int:
+        """The blocks that a group needs in a cache of `size` blocks."""
+        if window is None:
+            return size
+        held = blocks_for(window) + 2  # it may begin inside a block, and have drafts ahead of it
+        return min(size, self.max_sequences * held + blocks_for(self.max_step_tokens))
+
+    def counts(self, size: int, memory: int) -> list[int]:
+        """What each group needs, and up to `size` as far as that many bytes allow."""
+        least = bisect_right(_SIZES[:size], memory, key=lambda least: self._bytes(size, least))
+        return [max(self.needed(group.window, size), least) for group in self.groups]
+
+    def largest(self, memory: int, *, whole: bool) -> int:
+        """The largest size that fits: if `whole`, with that many blocks in every group."""
+        return bisect_right(_SIZES, memory, key=lambda size: self._bytes(size, size * whole))
+
+    def _bytes(self, size: int, least: int) -> int:
+        return BLOCK_SIZE * sum(
+            per_token * (max(self.needed(window, size), least) + 1)
+            for window, per_token in self.groups
+        )

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 import torch
 from torch import Tensor
 
+from shardline_checkpoint.cache import BLOCK_SIZE
 from shardline_shards.backends.packed import Weight
 from shardline_shards.inputs.batch import Batch, Padding
 
@@ -62,7 +63,7 @@ class Backend(ABC, Generic[Matrix, Cache]):
     dtype: torch.dtype  # of unquantised weights
     cache_dtype: torch.dtype  # `dtype`, or an 8-bit float, which saturates and has no scale
     activation_dtype: torch.dtype
-    block_size: int = 16
+    block_size: int = BLOCK_SIZE
     bit_exact: bool = False  # a row's result does not depend on the other rows
 
     @abstractmethod

@@ -7,6 +7,7 @@ from typing import Literal
 from shardline_checkpoint.formats import Quantize as Quantize
 
 DType = Literal["float16", "bfloat16", "float32"]
+KvCacheDType = Literal["auto", "fp8_e4m3fn", "fp8_e5m2"]
 ModelImpl = Literal["auto", "native", "transformers"]
 RopeScaling = Literal["linear", "dynamic"]
 
@@ -18,6 +19,7 @@ class ModelConfig:
     folder: Path
     dtype: DType | None = None  # None: the checkpoint's if it has 16 bits, else float16
     quantize: Quantize | None = None
+    kv_cache_dtype: KvCacheDType = "auto"  # auto: that of `dtype`
     impl: ModelImpl = "auto"
     rope_scaling: RopeScaling | None = None
     rope_factor: float = 1.0

@@ -41,7 +41,8 @@ def describe_model(config: ModelConfig, world_size: int, fixed_point: bool = Fal
             + sum(_matrix_bytes(each, item, model.format, fixed) for each in layout.projections())
             for layout in layouts
         )
-        cache = tuple(layout.cache_values_per_token() * item for layout in layouts)
+        cached = item if config.kv_cache_dtype == "auto" else 1
+        cache = tuple(layout.cache_values_per_token() * cached for layout in layouts)
     return ModelFacts(**vars(model), weight_bytes=weights, cache_bytes_per_token=cache)
 
 

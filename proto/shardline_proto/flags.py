@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
-from shardline_checkpoint.config import DType, ModelImpl, Quantize, RopeScaling
+from shardline_checkpoint.config import DType, KvCacheDType, ModelImpl, Quantize, RopeScaling
 from shardline_proto.flag_values import (
     ADDRESSES,
     BOOLEAN,
@@ -96,7 +96,10 @@ class ModelFlags:
     served_model_name: str | None = flag(
         TEXT, "The name that clients see; by default the id", of=ROUTING
     )
-    dtype: DType | None = flag(one_of(DType), "By default the checkpoint's 16 bits, else float16")
+    dtype: DType | Literal["auto"] | None = flag(
+        choice("auto", *get_args(DType)), "By default the checkpoint's 16 bits, else float16"
+    )
+    kv_cache_dtype: KvCacheDType = flag(one_of(KvCacheDType), "auto means that of --dtype", "auto")
     quantize: Quantize | None = flag(one_of(Quantize), "Quantise the weights as they load")
     model_impl: ModelImpl = flag(one_of(ModelImpl), "Whose code runs the model", "auto")
     rope_scaling: RopeScaling | None = flag(one_of(RopeScaling), "Stretch the rotary positions")
@@ -251,7 +254,6 @@ class RefusedFlags:
 
     commands: ClassVar = SERVE
     lora_adapters: str | None = flag(TEXT, "Merge the adapter into a checkpoint and serve that")
-    kv_cache_dtype: str | None = flag(TEXT, "The cache has the type of --dtype")
     weights_cache_override: Path | None = flag(PATH, "Give the folder as --model-id")
     ngrok: bool = switch("Run ngrok beside the server")
 

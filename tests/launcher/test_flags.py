@@ -71,6 +71,13 @@ def test_all_54_flags_of_tgi_parse_from_the_command_line_and_the_environment():
         assert in_environment == (parse() if name == "env" else flags), name
 
 
+def test_auto_is_the_default_type(settled):
+    [asked], [default] = (
+        settled(line).models.values() for line in ("--dtype auto --kv-cache-dtype auto", "")
+    )
+    assert asked.model == default.model
+
+
 def test_the_command_line_wins_and_an_empty_variable_is_unset():
     flags = parse("-p 1 --api-key a --api-key b", PORT="2", API_KEY="c", MAX_BATCH_SIZE="")
     assert (flags.server.port, flags.server.api_key) == (1, ("a", "b"))
@@ -105,7 +112,7 @@ def test_a_hostname_is_bound_only_if_it_is_an_address():
         ("--step-timeout nan", "--step-timeout must be a number above 0"),
         ("--quantize exl2", "--quantize must be one of bitsandbytes, .* not 'exl2'"),
         ("--lora-adapters a", "--lora-adapters is not supported"),
-        ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype is not supported"),
+        ("--kv-cache-dtype int8", "--kv-cache-dtype must be one of auto, fp8_e4m3fn, fp8_e5m2"),
         ("--max-input-tokens 9 --max-input-length 9", "older name"),
         ("--max-input-tokens 9 --max-total-tokens 9", r"\(9\) must be below --max-total-tokens"),
         ("--max-total-tokens 99 --max-batch-total-tokens 98", r"\(99\) must be at most"),

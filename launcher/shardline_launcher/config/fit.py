@@ -58,6 +58,8 @@ def check_fit(
     kinds = (k for k in QUANTIZATIONS if fits(replace(model, quantize=k), placement.world_size))
     remedies = [f"--num-shard {count}" for count in more if fits(model, count)][:1]
     remedies += [f"--quantize {kind}" for kind in kinds][:1]
+    if fits(replace(model, kv_cache_dtype="fp8_e4m3fn"), placement.world_size):
+        remedies.append("--kv-cache-dtype fp8_e4m3fn")
     advice = f"It would fit with {' or with '.join(remedies)}. " if remedies else ""
     raise SetupError(
         f"the model and a cache of {tokens} tokens need {needed / 2**30:.1f} GiB "

@@ -80,7 +80,8 @@ def settle_model(flags: Flags, placement: hardware.Placement, name: str | None) 
     if asked.trust_remote_code:
         log.warning("--trust-remote-code lets %s run its own Python code here", asked.model_id)
     checkpoint = locate(asked.model_id, asked.revision, asked.huggingface_hub_cache)
-    model = fill(ModelConfig, asked, folder=checkpoint.folder, impl=asked.model_impl)
+    dtype = None if asked.dtype == "auto" else asked.dtype
+    model = fill(ModelConfig, asked, dtype=dtype, folder=checkpoint.folder, impl=asked.model_impl)
     layout = read_layout(checkpoint.folder)
     facts = layout or describe_model(model, placement.world_size)
     served = fill(

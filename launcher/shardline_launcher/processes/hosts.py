@@ -119,7 +119,7 @@ def _handshake(settings: ModelSettings, world_size: int) -> Handshake:
     model, facts = settings.model, describe_model(settings.model, 1)
     config = json.loads((model.folder / "config.json").read_bytes())
     weights = [settings.checkpoint.sha, facts.dtype, facts.quantize]
-    identity = [config, weights, model.rope_scaling, model.rope_factor]
+    identity = [config, weights, model.rope_scaling, model.rope_factor, model.kv_cache_dtype]
     digest = sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return Handshake(_secret(settings.flags.hosts), digest, world_size)
 

@@ -78,6 +78,7 @@ def facts(reports: list[pb.Ready], config: EngineConfig) -> dict[str, object]:
     return shard_facts(reports) | {
         "collectives": first.collectives,
         "fallbacks": sorted({reason for report in reports for reason in report.fallbacks}),
+        "kv_cache_dtype": f"torch.{first.kv_cache_dtype or first.dtype}",
         "block_size": first.block_size,
         "steps_in_flight": config.steps_in_flight or STEPS_IN_FLIGHT,
         "prefix_caching": config.prefix_caching,

@@ -15,7 +15,7 @@ class Caches:
         self.layers: list[Any] = []  # the backend's cache for each of those
         sizes: dict[int | None, int] = {}
         for each in attentions:
-            size = 2 * each.kv_heads * each.head_size * backend.dtype.itemsize
+            size = 2 * each.kv_heads * each.head_size * backend.cache_dtype.itemsize
             sizes[each.window] = sizes.get(each.window, 0) + size
             self.attentions.append(replace(each, cache_group=list(sizes).index(each.window)))
         self.groups = [CacheGroup(*each) for each in sizes.items()]

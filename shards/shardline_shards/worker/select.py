@@ -25,6 +25,7 @@ MISSING_KERNELS = {
     "cpu": "The C++ kernels are not built. Install a C++ compiler, then install Shardline again.",
     "cuda": "Triton is not installed. It comes with the CUDA builds of torch.",
 }
+_CACHE_DTYPES = {"auto": None, "fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _PLAIN = "The model runs in plain torch, several times slower."
 
 
@@ -43,8 +44,9 @@ def choose_backend(
     fallbacks: list[str],
 ) -> AnyBackend:
     """The same choice on every rank. Appends to `fallbacks` why it is not the fastest."""
+    plain = ReferenceBackend(device, dtype, _cache_dtype(config))
     if config.backend == "reference":
-        return ReferenceBackend(device, dtype)
+        return plain
     if config.backend not in ("auto", config.device):
         raise SetupError(f"--backend {config.backend} cannot run on --device {config.device}.")
     graph_sizes = _graph_sizes(config, form, ranks, fallbacks)
@@ -54,12 +56,12 @@ def choose_backend(
         if config.backend != "auto":
             missing = MISSING_KERNELS[config.device]
             raise SetupError(f"--backend {config.backend} needs kernels. {missing}") from error
-        backend, problem = ReferenceBackend(device, dtype), MISSING_KERNELS[config.device]
+        backend, problem = plain, MISSING_KERNELS[config.device]
     else:
         problem = _self_check(backend, form, config.rank)
     if problems := [word for word in ranks.meet("checked", problem) if word]:
         fallbacks.append(f"{_PLAIN} {problems[0]}")
-        return ReferenceBackend(device, dtype)
+        return plain
     return backend
 
 
@@ -70,10 +72,10 @@ def fast_backend(
     if config.device == "cuda":
         from shardline_shards.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(device, dtype, graph_sizes)
+        return CudaBackend(device, dtype, graph_sizes, cache_dtype=_cache_dtype(config))
     from shardline_shards.backends.cpu import CpuBackend
 
-    backend = CpuBackend(dtype, threads=threads_of(config))
+    backend = CpuBackend(dtype, threads_of(config), cache_dtype=_cache_dtype(config))
     log.info("CPU kernels: %s, threads: %d.", backend.instruction_set, backend.threads)
     return backend
 
@@ -94,6 +96,10 @@ def threads_of(config: ShardConfig) -> int:
     """The first ranks take the cores that do not divide."""
     share, spare = divmod(usable_cores() // config.num_replicas, config.local.ranks)
     return config.threads or max(share + (config.local.rank < spare), 1)
+
+
+def _cache_dtype(config: ShardConfig) -> torch.dtype | None:
+    return _CACHE_DTYPES[config.model.kv_cache_dtype]
 
 
 def _self_check(backend: AnyBackend, form: WeightFormat, rank: int) -> str:

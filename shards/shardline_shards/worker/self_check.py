@@ -26,7 +26,7 @@ _STEPS = (
 
 def check(backend: AnyBackend, form: WeightFormat = FLOATS) -> Iterator[tuple[str, str | None]]:
     """Each operation's name, and its fault if it has one."""
-    reference = ReferenceBackend(torch.device("cpu"), backend.dtype)
+    reference = ReferenceBackend(torch.device("cpu"), backend.dtype, backend.cache_dtype)
     tolerance = max(4 * torch.finfo(backend.dtype).eps, 1e-4)
     for name, operation in _operations(form).items():
         allowed = form.tolerance if name == f"{form.name} product" else 0
@@ -83,16 +83,20 @@ class _Bench:
     def attend(self, every_option: bool) -> list[Tensor]:
         size = 128 if every_option else 64
         angles = self._random(_STEPS[-1][0].stop, 32).to(self._backend.device)
+        cos, sin, normed_keys = angles.cos(), angles.sin(), every_option
+        if self._backend.cache_dtype.itemsize == 1:
+            # Keys must be exact: two that differ in their last bit may round to different bytes.
+            cos, sin, normed_keys = (2 * cos).round() / 2, (2 * sin).round() / 2, False
         attention = Attention(
             heads=3,
             kv_heads=1,
             head_size=size,
             scale=size**-0.5,
-            rotary=Rotary(angles.cos(), angles.sin()),
+            rotary=Rotary(cos, sin),
             window=40 if every_option else None,
             soft_cap=2.0 if every_option else None,
             query_norm=self._norm(size) if every_option else None,
-            key_norm=self._norm(size) if every_option else None,
+            key_norm=self._norm(size) if normed_keys else None,
         )
         width = -(-len(angles) // self._backend.block_size)
         tables = torch.randperm(2 * width, generator=self._generator).view(2, width).tolist()

@@ -71,6 +71,7 @@ class Shard:
             device=self.hardware.device.type,
             device_name=self.hardware.name,
             dtype=str(self.backend.dtype).removeprefix("torch."),
+            kv_cache_dtype=str(self.backend.cache_dtype).removeprefix("torch."),
             backend=self.backend.name,
             collectives=collectives.name,
             model_impl=self.model.impl,

@@ -25,8 +25,9 @@ class CudaBackend(ReferenceBackend):
         dtype: torch.dtype,
         graph_sizes: tuple[int, ...] = (),
         record: Record | None = None,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(device, dtype)
+        super().__init__(device, dtype, cache_dtype)
         self._graph_sizes = graph_sizes
         self._record = record or CudaGraphs()
 

@@ -106,7 +106,7 @@ class TransformersModel(Model):
         if not step.calls:
             raise Unsupported(NOT_USED)
         whole = output.last_hidden_state.float().reshape(TRIAL_SEQUENCES, _TRIAL_LENGTH, -1)
-        allowed = 1e-3 if self._backend.dtype == torch.float32 else 0.2
+        allowed = 1e-3 if self._backend.cache_dtype == torch.float32 else 0.2
         error = torch.zeros_like(whole)
         for i in range(_TRIAL_LENGTH):
             single = self._run(Step(self._backend, self._trial(i, i + 1), step.caches, step.calls))

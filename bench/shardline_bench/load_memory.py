@@ -5,7 +5,6 @@ The checkpoint takes 6.4 GB in the temporary folder until the run ends.
 """
 
 import argparse
-import json
 import multiprocessing
 import re
 import tempfile
@@ -16,17 +15,13 @@ from pathlib import Path
 from typing import get_args
 
 import torch
-from safetensors.torch import save_file
 
 from shardline_checkpoint.config import ModelConfig, Quantize
-from shardline_checkpoint.layout import Layout
-from shardline_checkpoint.resolve import resolve
 from shardline_shards.backends.cpu import CpuBackend
 from shardline_shards.collectives.base import Alone
 from shardline_shards.models.load import load_model
 
-CONFIG = {
-    "model_type": "llama",
+SHAPE = {
     "vocab_size": 128_256,
     "hidden_size": 3072,
     "intermediate_size": 8192,
@@ -34,32 +29,7 @@ CONFIG = {
     "num_attention_heads": 24,
     "num_key_value_heads": 8,
     "tie_word_embeddings": True,
-    "dtype": "bfloat16",
 }
-
-
-def write_checkpoint(folder: Path) -> int:
-    """Write a file for each matrix, and return the number of parameters."""
-    (folder / "config.json").write_text(json.dumps(CONFIG))
-    spec = resolve(ModelConfig(folder=folder)).spec
-    assert spec is not None
-    layout, names = Layout(spec, 0, 1), spec.names
-    norms = [
-        at.prefix + name for at in layout.layers for name in (names.attention_norm, names.mlp_norm)
-    ]
-    shapes: dict[str, tuple[int, ...]] = dict.fromkeys([*norms, names.final_norm], (spec.width,))
-    for matrix in layout.projections():
-        shapes |= {piece.name: (piece.outputs, matrix.inputs) for piece in matrix.pieces}
-    noise = (0.02 * torch.randn(1_000_003)).bfloat16()  # drawing every weight would take minutes
-    files, count = {}, 0
-    for name, shape in shapes.items():
-        key, size = f"model.{name}.weight", torch.Size(shape).numel()
-        files[key] = f"{name}.safetensors"
-        values = noise.roll(count).repeat(size // len(noise) + 1)[:size].view(shape)
-        save_file({key: values}, folder / files[key])
-        count += size
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    return count
 
 
 def load(config: ModelConfig, rank: int, ranks: int, parent: Connection) -> None:
@@ -99,13 +69,17 @@ def resident(pid: str) -> int:
 
 
 def main() -> None:
+    from shardline_bench.random_llama import write_random_llama  # kept out of the ranks' memory
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--num-shard", type=int, default=2)
     parser.add_argument("--quantize", choices=get_args(Quantize))
     arguments = parser.parse_args()
     ranks = arguments.num_shard
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(ranks) as pool:
-        print(f"{write_checkpoint(Path(folder)) / 1e9:.2f} billion parameters", flush=True)
+        files = write_random_llama(Path(folder), SHAPE).glob("*.safetensors")
+        parameters = sum(file.stat().st_size for file in files) / torch.bfloat16.itemsize
+        print(f"{parameters / 1e9:.2f} billion parameters", flush=True)
         config = ModelConfig(folder=Path(folder), quantize=arguments.quantize)
         print(*pool.map(lambda rank: watch(config, rank, ranks), range(ranks)), sep="\n")
 

@@ -47,9 +47,9 @@ def write_random_llama(folder: Path, shape: dict[str, int], *, compact: bool = F
     """
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model("llama", **shape, dtype="bfloat16", tie_word_embeddings=False)
+    config = AutoConfig.for_model("llama", **shape, dtype="bfloat16")
     with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(config).state_dict()
+        outline = dict(AutoModelForCausalLM.from_config(config).named_parameters())
     config.save_pretrained(folder)
     period = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0)) * 0.02
     noise = period.bfloat16().repeat(max(x.numel() for x in outline.values()) // _PERIOD + 2)

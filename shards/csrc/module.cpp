@@ -9,6 +9,7 @@
 #include <memory>
 
 #include "exchange.h"
+#include "instruction_sets.h"
 #include "operations.h"
 
 namespace nb = nanobind;
@@ -31,21 +32,6 @@ Pointer at(uintptr_t address) { return {address}; }
 struct Operation {
   std::function<void(Index rows, const Batch* batch)> run;
 };
-
-using Named = std::pair<std::string, const InstructionSet*>;
-
-// Those that this processor can run, the fastest first.
-std::vector<Named> instruction_sets() {
-  std::vector<Named> sets;
-#ifdef HAVE_AVX2
-  // Every processor with these two has F16C.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    sets.emplace_back("avx2", &avx2::kernels);
-  }
-#endif
-  sets.emplace_back("portable", &portable::kernels);
-  return sets;
-}
 
 class Kernels {
  public:

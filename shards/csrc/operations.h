@@ -96,11 +96,4 @@ struct InstructionSet {
   void (*do_arithmetic)(Pool&, Index operations);
 };
 
-namespace portable {
-extern const InstructionSet kernels;
-}
-namespace avx2 {
-extern const InstructionSet kernels;
-}
-
 }  // namespace shardline

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "functions.h"
+#include "reductions.h"
 #include "table.h"
 #include "tile.h"
 
@@ -71,18 +72,21 @@ float soften(float* scores, Index width, Index begin, Index end, const Attention
   for (Index i = end; i < width; ++i) scores[i] = -kInfinity;
 
   Floats highest = splat(-kInfinity);
-  for (Index i = 0; i < width; i += 2 * kLanes) {
-    highest = max(highest, max(load<Floats>(scores + i), load<Floats>(scores + i + kLanes)));
+  for (Index i = 0; i < width; i += kBlockTokens) {
+    Floats block = load<Floats>(scores + i);
+    UNROLL for (int lane = kLanes; lane < kBlockTokens; lane += kLanes) {
+      block = max(block, load<Floats>(scores + i + lane));
+    }
+    highest = max(highest, block);
   }
-  float peak = highest[0];
-  UNROLL for (int lane = 1; lane < kLanes; ++lane) peak = max(peak, highest[lane]);
-  Floats sums{};
+  const float peak = largest_lane(highest);
+  PartialSums sums;
   for (Index i = 0; i < width; i += kLanes) {
     const Floats weights = exp((load<Floats>(scores + i) - peak) * scale);
     store(scores + i, weights);
-    sums += weights;
+    sums.add(weights);
   }
-  return sum_lanes(sums);
+  return sums.in_order();
 }
 
 template <class Layout>

@@ -1,47 +1,40 @@
 // Turns activations and bfloat16 weights into fixed point.
 #include "fixed_point.h"
 
+#include "reductions.h"
 #include "table.h"
 
-#if defined(__AVX2__)
+#ifdef HAVE_FIXED_POINT
 namespace shardline::ISA {
 namespace {
-
-// Combines all lanes, in a tree.
-template <class Combine>
-INLINE float across(Floats x, Combine combine) {
-  x = combine(x, _mm256_permute2f128_ps(x, x, 1));
-  x = combine(x, _mm256_permute_ps(x, 0b01001110));
-  return combine(x, _mm256_permute_ps(x, 0b10110001))[0];
-}
 
 INLINE void round_block(const float* x, FixedBlock& block) {
   // If a block's sizes add up to no more than this before they are rounded, no sum overflows.
   constexpr int kBudget = INT32_MAX / kLargestWeight - kScaleBlock;
-  Floats totals{}, peaks{};
+  PartialSums totals;
+  Floats peaks{};
   UNROLL for (Index i = 0; i < kScaleBlock; i += kLanes) {
     const auto sizes = (Floats)(load<Words>(x + i) & 0x7fffffff);
-    totals += sizes;
+    totals.add(sizes);
     peaks = max(peaks, sizes);
   }
-  const float total = across(totals, [](Floats a, Floats b) { return a + b; });
-  const float peak = across(peaks, [](Floats a, Floats b) { return max(a, b); });
+  const float total = totals.in_a_tree(), peak = largest_lane(peaks);
   // A NaN reaches the scale through `total`. The last term keeps the inverse finite.
   const float scale = max(peak * (1.0f / INT16_MAX), total * (1.0f / kBudget)) + 0x1p-100f;
   const float inverse = 1.0f / scale;
   UNROLL for (Index i = 0; i < kScaleBlock; i += 2 * kLanes) {
-    const __m256i low = _mm256_cvtps_epi32(load<Floats>(x + i) * inverse);
-    const __m256i high = _mm256_cvtps_epi32(load<Floats>(x + i + kLanes) * inverse);
-    store(block.values + i, _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0b11011000));
+    const Ints low = round_to_ints(load<Floats>(x + i) * inverse);
+    const Ints high = round_to_ints(load<Floats>(x + i + kLanes) * inverse);
+    store(block.values + i, to_shorts(low, high));
   }
   block.scale = total == 0 ? 0 : scale;
 }
 
 constexpr int kPairs = kScaleBlock / 2;
 
-// Eight outputs' weights for a block. A lane of pairs[i] holds those of inputs 2 * i and 2 * i + 1.
-struct HalfBlock {
-  HalfBlock(const uint16_t* rows, Index inputs) {
+// kLanes outputs' weights for a block. A lane of pairs[i] has those of inputs 2 * i and 2 * i + 1.
+struct BlockPart {
+  void gather(const uint16_t* rows, Index inputs) {
     Ints largest{};
     for (int i = 0; i < kPairs; ++i) {
       UNROLL for (int lane = 0; lane < kLanes; ++lane) {
@@ -62,7 +55,7 @@ struct HalfBlock {
       const Words bits = pairs[i] >> place << 16;
       const Floats size = (Floats)(bits & 0x7fffffff) * inverse;
       const Ints shift = min(max(((Ints)size >> 23) - (127 + 7), Ints{}), kLargestShift - Ints{});
-      digits |= ((Words)_mm256_cvtps_epi32(size) >> shift & 255) << place;
+      digits |= ((Words)round_to_ints(size) >> shift & 255) << place;
       codes |= ((Words)shift | bits >> 31 << 3) << place;
     }
   }
@@ -72,20 +65,36 @@ struct HalfBlock {
   Floats inverse;
 };
 
-void write_block(const uint16_t* rows, Index inputs, std::byte* to) {
-  const HalfBlock first(rows, inputs), second(rows + kLanes * inputs, inputs);
-  for (int pair = 0; pair < kPairs; pair += 2, to += FixedBFloat16::kStepBytes) {
-    Words step_codes{};
-    UNROLL for (int half = 0; half < 2; ++half) {
-      Words digits[2], codes[2];
-      first.encode(pair + half, digits[0], codes[0]);
-      second.encode(pair + half, digits[1], codes[1]);
-      store(to + 32 * half, digits[0] | digits[1] << 8);
-      step_codes |= (codes[0] | codes[1] << 8) << 4 * half;
-    }
-    store(to + 64, step_codes);
+// Stores eight words, each with output a in its low bits and output a + 8 from bit `shift` on.
+INLINE void store_merged(std::byte* to, const StripOf<Words>& strip, int shift) {
+  using Half = VectorOf<uint32_t, kSumLanes>::Type;
+  const auto* from = reinterpret_cast<const std::byte*>(&strip);
+  UNROLL for (std::size_t at = 0; at < 32; at += sizeof(Half)) {
+    store(to + at, load<Half>(from + at) | load<Half>(from + 32 + at) << shift);
   }
-  store(to, first.scale | second.scale << 16);
+}
+
+void write_block(const uint16_t* rows, Index inputs, std::byte* to) {
+  BlockPart parts[kParts];
+  StripOf<Words> scales;
+  UNROLL for (int i = 0; i < kParts; ++i) {
+    parts[i].gather(rows + i * kLanes * inputs, inputs);
+    scales.part[i] = parts[i].scale;
+  }
+  for (int pair = 0; pair < kPairs; pair += 2, to += FixedBFloat16::kStepBytes) {
+    StripOf<Words> step_codes{};
+    UNROLL for (int half = 0; half < 2; ++half) {
+      StripOf<Words> digits;
+      UNROLL for (int i = 0; i < kParts; ++i) {
+        Words codes;
+        parts[i].encode(pair + half, digits.part[i], codes);
+        step_codes.part[i] |= codes << 4 * half;
+      }
+      store_merged(to + 32 * half, digits, 8);
+    }
+    store_merged(to + 64, step_codes, 8);
+  }
+  store_merged(to, scales, 16);
 }
 
 }  // namespace

@@ -1,12 +1,23 @@
-// Formats that are multiplied as 16-bit integers, which AVX2 does at twice the rate of floats.
+// Formats that are multiplied as 16-bit integers, which x86-64 does at twice the rate of floats.
 //
-// Weights and activations each have a scale for every block of 64 inputs. A lane holds two
-// neighbouring inputs. A block's sum is exact, so only the rounding to integers costs accuracy.
+// Weights and activations each have a scale for every block of 64 inputs. A strip holds two
+// neighbouring inputs. A block's sum is exact, so only the rounding to integers costs accuracy, and
+// an instruction set may add a block's products in any order.
+//
+// Each file of integers/ has the same few functions, which avx2.h describes.
 #pragma once
 
 #include <memory>
 
 #include "formats.h"
+
+#if defined(__AVX512F__)
+#include "integers/avx512.h"
+#elif defined(__AVX2__)
+#include "integers/avx2.h"
+#elif defined(__aarch64__)
+#include "integers/neon.h"
+#endif
 
 namespace shardline::ISA {
 
@@ -30,21 +41,9 @@ INLINE void separate(StripOf<Vector>& strip) {
   }
 }
 
-#if defined(__AVX2__)
+#ifdef HAVE_FIXED_POINT
 
 constexpr int kLargestShift = 6, kLargestWeight = 255 << kLargestShift;
-
-INLINE Ints factor_at(const int16_t* x) { return load<int32_t>(x) - Ints{}; }
-
-// sum += factor.low * weight.low + factor.high * weight.high, in each lane. Both products come
-// first, so that the additions seldom take a port that could multiply.
-INLINE void add_products(StripOf<Ints>& sums, Ints factor, const StripOf<Ints>& weights) {
-  Ints first = sums.part[0], second = sums.part[1], product;
-  asm volatile("vpmaddwd %4, %2, %3; vpmaddwd %5, %2, %2; vpaddd %3, %0, %0; vpaddd %2, %1, %1"
-               : "+x"(first), "+x"(second), "+x"(factor), "=&x"(product)
-               : "x"(weights.part[0]), "x"(weights.part[1]));
-  sums = {{first, second}};
-}
 
 // Only ever a copy of one of the formats below.
 struct Int16 {
@@ -53,7 +52,9 @@ struct Int16 {
 
   template <class Use>
   INLINE void read(const std::byte* from, Use use) const {
-    use(0, StripOf<Ints>{{load<Ints>(from), load<Ints>(from + sizeof(Ints))}});
+    StripOf<Ints> strip;
+    UNROLL for (int i = 0; i < kParts; ++i) strip.part[i] = load<Ints>(from + i * sizeof(Ints));
+    use(0, strip);
   }
 };
 
@@ -71,20 +72,12 @@ struct FixedBFloat16 {
 
   template <class Use>
   INLINE void read(const std::byte* from, Use use) const {
-    const __m256i powers = _mm256_broadcastsi128_si256(
-        _mm_setr_epi8(1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0));
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const auto digits = load<__m256i>(from + 32 * half);
-      const auto both = (Words)_mm256_shuffle_epi8(powers, (__m256i)load_codes(from + 64, half));
-      const Words even = both & 0x00ff00ff;
-      use(2 * half, StripOf<Ints>{{(Ints)_mm256_maddubs_epi16(digits, (__m256i)even),
-                                   (Ints)_mm256_maddubs_epi16(digits, (__m256i)both)}});
-    }
+    read_twelve_bits(from, use);
   }
 };
 
 template <>
-inline constexpr bool kAddsOutputs<FixedBFloat16> = true;
+inline constexpr bool kAddsOutputs<FixedBFloat16> = kTwelveBitsAddOutputs;
 
 // FourBit's bytes, with the codebook rounded to integers. Its values must lie between -1 and 1.
 struct FixedFourBit {
@@ -97,35 +90,25 @@ struct FixedFourBit {
     template <class Use>
     INLINE void read(const std::byte* from, Use use) const {
       FourBit::Scales{}.read(from, [&](int, Strip strip) INLINE_LAMBDA {
-        use(0, Strip{{strip.part[0] * kUnit, strip.part[1] * kUnit}});
+        UNROLL for (int i = 0; i < kParts; ++i) strip.part[i] *= kUnit;
+        use(0, strip);
       });
     }
     static constexpr float kUnit = 1.0f / kLargestWeight;
   };
 
-  explicit FixedFourBit(const float* codebook) {
-    for (std::size_t i = 0; i < sizeof(Bytes); ++i) {
-      const int value = __builtin_rintf(codebook[i % 16] * kLargestWeight);
-      low_bytes[i] = value;
-      high_bytes[i] = value >> 8;
+  explicit FixedFourBit(const float* values) {
+    for (int code = 0; code < 16; ++code) {
+      codebook.set(code, __builtin_rintf(values[code] * kLargestWeight));
     }
   }
 
   template <class Use>
   INLINE void read(const std::byte* from, Use use) const {
-    const __m256i neighbours = _mm256_broadcastsi128_si256(
-        _mm_setr_epi8(0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15));
-    const __m256i paired = _mm256_shuffle_epi8(load<__m256i>(from), neighbours);
-    UNROLL for (int half = 0; half < 2; ++half) {
-      const auto codes = (__m256i)load_codes(reinterpret_cast<const std::byte*>(&paired), half);
-      const __m256i low = _mm256_shuffle_epi8((__m256i)low_bytes, codes);
-      const __m256i high = _mm256_shuffle_epi8((__m256i)high_bytes, codes);
-      use(2 * half, StripOf<Ints>{{(Ints)_mm256_unpacklo_epi8(low, high),
-                                   (Ints)_mm256_unpackhi_epi8(low, high)}});
-    }
+    codebook.read(from, use);
   }
 
-  Bytes low_bytes, high_bytes;
+  IntegerCodebook codebook;
 };
 
 #endif

@@ -5,18 +5,13 @@
 // it is slow to decode, it names a `Plain` format to copy to. backends/cpu/packing.py writes these.
 #pragma once
 
+#include <utility>
+
 #include "lookup.h"
 
 namespace shardline::ISA {
 
 constexpr Index kPairWidth = 2 * kPanelWidth;
-constexpr int kParts = kPanelWidth / kLanes;
-
-template <class Vector>
-struct StripOf {
-  Vector part[kParts];
-};
-using Strip = StripOf<Floats>;
 
 INLINE void add_products(Strip& sums, Floats factor, const Strip& weights) {
   UNROLL for (int i = 0; i < kParts; ++i) add_product(sums.part[i], factor, weights.part[i]);
@@ -87,13 +82,7 @@ struct BFloat16 : Unquantised<BFloat16, uint16_t> {
 
   template <class Use>
   INLINE void read(const std::byte* from, Use use) const {
-    Strip strip;
-    UNROLL for (int i = 0; i < kParts / 2; ++i) {
-      const auto words = load<Words>(from + i * sizeof(Words));
-      strip.part[i] = (Floats)(words << 16);
-      strip.part[i + kParts / 2] = (Floats)(words & 0xffff0000);
-    }
-    use(0, strip);
+    use(0, load_bfloat16(from));
   }
 };
 
@@ -110,7 +99,7 @@ struct Int8 {
 };
 
 // In a step, byte 16 * a + 8 * b + 4 * c + d belongs to output 8 * c + 4 * a + d: its low half to
-// input b and its high half to input 2 + b. That is the order that Codebook::look_up undoes.
+// input b and its high half to input 2 + b. That is the order that byte shuffles undo.
 struct FourBit {
   using Sum = Floats;
   using Plain = Float32;
@@ -119,23 +108,14 @@ struct FourBit {
 
   template <class Use>
   INLINE void read(const std::byte* from, Use use) const {
-    constexpr int kLoads = kStepBytes / sizeof(Bytes);
-    UNROLL for (int half = 0; half < 2; ++half) {
-      Strip strips[2];
-      UNROLL for (int a = 0; a < kLoads; ++a) {
-        Floats values[4];
-        codebook.look_up(load_codes(from + a * sizeof(Bytes), half), values);
-        UNROLL for (int j = 0; j < 4; ++j) strips[j / 2].part[j % 2 * kLoads + a] = values[j];
-      }
-      use(2 * half, strips[0]);
-      use(2 * half + 1, strips[1]);
-    }
+    codebook.read(from, use);
   }
 
   Codebook codebook;
 };
 
 // Reads as `layout` does, and leaves a copy of each strip in a format that is cheaper to read.
+// A tile of two panels reads them in turn, and each has its own copy.
 template <class Layout>
 struct Copying {
   using Sum = typename Layout::Sum;
@@ -152,15 +132,22 @@ struct Copying {
       use(input, strip);
     });
     copy += bytes_of<Plain>(kStepInputs);
+    if constexpr (kTilePanels == 2) std::swap(copy, other_copy);
   }
 
   Layout layout;
   mutable std::byte* copy;
+  mutable std::byte* other_copy;
 };
 
 // Reads what Copying left.
 template <class Plain>
 struct Copied : Plain {};
+
+template <class Layout>
+constexpr bool kIsCopy = false;
+template <class Plain>
+constexpr bool kIsCopy<Copied<Plain>> = true;
 
 template <class Use>
 void with_float_format(Format format, Use use) {

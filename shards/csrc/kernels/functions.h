@@ -1,4 +1,4 @@
-// Elementwise functions, accurate to about 1e-7, and sums over a row.
+// Elementwise functions, accurate to about 1e-7.
 #pragma once
 
 #include "simd.h"
@@ -57,23 +57,6 @@ INLINE Floats activate(Activation activation, Floats x) {
       break;
   }
   return x;
-}
-
-INLINE float sum_lanes(Floats x) {
-  float total = 0;
-  UNROLL for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
-  return total;
-}
-
-// The sum of term(x[i]); `term` takes a float or a vector.
-template <class Term>
-INLINE float sum_over(const float* x, Index count, Term term) {
-  Floats sums{};
-  Index i = 0;
-  for (; i + kLanes <= count; i += kLanes) sums += term(load<Floats>(x + i));
-  float total = sum_lanes(sums);
-  for (; i < count; ++i) total += term(x[i]);
-  return total;
 }
 
 }  // namespace shardline::ISA

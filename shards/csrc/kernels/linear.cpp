@@ -9,8 +9,9 @@ namespace {
 
 constexpr Index kBandBytes = 256 << 10;  // of x, which stays in the L2 cache while weights pass
 constexpr Index kFewestBandRows = 24, kMostBandRows = 96;
-constexpr Index kCopyBytes = 20 << 10;  // of decoded weights, which stay in the L1 cache
-constexpr int kDecodingRows = kTileRows < 4 ? kTileRows : 4;  // decoding needs registers too
+// Of decoded weights, which stay in the L1 cache.
+constexpr Index kCopyBytes = (kTilePanels == 1 ? 20 : 16) << 10;
+constexpr Index kPanelCopyBytes = kCopyBytes / kTilePanels;
 
 // Weights that are slow to decode are decoded by the first tile, and copied for the others.
 template <class Layout, class = void>
@@ -34,7 +35,7 @@ struct Operands {
   Index inputs;
   const std::byte* weights;
   const std::byte* stored;  // the same weights as the matrix holds them, if those are a copy
-  Index panel_stride;
+  Index panel_stride;       // in the matrix
 };
 
 // `Stored` is the matrix's layout, and `Read` that of operands.weights.
@@ -44,13 +45,14 @@ __attribute__((noinline)) void multiply_tile(const Read& read, const Operands<Fa
   const Read layout = read;
   const Operands<Factor> own = operands;
   Prefetch prefetch = cursor;
+  const Index stride = kIsCopy<Read> ? kPanelCopyBytes : own.panel_stride;
   Tile<kRows, kPanels, typename Read::Sum> tile;
   if constexpr (Stored::kScaleBytes > 0) {
     for (Index input = 0; input < own.inputs; input += kScaleBlock) {
       const Factor* x = own.x + factors_for<Factor>(input);
       tile.clear();
       tile.accumulate(layout, x, own.x_stride, own.weights + bytes_of<Read>(input),
-                      own.panel_stride, kScaleBlock, prefetch);
+                      stride, kScaleBlock, prefetch);
       Strip scales[kPanels];
       UNROLL for (int panel = 0; panel < kPanels; ++panel) {
         UNROLL for (int row = 0; row < kRows; ++row) separate<Stored, Words>(tile.sums[row][panel]);
@@ -67,19 +69,18 @@ __attribute__((noinline)) void multiply_tile(const Read& read, const Operands<Fa
     }
   } else {
     tile.load_from(own.sums, kPairWidth);
-    tile.accumulate(layout, own.x, own.x_stride, own.weights, own.panel_stride, own.inputs,
-                    prefetch);
+    tile.accumulate(layout, own.x, own.x_stride, own.weights, stride, own.inputs, prefetch);
     tile.store_to(own.sums, kPairWidth);
   }
   cursor = prefetch;
 }
 
-// One panel with all rows, in tiles of nearly equal height.
+// kTilePanels panels with all rows, in tiles of nearly equal height.
 template <class Stored, class Read, class Factor>
-void multiply_panel(const Read& read, Operands<Factor> operands, Index rows, Prefetch& prefetch) {
+void multiply_panels(const Read& read, Operands<Factor> operands, Index rows, Prefetch& prefetch) {
   for (Index tiles = ceil_div(rows, kTileRows); tiles > 0; --tiles) {
     const Index height = ceil_div(rows, tiles);
-    with_rows(height, [&](auto n) { multiply_tile<n(), 1, Stored>(read, operands, prefetch); });
+    with_rows(height, [&](auto n) { multiply_tile<n(), kTilePanels, Stored>(read, operands, prefetch); });
     operands.x += height * operands.x_stride;
     operands.sums += height * kPairWidth;
     rows -= height;
@@ -87,19 +88,20 @@ void multiply_panel(const Read& read, Operands<Factor> operands, Index rows, Pre
 }
 
 template <class Layout, class Factor>
-void decode_and_multiply_panel(const Layout& layout, Operands<Factor> first, Index rows,
+void decode_and_multiply_panels(const Layout& layout, Operands<Factor> first, Index rows,
                                std::byte* copy, Prefetch& prefetch) {
   using Plain = typename Layout::Plain;
-  constexpr Index kCopyInputs = kCopyBytes / Plain::kStepBytes * Plain::kStepInputs;
+  constexpr Index kCopyInputs = kPanelCopyBytes / Plain::kStepBytes * Plain::kStepInputs;
   static_assert(kCopyInputs % kScaleBlock == 0);
   for (Index left = first.inputs; left > 0; left -= kCopyInputs) {
     first.inputs = min(kCopyInputs, left);
-    multiply_tile<kDecodingRows, 1, Layout>(Copying<Layout>{layout, copy}, first, prefetch);
+    const Copying<Layout> copying{layout, copy, copy + kPanelCopyBytes};
+    multiply_tile<kDecodingRows, kTilePanels, Layout>(copying, first, prefetch);
     auto rest = first;
     rest.x += kDecodingRows * first.x_stride;
     rest.sums += kDecodingRows * kPairWidth;
     rest.weights = copy;
-    multiply_panel<Layout>(Copied<Plain>{}, rest, rows - kDecodingRows, prefetch);
+    multiply_panels<Layout>(Copied<Plain>{}, rest, rows - kDecodingRows, prefetch);
     first.x += factors_for<Factor>(kCopyInputs);
     first.stored = first.weights += bytes_of<Layout>(kCopyInputs);
   }
@@ -122,18 +124,18 @@ void multiply_pair(const Layout& layout, const Operands<Factor>& pair, Index row
   Prefetch prefetch{pair.weights + 2 * pair.panel_stride, pair.panel_stride,
                     advance - pair.panel_stride};
 
-  if (panels_for(rows) == 2) {
+  if (panels_for(rows) > kTilePanels) {
     return with_rows<2>(rows,
                         [&](auto n) { multiply_tile<n(), 2, Layout>(layout, pair, prefetch); });
   }
-  for (Index panel = 0; panel < 2; ++panel) {
+  for (Index panel = 0; panel < 2; panel += kTilePanels) {
     auto one = pair;
     one.sums += panel * kPanelWidth;
     one.stored = one.weights += panel * pair.panel_stride;
     if (!copied) {
-      multiply_panel<Layout>(layout, one, rows, prefetch);
+      multiply_panels<Layout>(layout, one, rows, prefetch);
     } else if constexpr (kDecodedOnce<Layout>) {
-      decode_and_multiply_panel(layout, one, rows, copy, prefetch);
+      decode_and_multiply_panels(layout, one, rows, copy, prefetch);
     }
   }
 }

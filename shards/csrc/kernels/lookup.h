@@ -1,4 +1,5 @@
-// Tables of 16 entries that are held in registers, and read with byte shuffles.
+// Tables of 16 entries that are held in registers, and read with shuffles.
+// Codebook::read decodes one step of FourBit (formats.h).
 #pragma once
 
 #include "simd.h"
@@ -9,6 +10,36 @@ namespace shardline::ISA {
 INLINE Bytes load_codes(const std::byte* from, int half) {
   return (Bytes)(load<Words>(from) >> 4 * half) & 15;
 }
+
+#if defined(__AVX512F__)
+
+// A step's codes, with an output's in each lane: those of inputs 0 to 3 at bits 0, 16, 4 and 20.
+INLINE Words load_codes_by_output(const std::byte* from) {
+  constexpr Words kOrder = {
+      0x080000, 0x090001, 0x0a0002, 0x0b0003, 0x080000, 0x090001, 0x0a0002, 0x0b0003,
+      0x0c0004, 0x0d0005, 0x0e0006, 0x0f0007, 0x0c0004, 0x0d0005, 0x0e0006, 0x0f0007};
+  return (Words)_mm512_shuffle_epi8(load_twice(from), (__m512i)kOrder);
+}
+
+// Sixteen floats are one vector, and a permutation reads only the low 4 bits of each index.
+class Codebook {
+ public:
+  explicit Codebook(const float* values) : values_(load<Floats>(values)) {}
+
+  template <class Use>
+  INLINE void read(const std::byte* from, Use use) const {
+    const Words codes = load_codes_by_output(from);
+    UNROLL for (int input = 0; input < 4; ++input) {
+      const Words index = codes >> (input % 2 * 16 + input / 2 * 4);
+      use(input, Strip{{_mm512_permutexvar_ps((__m512i)index, values_)}});
+    }
+  }
+
+ private:
+  Floats values_;
+};
+
+#else
 
 // Sixteen floats, looked up exactly. A byte shuffle reads a table of 16 bytes, so there is a table
 // for each byte of a float, and the four results are interleaved.
@@ -22,6 +53,22 @@ class Codebook {
     }
   }
 
+  template <class Use>
+  INLINE void read(const std::byte* from, Use use) const {
+    constexpr int kLoads = kParts / 2;
+    UNROLL for (int half = 0; half < 2; ++half) {
+      Strip strips[2];
+      UNROLL for (int a = 0; a < kLoads; ++a) {
+        Floats values[4];
+        look_up(load_codes(from + a * sizeof(Bytes), half), values);
+        UNROLL for (int j = 0; j < 4; ++j) strips[j / 2].part[j % 2 * kLoads + a] = values[j];
+      }
+      use(2 * half, strips[0]);
+      use(2 * half + 1, strips[1]);
+    }
+  }
+
+ private:
   // Within each 128 bits, out[j] gets the values of codes 4 * j to 4 * j + 3.
   INLINE void look_up(Bytes codes, Floats (&out)[4]) const {
 #if defined(__AVX2__)
@@ -50,9 +97,10 @@ class Codebook {
 #endif
   }
 
- private:
   Bytes planes_[4];
   const float* values_;  // read where there is no byte shuffle
 };
+
+#endif
 
 }  // namespace shardline::ISA

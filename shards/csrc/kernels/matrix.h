@@ -9,7 +9,7 @@ namespace shardline::ISA {
 template <class Use>
 void with_format_of(const Matrix& matrix, Use use) {
   switch (matrix.format) {
-#if defined(__AVX2__)
+#ifdef HAVE_FIXED_POINT
     case Format::fixed_bfloat16:
       return use(FixedBFloat16{});
     case Format::fixed_four_bit:

@@ -1,8 +1,8 @@
 // The operations that treat each row alone: embedding and norms.
 #include <type_traits>
 
-#include "functions.h"
 #include "matrix.h"
+#include "reductions.h"
 #include "table.h"
 
 namespace shardline::ISA {
@@ -23,13 +23,11 @@ void read_output(Layout layout, const Matrix& matrix, Index output, float* out) 
   const Index part = output % kPanelWidth / kLanes, lane = output % kLanes;
   for (Index first = 0; first < matrix.inputs; first += Layout::kStepInputs) {
     layout.read(from + bytes_of<Layout>(first), [&](int input, auto strip) {
-      separate<Layout, Shorts>(strip);
-      const auto value = strip.part[part][lane];
       if constexpr (std::is_same_v<typename Layout::Sum, Floats>) {
-        out[first + input] = value;
+        out[first + input] = strip.part[part][lane];
       } else {
-        out[first + input] = static_cast<int16_t>(value);
-        out[first + input + 1] = value >> 16;
+        separate<Layout, Shorts>(strip);
+        for (int i = 0; i < 2; ++i) out[first + input + i] = weight_of(strip, output % kPanelWidth, i);
       }
     });
   }

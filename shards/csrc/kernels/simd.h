@@ -1,5 +1,5 @@
 // Vectors, and the few operations on them that differ between instruction sets.
-// Apart from lookup.h and fixed_point.*, the rest of this folder is written once, in the compiler's
+// Apart from lookup.h and integers/, the rest of this folder is written once, in the compiler's
 // generic vector arithmetic.
 #pragma once
 
@@ -8,7 +8,14 @@
 #include "operations.h"
 
 #if defined(__AVX2__)
+// GCC 12.2 takes the deliberately undefined operands in its own AVX-512 header for mistakes.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
@@ -20,13 +27,16 @@
 
 namespace shardline::ISA {
 
-// kTileRows is the most rows whose 16 sums each fit in registers beside the weights.
-#if defined(__AVX2__)
-constexpr int kLanes = 8, kTileRows = 6;
+// The sums of kTileRows rows with kTilePanels panels fit in registers beside the weights, and those
+// of kDecodingRows rows leave room to decode and copy the weights too.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kTilePanels = 2, kTileRows = 12, kDecodingRows = 8;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTilePanels = 1, kTileRows = 6, kDecodingRows = 4;
 #elif defined(__aarch64__)
-constexpr int kLanes = 4, kTileRows = 5;
+constexpr int kLanes = 4, kTilePanels = 1, kTileRows = 5, kDecodingRows = 4;
 #else
-constexpr int kLanes = 4, kTileRows = 2;
+constexpr int kLanes = 4, kTilePanels = 1, kTileRows = 2, kDecodingRows = 2;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -34,6 +44,14 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+
+// A strip has a value for each of a panel's 16 outputs.
+constexpr int kParts = kPanelWidth / kLanes;
+template <class Vector>
+struct StripOf {
+  Vector part[kParts];
+};
+using Strip = StripOf<Floats>;
 
 template <class T>
 INLINE T load(const void* from) {
@@ -62,9 +80,11 @@ INLINE T max(T a, T b) {
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
-// a * b + c
+// a * b + c, rounded once. x86-64 without FMA rounds twice, and so has results of its own.
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, c);
 #elif defined(__aarch64__)
   return vfmaq_f32(c, a, b);
@@ -78,7 +98,7 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 INLINE void add_product(Floats& sum, Floats a, Floats b) {
 #if defined(__AVX2__)
   Floats held = sum;
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(held) : "x"(a), "x"(b));
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(held) : "v"(a), "v"(b));
   sum = held;
 #else
   sum = multiply_add(a, b, sum);
@@ -86,7 +106,9 @@ INLINE void add_product(Floats& sum, Floats a, Floats b) {
 }
 
 INLINE Floats load_int8(const void* from) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+#elif defined(__AVX2__)
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
 #elif defined(__aarch64__)
   return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))))));
@@ -97,7 +119,9 @@ INLINE Floats load_int8(const void* from) {
 }
 
 INLINE Floats load_float16(const void* from) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(__AVX2__)
   return _mm256_cvtph_ps(load<__m128i>(from));
 #elif defined(__aarch64__)
   return vcvt_f32_f16(load<float16x4_t>(from));
@@ -109,6 +133,31 @@ INLINE Floats load_float16(const void* from) {
   const Floats subnormal = __builtin_convertvector(magnitude, Floats) * 0x1p-24f;
   return (Floats)((Words)(magnitude < 0x400 ? (Ints)subnormal : normal) | (half & 0x8000) << 16);
 #endif
+}
+
+#if defined(__AVX512F__)
+// The same 32 bytes in both halves of a vector, which costs no more than loading them.
+INLINE __m512i load_twice(const void* from) {
+  return _mm512_broadcast_i64x4(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
+}
+#endif
+
+// Eight words, with outputs 0 to 7 in their low halves and 8 to 15 in their high halves.
+INLINE Strip load_bfloat16(const std::byte* from) {
+  Strip strip;
+#if defined(__AVX512F__)
+  constexpr Words kOrder = {  // 0x80 makes a zero
+      0x01008080, 0x05048080, 0x09088080, 0x0d0c8080, 0x01008080, 0x05048080, 0x09088080, 0x0d0c8080,
+      0x03028080, 0x07068080, 0x0b0a8080, 0x0f0e8080, 0x03028080, 0x07068080, 0x0b0a8080, 0x0f0e8080};
+  strip.part[0] = (Floats)_mm512_shuffle_epi8(load_twice(from), (__m512i)kOrder);
+#else
+  UNROLL for (int i = 0; i < kParts / 2; ++i) {
+    const auto words = load<Words>(from + i * sizeof(Words));
+    strip.part[i] = (Floats)(words << 16);
+    strip.part[i + kParts / 2] = (Floats)(words & 0xffff0000);
+  }
+#endif
+  return strip;
 }
 
 // Rounds to the nearest, ties to even.

@@ -1,8 +1,10 @@
 #include "table.h"
 
+#include "fixed_point.h"
+
 namespace shardline::ISA {
 
-#if defined(__AVX2__)
+#ifdef HAVE_FIXED_POINT
 constexpr auto kPackFixed = pack_fixed_bfloat16;
 #else
 constexpr auto kPackFixed = nullptr;

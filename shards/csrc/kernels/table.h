@@ -16,6 +16,8 @@ void pack_fixed_bfloat16(const uint16_t* rows, Index panels, Index inputs, std::
 void read_memory(Pool&, const std::byte* data, Index bytes);
 void do_arithmetic(Pool&, Index operations);
 
+extern const InstructionSet kernels;
+
 // One row. `out` may be `x`.
 void normalise(const Norm&, const float* x, float* out, Index width);
 

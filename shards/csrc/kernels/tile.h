@@ -30,9 +30,7 @@ struct Prefetch {
 // The weights that a tile reads for each step of its cursor. Several tiles read one copy, and
 // together they still take a step for every line that the cursor has to pass.
 template <class Layout>
-constexpr Index kBytesPerFetch = 64;
-template <class Plain>
-constexpr Index kBytesPerFetch<Copied<Plain>> = 256;
+constexpr Index kBytesPerFetch = kIsCopy<Layout> ? 256 : 64;
 
 template <class Layout>
 constexpr Index fetches_over(Index inputs) {
@@ -76,13 +74,7 @@ struct Tile {
                          const std::byte* weights, Index panel_stride, Index inputs,
                          Prefetch& prefetch) {
     const auto step = [&]() INLINE_LAMBDA {
-      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-        layout.read(weights + panel * panel_stride, [&](int input, auto strip) INLINE_LAMBDA {
-          UNROLL for (int row = 0; row < kRows; ++row) {
-            add_products(sums[row][panel], factor_at(x + row * x_stride + input), strip);
-          }
-        });
-      }
+      add_step(layout, x, x_stride, weights, panel_stride);
       x += Layout::kStepInputs;
       weights += Layout::kStepBytes;
     };
@@ -96,6 +88,36 @@ struct Tile {
     }
     for (; steps > 0; --steps) step();
   }
+
+ private:
+  template <class Layout, class Factor>
+  INLINE void add_step(const Layout& layout, const Factor* x, Index x_stride,
+                       const std::byte* weights, Index panel_stride) {
+    if constexpr (kTilePanels == 1) {  // registers are scarce: use each strip as it is decoded
+      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+        layout.read(weights + panel * panel_stride, [&](int input, auto strip) INLINE_LAMBDA {
+          UNROLL for (int row = 0; row < kRows; ++row) {
+            add_products(sums[row][panel], factor_at(x + row * x_stride + input), strip);
+          }
+        });
+      }
+    } else {  // loads are scarce: use each factor for all panels
+      constexpr int kStripInputs = sizeof(float) / sizeof(Factor);
+      StripOf<Sum> strips[Layout::kStepInputs][kPanels];
+      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+        layout.read(weights + panel * panel_stride,
+                    [&](int input, auto strip) INLINE_LAMBDA { strips[input][panel] = strip; });
+      }
+      UNROLL for (int input = 0; input < Layout::kStepInputs; input += kStripInputs) {
+        UNROLL for (int row = 0; row < kRows; ++row) {
+          const auto factor = factor_at(x + row * x_stride + input);
+          UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+            add_products(sums[row][panel], factor, strips[input][panel]);
+          }
+        }
+      }
+    }
+  }
 };
 
 // Calls `use` with `rows`, which is at most kMost, as a compile-time constant.
@@ -108,6 +130,6 @@ INLINE void with_rows(Index rows, Use use) {
 }
 
 // So few rows have too few sums to hide the latency of an addition, and take two panels at once.
-constexpr int panels_for(int rows) { return 2 * rows < kTileRows ? 2 : 1; }
+constexpr int panels_for(int rows) { return 2 * rows < kTileRows ? 2 : kTilePanels; }
 
 }  // namespace shardline::ISA

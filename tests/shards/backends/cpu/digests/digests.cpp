@@ -1,0 +1,236 @@
+// Prints a digest of each operation's results, on inputs that are the same on any processor.
+// It needs no Python, so it runs under an emulator. Without an argument it lists the builds.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <limits>
+#include <map>
+#include <numeric>
+#include <random>
+
+#include "instruction_sets.h"
+
+using namespace shardline;
+
+namespace {
+
+using Floats = std::vector<float>;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+struct Layout {
+  const char* name;
+  Format format;
+  bool in_blocks;
+};
+constexpr Layout kLayouts[] = {
+    {"float32", Format::float32, false},  // the first three are those of caches too
+    {"bfloat16", Format::bfloat16, false},
+    {"float16", Format::float16, false},
+    {"int8", Format::int8, false},
+    {"four_bit", Format::four_bit, true},
+    {"fixed_bfloat16", Format::fixed_bfloat16, true},
+    {"fixed_four_bit", Format::fixed_four_bit, true},
+};
+
+class Digests {
+ public:
+  explicit Digests(const InstructionSet& kernels) : kernels_(kernels) {}
+
+  void print() {
+    for (const Layout& layout : kLayouts) products(layout);
+    for (int i = 0; i < 3; ++i) attention(kLayouts[i]);
+    activations();
+    norms();
+    for (const auto& [name, digest] : digests_) std::printf("%016llx %s\n", digest, name.c_str());
+  }
+
+ private:
+  // FNV-1a.
+  void record(const std::string& name, const void* data, std::size_t size) {
+    auto& digest = digests_.try_emplace(name, 0xcbf29ce484222325).first->second;
+    for (std::size_t i = 0; i < size; ++i) {
+      digest = (digest ^ static_cast<const uint8_t*>(data)[i]) * 0x100000001b3;
+    }
+  }
+
+  // Processors give a NaN different signs and payloads.
+  void record(const std::string& name, Floats values) {
+    for (float& value : values) value = std::isnan(value) ? NAN : value;
+    record(name, values.data(), values.size() * sizeof(float));
+  }
+
+  // The standard fixes the engine's output, but not that of its distributions.
+  Floats floats(Index count, float size = 1) {
+    Floats values(count);
+    for (float& value : values) {
+      const float unit = static_cast<int32_t>(random_()) * 0x1p-31f;
+      value = size * unit / (1 << random_() % 4);
+    }
+    return values;
+  }
+
+  std::vector<uint16_t> bfloat16s(Index count) {
+    std::vector<uint16_t> values(count);
+    for (uint16_t& value : values) value = (random_() & 0x87ff) + 0x3700;  // over 16 powers of two
+    return values;
+  }
+
+  std::vector<std::byte> panels_of(Format format, Index panels, Index inputs) {
+    std::vector<std::byte> bytes;
+    const auto append = [&](const auto& values) {
+      const auto* first = reinterpret_cast<const std::byte*>(values.data());
+      bytes.insert(bytes.end(), first, first + values.size() * sizeof values[0]);
+    };
+    const auto append_codes = [&](Index count) {
+      while (count--) bytes.push_back(static_cast<std::byte>(random_()));
+    };
+    const Index weights = panels * kPanelWidth * inputs, blocks = panels * inputs / kScaleBlock;
+    switch (format) {
+      case Format::float32:
+        append(floats(weights));
+        break;
+      case Format::bfloat16:
+      case Format::float16:  // the same bits are moderate numbers in both
+        append(bfloat16s(weights));
+        break;
+      case Format::int8:
+        append_codes(weights);
+        break;
+      case Format::four_bit:
+      case Format::fixed_four_bit:
+        for (Index block = 0; block < blocks; ++block) {
+          append_codes(kPanelWidth * kScaleBlock / 2);
+          append(floats(kPanelWidth));
+        }
+        break;
+      case Format::fixed_bfloat16: {
+        auto rows = bfloat16s(weights);
+        rows[3 * inputs] = 0x7f80, rows[12 * inputs + 1] = 0xffc0;  // an infinity and a NaN
+        std::fill_n(&rows[5 * inputs], kScaleBlock, 0x0003);        // subnormal numbers
+        bytes.resize(blocks * kPanelWidth * (kScaleBlock * 12 / 8 + 2));
+        kernels_.pack_fixed_bfloat16(rows.data(), panels, inputs, bytes.data());
+        record("pack fixed_bfloat16", bytes.data(), bytes.size());
+      }
+    }
+    return bytes;
+  }
+
+  void products(const Layout& layout) {
+    int turn = 0;
+    for (const Index blocks : {1, 3, 13}) {
+      for (const Index outputs : {15, 32, 49}) {
+        const bool gated = ++turn % 2;
+        const Index inputs = blocks * kScaleBlock - (layout.in_blocks ? 0 : 7 * turn % 64);
+        const Index pair = gated ? kPanelWidth : 2 * kPanelWidth;
+        const Index panels = (outputs + pair - 1) / pair * 2;
+        const auto weights = panels_of(layout.format, panels, inputs);
+        const Floats bias = floats(panels * kPanelWidth), codebook = floats(16);
+        const Floats scales = floats(panels * kPanelWidth, 0.01f);
+        const Matrix matrix{layout.format,
+                            outputs,
+                            inputs,
+                            gated,
+                            weights.data(),
+                            turn % 3 ? bias.data() : nullptr,
+                            layout.format == Format::int8 ? scales.data() : nullptr,
+                            codebook.data()};
+        for (const Index rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 21, 32, 101}) {
+          Floats x = floats(rows * inputs), out(rows * outputs);
+          const float unusual[] = {300, 1e-41f, 3e38f, kInfinity, NAN};
+          if (rows > 4) x[random_() % x.size()] = unusual[rows % 5];
+          if (rows > 8) std::fill_n(&x[inputs], inputs, rows % 2 ? 0 : 1e-39f);
+          const auto activation = static_cast<Activation>((rows + turn) % 4);
+          kernels_.linear(pool_, matrix, activation, x.data(), out.data(), rows);
+          record(std::string("linear ") + layout.name, out);
+        }
+        std::vector<int32_t> ids(outputs + 4);
+        std::iota(ids.begin(), ids.end(), 0);
+        Floats out(ids.size() * inputs);
+        kernels_.embed(pool_, matrix, 2, ids.data(), out.data(), ids.size());
+        record(std::string("embed ") + layout.name, out);
+      }
+    }
+  }
+
+  void activations() {
+    Floats x = floats(4000, 130), weights(2 * kPanelWidth, 1), out(x.size() + 5);
+    x.insert(x.end(), {0.0f, 1e-40f, kInfinity, -kInfinity, NAN});
+    const auto* panels = reinterpret_cast<const std::byte*>(weights.data());
+    const Matrix matrix{Format::float32, 1, 1, false, panels, nullptr, nullptr, nullptr};
+    for (const auto activation : {Activation::silu, Activation::gelu, Activation::gelu_tanh}) {
+      kernels_.linear(pool_, matrix, activation, x.data(), out.data(), x.size());
+      record("activations", out);
+    }
+  }
+
+  void norms() {
+    for (const Index width : {1, 4, 7, 8, 12, 16, 24, 31, 64, 579, 2048}) {
+      for (const bool centered : {false, true}) {
+        const Floats weight = floats(width), bias = floats(width), x = floats(9 * width);
+        Floats residual = floats(9 * width), out(9 * width);
+        const Norm norm{weight.data(), centered ? bias.data() : nullptr, 1e-5f, centered};
+        kernels_.add_norm(pool_, norm, width, x.data(), residual.data(), out.data(), 9);
+        record("add_norm", out);
+        record("add_norm", residual);
+      }
+    }
+  }
+
+  // One sequence, in chunks of many lengths.
+  void attention(const Layout& layout) {
+    struct Shape {
+      Index heads, kv_heads, size, half, window;
+      float soft_cap;
+      bool normed;
+    };
+    constexpr Shape kShapes[] = {{9, 3, 64, 32, 0, 0, false},  {2, 2, 48, 0, 0, 0, false},
+                                 {5, 1, 21, 5, 0, 50, true},   {4, 2, 128, 64, 21, 0, true},
+                                 {13, 1, 2, 1, 32, 0.5, false}};
+    constexpr Index kBlocks = 10, kTokens = kBlocks * kPanelWidth;
+    constexpr int32_t kTable[kBlocks] = {7, 2, 9, 0, 4, 5, 1, 8, 3, 6};
+    for (const Shape& shape : kShapes) {
+      const Floats cos = floats(kTokens * shape.half), sin = floats(kTokens * shape.half);
+      const Floats weight = floats(shape.size, 3);
+      const Norm norm{shape.normed ? weight.data() : nullptr, nullptr, 1e-6f, false};
+      const Rotary rotary{cos.data(), sin.data(), kTokens, shape.half};
+      const Attention settings{shape.heads, 0.3f, shape.window, shape.soft_cap, rotary, norm, norm};
+      const Index floats_of_token = shape.kv_heads * (2 * shape.size + kPanelWidth);
+      std::vector<std::byte> data(kTokens * floats_of_token * sizeof(float), std::byte{0xff});
+      const Cache cache{layout.format, kBlocks, shape.kv_heads, shape.size, data.data()};
+      int32_t context = 0;
+      for (const int32_t rows : {1, 37, 2, 3, 1, 4, 5, 6, 7, 8, 1, 9, 10, 11, 12, 30, 1}) {
+        std::vector<int32_t> positions, slots;
+        for (int32_t row = 0; row < rows; ++row, ++context) {
+          positions.push_back(context);
+          slots.push_back(kTable[context / kPanelWidth] * kPanelWidth + context % kPanelWidth);
+        }
+        const int32_t starts[] = {0, rows};
+        const Batch batch{1, kBlocks, positions.data(), slots.data(), starts, &context, kTable};
+        Floats qkv = floats(rows * (shape.heads + 2 * shape.kv_heads) * shape.size, 4);
+        Floats out(rows * shape.heads * shape.size);
+        kernels_.attend(pool_, settings, cache, batch, qkv.data(), out.data(), rows);
+        record(std::string("attend ") + layout.name, out);
+      }
+    }
+  }
+
+  const InstructionSet& kernels_;
+  Pool pool_{2, 0};
+  std::mt19937 random_;
+  std::map<std::string, unsigned long long> digests_;
+};
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  for (const auto& [name, kernels] : instruction_sets()) {
+    // The one build without fixed point, for x86-64 without FMA, has results of its own.
+    if (!kernels->pack_fixed_bfloat16) continue;
+    if (count == 1) {
+      std::puts(name.c_str());
+    } else if (name == arguments[1]) {
+      Digests(*kernels).print();
+    }
+  }
+}

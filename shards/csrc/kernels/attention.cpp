@@ -14,6 +14,7 @@ namespace shardline::ISA {
 namespace {
 
 constexpr Index kBlockTokens = kPanelWidth;
+constexpr Index kBlocksAhead = 4;  // of the one in use, to fetch
 constexpr float kInfinity = __builtin_inff();
 
 // Refuses a batch that would reach outside its buffers. Returns the longest context.
@@ -114,6 +115,7 @@ class Layer {
   struct Queries {
     const int32_t* blocks;
     Index kv_head;
+    bool first_tile;  // the others find the keys in a cache
     Index tokens[kTileRows], heads[kTileRows], positions[kTileRows];
   };
 
@@ -154,7 +156,8 @@ class Layer {
     const Index first = (tile - first_tile(sequence)) * kTileRows;
     const Index rows = min<Index>(kTileRows, (end - start) * group_ - first);
     if (rows <= 0) return;
-    Queries queries{batch_.block_tables + sequence * batch_.table_width, kv_head, {}, {}, {}};
+    const int32_t* blocks = batch_.block_tables + sequence * batch_.table_width;
+    Queries queries{blocks, kv_head, first == 0, {}, {}, {}};
     for (Index row = 0; row < rows; ++row) {
       queries.tokens[row] = start + (first + row) / group_;
       queries.heads[row] = kv_head * group_ + (first + row) % group_;
@@ -178,6 +181,9 @@ class Layer {
     float* heads = scratch;  // [kRows, padded_size_]: the queries, and later the results
     float* scores = scratch + kRows * padded_size_;  // [kRows, width]
 
+    if (kTilePanels > 1 && queries.first_tile) {
+      fetch_first_keys(blocks, width / kBlockTokens, queries.kv_head);
+    }
     for (int row = 0; row < kRows; ++row) {
       float* query = heads + row * padded_size_;
       std::memcpy(query, head_of(queries.tokens[row], queries.heads[row]), size_ * sizeof(float));
@@ -191,16 +197,30 @@ class Layer {
       totals[row] = soften(scores + row * width, width, first_visible(position) - origin,
                            position + 1 - origin, attention_);
     }
-    for (Index first = 0; first < size_;) {
-      const bool two = panels_for(kRows) == 2 && first + kPanelWidth < size_;
-      const auto mixer = two ? &Layer::mix<kRows, panels_for(kRows)> : &Layer::mix<kRows, 1>;
-      (this->*mixer)(scores, width, begin, end, blocks, queries.kv_head, first, heads);
-      first += two ? 2 * kPanelWidth : kPanelWidth;
-    }
+    mix<kRows, most_panels_for(kRows)>(scores, width, begin, end, blocks, queries.kv_head, 0, heads);
     for (int row = 0; row < kRows; ++row) {
       float* to = out_ + (queries.tokens[row] * attention_.heads + queries.heads[row]) * size_;
       const float factor = 1.0f / totals[row];
       for (Index i = 0; i < size_; ++i) to[i] = heads[row * padded_size_ + i] * factor;
+    }
+  }
+
+  // What to fetch while scoring `block`. Wide tiles outrun memory, and take two blocks at once. They
+  // look further ahead, and past the last keys they go on to the first values.
+  INLINE Prefetch ahead_of(Index block, Index last, const int32_t* blocks, Index kv_head) const {
+    if constexpr (kTilePanels == 1) return {keys(blocks[min(block + 2, last)], kv_head), 64};
+    const auto at = [&](Index i) {
+      if (i <= last) return keys(blocks[i], kv_head);
+      return keys(blocks[min(i - last - 1, last)], kv_head) + key_bytes_;
+    };
+    const std::byte *one = at(block + kBlocksAhead), *other = at(block + kBlocksAhead + 1);
+    return {one, other - one, one - other + 64};
+  }
+
+  // The keys that no earlier block's turn will fetch.
+  INLINE void fetch_first_keys(const int32_t* blocks, Index count, Index kv_head) const {
+    for (Index at = 0; at < key_bytes_; at += 64) {
+      for (Index i = 0; i < min(count, kBlocksAhead); ++i) fetch_ahead(keys(blocks[i], kv_head) + at);
     }
   }
 
@@ -214,7 +234,7 @@ class Layer {
       const Index first = max<Index>(0, min(block, last + 1 - kPanels));
       const std::byte* panel = keys(blocks[first], kv_head);
       const Index next = keys(blocks[min(first + 1, last)], kv_head) - panel;
-      Prefetch prefetch{keys(blocks[min(block + 2, last)], kv_head), 64};
+      Prefetch prefetch = ahead_of(block, last, blocks, kv_head);
       Tile<kRows, kPanels> tile;
       tile.clear();
       tile.accumulate(Layout{}, queries, padded_size_, panel, next, size_, prefetch);
@@ -224,10 +244,23 @@ class Layer {
     }
   }
 
-  // Sums the values' elements from `first` on, over positions [begin, end).
+  // Sums the values' elements from `first` on, over positions [begin, end), kPanels panels at a
+  // time while so many are left.
   template <int kRows, int kPanels>
   void mix(const float* weights, Index width, Index begin, Index end, const int32_t* blocks,
            Index kv_head, Index first, float* results) const {
+    for (; first + kPanels * kPanelWidth <= padded_size_; first += kPanels * kPanelWidth) {
+      mix_tile<kRows, kPanels>(weights, width, begin, end, blocks, kv_head, first, results);
+    }
+    if constexpr (kPanels > 1) {
+      mix<kRows, kPanels / 2>(weights, width, begin, end, blocks, kv_head, first, results);
+    }
+  }
+
+  template <int kRows, int kPanels>
+  __attribute__((noinline)) void mix_tile(const float* weights, Index width, Index begin, Index end,
+                                          const int32_t* blocks, Index kv_head, Index first,
+                                          float* results) const {
     const Index offset = key_bytes_ + first / kPanelWidth * kValuePanelBytes;
     const Index last = (end - 1) / kBlockTokens;
     Tile<kRows, kPanels> tile;
@@ -235,7 +268,7 @@ class Layer {
     for (Index position = begin, block = 0; position < end; ++block) {
       const Index count = min((block + 1) * kBlockTokens, end) - position;
       const std::byte* panel = keys(blocks[block], kv_head) + offset;
-      Prefetch prefetch{keys(blocks[min(block + 4, last)], kv_head) + offset, 64};
+      Prefetch prefetch{keys(blocks[min(block + kBlocksAhead, last)], kv_head) + offset, 64};
       tile.accumulate(Layout{}, weights + position, width,
                       panel + position % kBlockTokens * Layout::kStepBytes, kValuePanelBytes, count,
                       prefetch);

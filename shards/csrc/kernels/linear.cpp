@@ -58,12 +58,15 @@ __attribute__((noinline)) void multiply_tile(const Read& read, const Operands<Fa
         UNROLL for (int row = 0; row < kRows; ++row) separate<Stored, Words>(tile.sums[row][panel]);
         scales[panel] = scales_of<Stored>(own.stored + panel * own.panel_stride, input);
       }
+      float* sums = own.sums;
+      // Totals that do not fit in registers too are read afresh, or GCC copies them to the stack.
+      if constexpr (kRows > kDecodingRows && kPanels == 2) asm volatile("" : "+r"(sums));
       tile.each([&](auto& sum, int row, int panel, int lane) INLINE_LAMBDA {
         Floats value = __builtin_convertvector(sum, Floats);
         if constexpr (!std::is_same_v<Factor, float>) {
           value *= load<float>(x + row * own.x_stride + kScaleBlock);
         }
-        float* total = own.sums + row * kPairWidth + panel * kPanelWidth + lane;
+        float* total = sums + row * kPairWidth + panel * kPanelWidth + lane;
         store(total, multiply_add(value, scales[panel].part[lane / kLanes], load<Floats>(total)));
       });
     }

@@ -21,7 +21,7 @@ struct Prefetch {
   Index other_stride = stride;
 
   INLINE void step() {
-    __builtin_prefetch(next, 0, 2);
+    fetch_ahead(next);
     next += stride;
     std::swap(stride, other_stride);
   }
@@ -73,8 +73,10 @@ struct Tile {
   INLINE void accumulate(const Layout& layout, const Factor* x, Index x_stride,
                          const std::byte* weights, Index panel_stride, Index inputs,
                          Prefetch& prefetch) {
+    Tile spare;
+    if constexpr (kSplit) spare.clear();
     const auto step = [&]() INLINE_LAMBDA {
-      add_step(layout, x, x_stride, weights, panel_stride);
+      add_step(layout, x, x_stride, weights, panel_stride, spare);
       x += Layout::kStepInputs;
       weights += Layout::kStepBytes;
     };
@@ -87,12 +89,20 @@ struct Tile {
       UNROLL for (int i = 0; i < kSteps; ++i) step();
     }
     for (; steps > 0; --steps) step();
+    if constexpr (kSplit) {
+      each([&](Sum& sum, int row, int panel, int lane)
+               INLINE_LAMBDA { sum += spare.sums[row][panel].part[lane / kLanes]; });
+    }
   }
 
  private:
+  // Fewer than 8 sums would wait for their own additions. Those of integers are exact, so every
+  // other strip can go to a spare set.
+  static constexpr bool kSplit = std::is_same_v<Sum, Ints> && kTilePanels > 1 && kRows * kPanels < 8;
+
   template <class Layout, class Factor>
   INLINE void add_step(const Layout& layout, const Factor* x, Index x_stride,
-                       const std::byte* weights, Index panel_stride) {
+                       const std::byte* weights, Index panel_stride, Tile& spare) {
     if constexpr (kTilePanels == 1) {  // registers are scarce: use each strip as it is decoded
       UNROLL for (int panel = 0; panel < kPanels; ++panel) {
         layout.read(weights + panel * panel_stride, [&](int input, auto strip) INLINE_LAMBDA {
@@ -109,10 +119,11 @@ struct Tile {
                     [&](int input, auto strip) INLINE_LAMBDA { strips[input][panel] = strip; });
       }
       UNROLL for (int input = 0; input < Layout::kStepInputs; input += kStripInputs) {
+        Tile& to = kSplit && input / kStripInputs % 2 ? spare : *this;
         UNROLL for (int row = 0; row < kRows; ++row) {
           const auto factor = factor_at(x + row * x_stride + input);
           UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-            add_products(sums[row][panel], factor, strips[input][panel]);
+            add_products(to.sums[row][panel], factor, strips[input][panel]);
           }
         }
       }
@@ -131,5 +142,10 @@ INLINE void with_rows(Index rows, Use use) {
 
 // So few rows have too few sums to hide the latency of an addition, and take two panels at once.
 constexpr int panels_for(int rows) { return 2 * rows < kTileRows ? 2 : kTilePanels; }
+
+// Where there are more than two panels to take, those of a tile with half the rows can be doubled.
+constexpr int most_panels_for(int rows) {
+  return kTilePanels > 1 && 2 * rows <= kTileRows ? 2 * kTilePanels : panels_for(rows);
+}
 
 }  // namespace shardline::ISA

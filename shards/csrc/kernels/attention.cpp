@@ -59,19 +59,20 @@ void prepare_head(float* head, Index size, const Norm& norm, const Rotary& rotar
   }
 }
 
-// Replaces scores[0, width) with weights that are zero outside [begin, end). Returns their sum.
-// `width` is a multiple of 16, and so is the position of scores[0].
-float soften(float* scores, Index width, Index begin, Index end, const Attention& attention) {
-  float scale = attention.scale;
+// A softmax in three passes over scores[0, width). `width` is a multiple of 16, and so is the
+// position of scores[0]. The first pass caps the scores, and hides those outside [begin, end).
+void mask(float* scores, Index width, Index begin, Index end, const Attention& attention) {
   if (attention.soft_cap != 0) {
+    const float scale = attention.scale / attention.soft_cap;
     for (Index i = 0; i < width; i += kLanes) {
-      store(scores + i, tanh(load<Floats>(scores + i) * (scale / attention.soft_cap)));
+      store(scores + i, tanh(load<Floats>(scores + i) * scale));
     }
-    scale = attention.soft_cap;
   }
   for (Index i = 0; i < begin; ++i) scores[i] = -kInfinity;
   for (Index i = end; i < width; ++i) scores[i] = -kInfinity;
+}
 
+float peak_of(const float* scores, Index width) {
   Floats highest = splat(-kInfinity);
   for (Index i = 0; i < width; i += kBlockTokens) {
     Floats block = load<Floats>(scores + i);
@@ -80,7 +81,12 @@ float soften(float* scores, Index width, Index begin, Index end, const Attention
     }
     highest = max(highest, block);
   }
-  const float peak = largest_lane(highest);
+  return largest_lane(highest);
+}
+
+// Replaces the scores with weights, and returns their sum.
+float soften(float* scores, Index width, float peak, const Attention& attention) {
+  const float scale = attention.soft_cap != 0 ? attention.soft_cap : attention.scale;
   PartialSums sums;
   for (Index i = 0; i < width; i += kLanes) {
     const Floats weights = exp((load<Floats>(scores + i) - peak) * scale);
@@ -115,7 +121,7 @@ class Layer {
   struct Queries {
     const int32_t* blocks;
     Index kv_head;
-    bool first_tile;  // the others find the keys in a cache
+    bool is_first;  // later tiles find the keys in the processor's caches
     Index tokens[kTileRows], heads[kTileRows], positions[kTileRows];
   };
 
@@ -181,7 +187,7 @@ class Layer {
     float* heads = scratch;  // [kRows, padded_size_]: the queries, and later the results
     float* scores = scratch + kRows * padded_size_;  // [kRows, width]
 
-    if (kTilePanels > 1 && queries.first_tile) {
+    if (kTilePanels > 1 && queries.is_first) {
       fetch_first_keys(blocks, width / kBlockTokens, queries.kv_head);
     }
     for (int row = 0; row < kRows; ++row) {
@@ -191,13 +197,19 @@ class Layer {
                    batch_.positions[queries.tokens[row]]);
     }
     score<kRows>(heads, blocks, queries.kv_head, scores, width);
-    float totals[kRows];
+    // Each pass takes all rows, so that one row's work overlaps the wait for another's result.
+    float peaks[kRows], totals[kRows];
     for (int row = 0; row < kRows; ++row) {
       const Index position = queries.positions[row];
-      totals[row] = soften(scores + row * width, width, first_visible(position) - origin,
-                           position + 1 - origin, attention_);
+      mask(scores + row * width, width, first_visible(position) - origin, position + 1 - origin,
+           attention_);
     }
-    mix<kRows, most_panels_for(kRows)>(scores, width, begin, end, blocks, queries.kv_head, 0, heads);
+    for (int row = 0; row < kRows; ++row) peaks[row] = peak_of(scores + row * width, width);
+    for (int row = 0; row < kRows; ++row) {
+      totals[row] = soften(scores + row * width, width, peaks[row], attention_);
+    }
+    mix<kRows, most_panels_for(kRows)>(scores, width, begin, end, blocks, queries.kv_head, 0,
+                                       heads);
     for (int row = 0; row < kRows; ++row) {
       float* to = out_ + (queries.tokens[row] * attention_.heads + queries.heads[row]) * size_;
       const float factor = 1.0f / totals[row];
@@ -205,8 +217,8 @@ class Layer {
     }
   }
 
-  // What to fetch while scoring `block`. Wide tiles outrun memory, and take two blocks at once. They
-  // look further ahead, and past the last keys they go on to the first values.
+  // What to fetch while scoring `block`. Wide tiles outrun memory, and take two blocks at once.
+  // They look further ahead, and past the last keys they go on to the first values.
   INLINE Prefetch ahead_of(Index block, Index last, const int32_t* blocks, Index kv_head) const {
     if constexpr (kTilePanels == 1) return {keys(blocks[min(block + 2, last)], kv_head), 64};
     const auto at = [&](Index i) {
@@ -220,7 +232,9 @@ class Layer {
   // The keys that no earlier block's turn will fetch.
   INLINE void fetch_first_keys(const int32_t* blocks, Index count, Index kv_head) const {
     for (Index at = 0; at < key_bytes_; at += 64) {
-      for (Index i = 0; i < min(count, kBlocksAhead); ++i) fetch_ahead(keys(blocks[i], kv_head) + at);
+      for (Index i = 0; i < min(count, kBlocksAhead); ++i) {
+        fetch_ahead(keys(blocks[i], kv_head) + at);
+      }
     }
   }
 

@@ -1,4 +1,6 @@
 // activation(x @ weight.T + bias). A task is one pair of panels and one band of rows.
+#include <algorithm>
+
 #include "functions.h"
 #include "matrix.h"
 #include "table.h"
@@ -8,10 +10,14 @@ namespace shardline::ISA {
 namespace {
 
 constexpr Index kBandBytes = 256 << 10;  // of x, which stays in the L2 cache while weights pass
-constexpr Index kFewestBandRows = 24, kMostBandRows = 96;
+constexpr Index kFewestBandRows = 24 * kTilePanels, kMostBandRows = 96;
 // Of decoded weights, which stay in the L1 cache.
 constexpr Index kCopyBytes = (kTilePanels == 1 ? 20 : 16) << 10;
 constexpr Index kPanelCopyBytes = kCopyBytes / kTilePanels;
+
+// Rows of floats often lie a multiple of 4 KiB apart, and an L1 cache may hold only 8 such lines.
+template <class Factor>
+constexpr int kMostRows = std::is_same_v<Factor, float> ? std::min(kTileRows, 8) : kTileRows;
 
 // Weights that are slow to decode are decoded by the first tile, and copied for the others.
 template <class Layout, class = void>
@@ -51,8 +57,8 @@ __attribute__((noinline)) void multiply_tile(const Read& read, const Operands<Fa
     for (Index input = 0; input < own.inputs; input += kScaleBlock) {
       const Factor* x = own.x + factors_for<Factor>(input);
       tile.clear();
-      tile.accumulate(layout, x, own.x_stride, own.weights + bytes_of<Read>(input),
-                      stride, kScaleBlock, prefetch);
+      tile.accumulate(layout, x, own.x_stride, own.weights + bytes_of<Read>(input), stride,
+                      kScaleBlock, prefetch);
       Strip scales[kPanels];
       UNROLL for (int panel = 0; panel < kPanels; ++panel) {
         UNROLL for (int row = 0; row < kRows; ++row) separate<Stored, Words>(tile.sums[row][panel]);
@@ -81,9 +87,10 @@ __attribute__((noinline)) void multiply_tile(const Read& read, const Operands<Fa
 // kTilePanels panels with all rows, in tiles of nearly equal height.
 template <class Stored, class Read, class Factor>
 void multiply_panels(const Read& read, Operands<Factor> operands, Index rows, Prefetch& prefetch) {
-  for (Index tiles = ceil_div(rows, kTileRows); tiles > 0; --tiles) {
+  for (Index tiles = ceil_div(rows, kMostRows<Factor>); tiles > 0; --tiles) {
     const Index height = ceil_div(rows, tiles);
-    with_rows(height, [&](auto n) { multiply_tile<n(), kTilePanels, Stored>(read, operands, prefetch); });
+    with_rows<kMostRows<Factor>>(
+        height, [&](auto n) { multiply_tile<n(), kTilePanels, Stored>(read, operands, prefetch); });
     operands.x += height * operands.x_stride;
     operands.sums += height * kPairWidth;
     rows -= height;
@@ -92,7 +99,7 @@ void multiply_panels(const Read& read, Operands<Factor> operands, Index rows, Pr
 
 template <class Layout, class Factor>
 void decode_and_multiply_panels(const Layout& layout, Operands<Factor> first, Index rows,
-                               std::byte* copy, Prefetch& prefetch) {
+                                std::byte* copy, Prefetch& prefetch) {
   using Plain = typename Layout::Plain;
   constexpr Index kCopyInputs = kPanelCopyBytes / Plain::kStepBytes * Plain::kStepInputs;
   static_assert(kCopyInputs % kScaleBlock == 0);
@@ -115,12 +122,12 @@ template <class Layout, class Factor>
 void multiply_pair(const Layout& layout, const Operands<Factor>& pair, Index rows,
                    std::byte* copy) {
   if (pair.inputs == 0) return;
-  const bool copied = kDecodedOnce<Layout> && rows > kTileRows;
+  const bool copied = kDecodedOnce<Layout> && rows > kMostRows<Factor>;
   // Spread the next pair evenly over the steps that the tiles will take.
-  Index steps = ceil_div(rows, kTileRows) * fetches_over<Layout>(pair.inputs);
+  Index steps = ceil_div(rows, kMostRows<Factor>) * fetches_over<Layout>(pair.inputs);
   if constexpr (kDecodedOnce<Layout>) {
     const Index over_copy = fetches_over<Copied<typename Layout::Plain>>(pair.inputs);
-    const Index copy_tiles = ceil_div(rows - kDecodingRows, kTileRows);
+    const Index copy_tiles = ceil_div(rows - kDecodingRows, kMostRows<Factor>);
     if (copied) steps = fetches_over<Layout>(pair.inputs) + copy_tiles * over_copy;
   }
   const Index advance = ceil_div(pair.panel_stride, steps);
@@ -206,7 +213,7 @@ void multiply(Pool& pool, const Layout& layout, const Matrix& matrix, Activation
   const Index x_stride = factors_for<Factor>(inputs);
   const Index fitting = kBandBytes / max<Index>(x_stride * sizeof(Factor), 1);
   const Index bands = ceil_div(rows, max(kFewestBandRows, min(fitting, kMostBandRows)));
-  const Index band_rows = ceil_div(ceil_div(rows, bands), kTileRows) * kTileRows;
+  const Index band_rows = ceil_div(ceil_div(rows, bands), kMostRows<Factor>) * kMostRows<Factor>;
   constexpr Index kCopyFloats = kCopyBytes / sizeof(float);
 
   const auto body = [&](Index task, float* scratch) {

@@ -15,9 +15,9 @@ INLINE Bytes load_codes(const std::byte* from, int half) {
 
 // A step's codes, with an output's in each lane: those of inputs 0 to 3 at bits 0, 16, 4 and 20.
 INLINE Words load_codes_by_output(const std::byte* from) {
-  constexpr Words kOrder = {
-      0x080000, 0x090001, 0x0a0002, 0x0b0003, 0x080000, 0x090001, 0x0a0002, 0x0b0003,
-      0x0c0004, 0x0d0005, 0x0e0006, 0x0f0007, 0x0c0004, 0x0d0005, 0x0e0006, 0x0f0007};
+  constexpr Words kOrder = {0x080000, 0x090001, 0x0a0002, 0x0b0003, 0x080000, 0x090001,
+                            0x0a0002, 0x0b0003, 0x0c0004, 0x0d0005, 0x0e0006, 0x0f0007,
+                            0x0c0004, 0x0d0005, 0x0e0006, 0x0f0007};
   return (Words)_mm512_shuffle_epi8(load_twice(from), (__m512i)kOrder);
 }
 

@@ -27,7 +27,8 @@ void read_output(Layout layout, const Matrix& matrix, Index output, float* out) 
         out[first + input] = strip.part[part][lane];
       } else {
         separate<Layout, Shorts>(strip);
-        for (int i = 0; i < 2; ++i) out[first + input + i] = weight_of(strip, output % kPanelWidth, i);
+        out[first + input] = weight_of(strip, output % kPanelWidth, 0);
+        out[first + input + 1] = weight_of(strip, output % kPanelWidth, 1);
       }
     });
   }

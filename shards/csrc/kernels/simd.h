@@ -155,9 +155,10 @@ INLINE __m512i load_twice(const void* from) {
 INLINE Strip load_bfloat16(const std::byte* from) {
   Strip strip;
 #if defined(__AVX512F__)
-  constexpr Words kOrder = {  // 0x80 makes a zero
-      0x01008080, 0x05048080, 0x09088080, 0x0d0c8080, 0x01008080, 0x05048080, 0x09088080, 0x0d0c8080,
-      0x03028080, 0x07068080, 0x0b0a8080, 0x0f0e8080, 0x03028080, 0x07068080, 0x0b0a8080, 0x0f0e8080};
+  // The byte 0x80 picks a zero.
+  constexpr Words kOrder = {0x01008080, 0x05048080, 0x09088080, 0x0d0c8080, 0x01008080, 0x05048080,
+                            0x09088080, 0x0d0c8080, 0x03028080, 0x07068080, 0x0b0a8080, 0x0f0e8080,
+                            0x03028080, 0x07068080, 0x0b0a8080, 0x0f0e8080};
   strip.part[0] = (Floats)_mm512_shuffle_epi8(load_twice(from), (__m512i)kOrder);
 #else
   UNROLL for (int i = 0; i < kParts / 2; ++i) {

@@ -98,7 +98,8 @@ struct Tile {
  private:
   // Fewer than 8 sums would wait for their own additions. Those of integers are exact, so every
   // other strip can go to a spare set.
-  static constexpr bool kSplit = std::is_same_v<Sum, Ints> && kTilePanels > 1 && kRows * kPanels < 8;
+  static constexpr bool kSplit = kTilePanels > 1 &&
+                                 (kRows * kPanels < 8) && std::is_same_v<Sum, Ints>;
 
   template <class Layout, class Factor>
   INLINE void add_step(const Layout& layout, const Factor* x, Index x_stride,
@@ -143,7 +144,7 @@ INLINE void with_rows(Index rows, Use use) {
 // So few rows have too few sums to hide the latency of an addition, and take two panels at once.
 constexpr int panels_for(int rows) { return 2 * rows < kTileRows ? 2 : kTilePanels; }
 
-// Where there are more than two panels to take, those of a tile with half the rows can be doubled.
+// Where there are four panels to take, a wide tile with half the rows has registers for them all.
 constexpr int most_panels_for(int rows) {
   return kTilePanels > 1 && 2 * rows <= kTileRows ? 2 * kTilePanels : panels_for(rows);
 }

@@ -184,8 +184,10 @@ class Digests {
       float soft_cap;
       bool normed;
     };
-    constexpr Shape kShapes[] = {{9, 3, 64, 32, 0, 0, false},  {2, 2, 48, 0, 0, 0, false},
-                                 {5, 1, 21, 5, 0, 50, true},   {4, 2, 128, 64, 21, 0, true},
+    constexpr Shape kShapes[] = {{9, 3, 64, 32, 0, 0, false},
+                                 {2, 2, 48, 0, 0, 0, false},
+                                 {5, 1, 21, 5, 0, 50, true},
+                                 {4, 2, 128, 64, 21, 0, true},
                                  {13, 1, 2, 1, 32, 0.5, false}};
     constexpr Index kBlocks = 10, kTokens = kBlocks * kPanelWidth;
     constexpr int32_t kTable[kBlocks] = {7, 2, 9, 0, 4, 5, 1, 8, 3, 6};

@@ -98,8 +98,8 @@ struct Tile {
  private:
   // Fewer than 8 sums would wait for their own additions. Those of integers are exact, so every
   // other strip can go to a spare set.
-  static constexpr bool kSplit = kTilePanels > 1 &&
-                                 (kRows * kPanels < 8) && std::is_same_v<Sum, Ints>;
+  static constexpr bool kSplit =
+      (kTilePanels > 1 && kRows * kPanels < 8 && std::is_same_v<Sum, Ints>);
 
   template <class Layout, class Factor>
   INLINE void add_step(const Layout& layout, const Factor* x, Index x_stride,

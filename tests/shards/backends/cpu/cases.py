@@ -1,5 +1,7 @@
 """Random weights and batches for the tests of the CPU kernels."""
 
+from platform import machine
+
 import torch
 
 from shardline_shards import _kernels
@@ -8,6 +10,9 @@ from shardline_shards.backends.packed import EightBit, FourBit
 from shardline_shards.inputs.batch import Batch
 
 INSTRUCTION_SETS = _kernels.instruction_sets()
+# x86-64 without FMA rounds twice where the others round once.
+SAME_BITS = [name for name in INSTRUCTION_SETS if name != "portable" or machine() != "x86_64"]
+ROW_COUNTS = [*range(14), 19, 25, 32, 199]  # every height of tile, and several bands
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 FORMS = [*DTYPES, "int8", "4-bit"]
 FIXED_FORMS = ["fixed bfloat16", "fixed 4-bit"]  # on a build with fixed point, in whole blocks

@@ -1,4 +1,4 @@
-"""Products in 16-bit integers, against float64."""
+"""Products in 16-bit integers, against float64, on every build that this machine runs."""
 
 import itertools
 
@@ -7,16 +7,16 @@ import torch
 
 from shardline_shards.backends.cpu import CpuBackend
 from shardline_shards.backends.packed import FourBit, dequantize
-from tests.shards.backends.cpu.cases import FIXED_FORMS, random_weight
+from tests.shards.backends.cpu.cases import FIXED_FORMS, INSTRUCTION_SETS, ROW_COUNTS, random_weight
 
 on_each_form = pytest.mark.parametrize("form", FIXED_FORMS)
 
 
-@pytest.fixture
-def cpu():
-    backend = CpuBackend(torch.bfloat16, threads=2)
+@pytest.fixture(params=INSTRUCTION_SETS)
+def cpu(request):
+    backend = CpuBackend(torch.bfloat16, threads=2, instruction_set=request.param)
     if not backend._kernels.has_fixed_point:
-        pytest.skip("this processor has no fixed-point kernels")
+        pytest.skip("this build has no fixed point")
     return backend
 
 
@@ -41,7 +41,7 @@ def test_every_shape_of_tile(cpu, form, gated):
         weight = random_weight(form, outputs * (1 + gated), inputs)
         bias = torch.randn(outputs * (1 + gated))
         matrix = cpu.matrix(weight, bias, gated=gated)
-        for rows in [0, 1, 2, 3, 4, 5, 6, 7, 8, 13, 25, 199]:
+        for rows in ROW_COUNTS:
             x = torch.randn(rows, inputs)
             sums = x.double() @ values_of(weight).T + bias
             expected = sums[:, :outputs] * sums[:, outputs:] if gated else sums

@@ -14,6 +14,7 @@ from tests.shards.backends.cpu.cases import (
     FIXED_FORMS,
     FORMS,
     INSTRUCTION_SETS,
+    ROW_COUNTS,
     batch_of,
     dtype_of,
     poisoned_cache,
@@ -51,7 +52,7 @@ def test_linear(backends, form, gated):
         weight = random_weight(form, outputs * (1 + gated), inputs)
         bias = torch.randn(outputs * (1 + gated)) if case % 3 else None
         matrices = [backend.matrix(weight, bias, gated=gated) for backend in pair]
-        for rows in [0, 1, 2, 3, 4, 5, 6, 7, 8, 13, 25, 199]:
+        for rows in ROW_COUNTS:
             x, activation = torch.randn(rows, inputs), ACTIVATIONS[(case + rows) % 4]
             assert_close(*(b.linear(x, m, activation) for b, m in zip(pair, matrices, strict=True)))
 

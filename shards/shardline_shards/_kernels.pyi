@@ -84,7 +84,10 @@ def chain(operations: Sequence[Operation], /) -> Operation:
     """One operation that runs these in order."""
 
 def instruction_sets() -> list[str]:
-    """The builds that this processor can run, the fastest first."""
+    """The builds that this processor can run, the fastest first.
+
+    All give the same bits, except `portable` on x86-64.
+    """
 
 class Kernels:
     """One build of the kernels, with a pool of threads."""

@@ -98,7 +98,7 @@ class Codebook {
   }
 
   Bytes planes_[4];
-  const float* values_;  // read where there is no byte shuffle
+  const float* values_ __attribute__((unused));  // read where there is no byte shuffle
 };
 
 #endif

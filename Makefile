@@ -85,8 +85,9 @@ install: .venv/.shardline
 	$(PIP) --no-build-isolation --config-settings build-dir=build/kernels --editable ".[quantize]"
 	touch $@
 
-# Two clients pin an old huggingface_hub and an old protobuf, which they do not need.
+# Two clients pin an old huggingface_hub and an old protobuf, which they do not need. Of autoawq
+# and auto-round the tests need only the packers.
 .venv/.dev: .venv/.tools | install
 	$(PIP) --group dev
-	$(PIP) --no-deps text-generation tritonclient
+	$(PIP) --no-deps text-generation tritonclient autoawq==0.2.7.post3 auto-round==0.16.1
 	touch $@

@@ -4,7 +4,6 @@ import argparse
 import math
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import get_args
 
 import torch
 from tokenizers import Tokenizer
@@ -19,6 +18,11 @@ from shardline_shards.backends.cpu import CpuBackend
 from shardline_shards.collectives.base import Alone
 from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
 from shardline_shards.models.load import load_model
+
+_CHOICES: tuple[Quantize | None, ...] = (
+    *(None, "int8", "fp8", "int4"),
+    *("bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"),
+)
 
 
 def measure(config: ModelConfig, windows: Tensor) -> tuple[float, int]:
@@ -57,7 +61,7 @@ def main() -> None:
 
     print(f"{'--quantize':<18}{'perplexity':>11}{'change':>9}{'weights':>12}")
     plain = None
-    for quantize in (None, *get_args(Quantize)):
+    for quantize in _CHOICES:
         with torch.inference_mode():
             found, size = measure(ModelConfig(folder=checkpoint.folder, quantize=quantize), windows)
         plain = plain or found

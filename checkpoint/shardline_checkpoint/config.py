@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from shardline_checkpoint.formats import Quantize as Quantize
+from shardline_checkpoint.formats import QuantizeHead as QuantizeHead
 
 DType = Literal["float16", "bfloat16", "float32"]
 KvCacheDType = Literal["auto", "fp8_e4m3fn", "fp8_e5m2"]
@@ -19,6 +20,7 @@ class ModelConfig:
     folder: Path
     dtype: DType | None = None  # None: the checkpoint's if it has 16 bits, else float16
     quantize: Quantize | None = None
+    quantize_head: QuantizeHead | None = None
     kv_cache_dtype: KvCacheDType = "auto"  # auto: that of `dtype`
     impl: ModelImpl = "auto"
     rope_scaling: RopeScaling | None = None

@@ -47,9 +47,7 @@ def describe_model(config: ModelConfig, world_size: int, fixed_point: bool = Fal
 
 
 def _check_packages(model: Resolved) -> None:
-    # transformers reads a quantised checkpoint through accelerate.
-    more = ["accelerate"] if model.format.saved and model.spec is None else []
-    if missing := model.format.missing_packages(*more):
+    if missing := model.format.missing_packages():
         raise SetupError(
             f"Weights in {model.format.name} need {' and '.join(missing)}: "
             f"pip install {' '.join(missing)}"
@@ -66,7 +64,7 @@ def _matrix_bytes(projection: Projection, item: int, form: WeightFormat, fixed: 
         if fixed and own.name is None and columns % _FIXED_BLOCK == 0:
             total += rows * columns // _FIXED_BLOCK * _FIXED_BLOCK_BYTES
         else:
-            total += own.matrix_bytes(rows, columns, item)
+            total += own.matrix_bytes(rows, projection.inputs, projection.columns, item)
     return total
 
 

@@ -38,7 +38,8 @@ def resolve(config: ModelConfig) -> Resolved:
     spec = _native_spec(config, options)
     if spec is None:
         _refuse_what_cannot_work(options)
-    form = choose_format(options, config.quantize)  # last, since its advice assumes the rest works
+    # Last, since its advice assumes that the rest works.
+    form = choose_format(config.folder, options, config.quantize, config.quantize_head)
     return Resolved(
         family=options.get("model_type", str),
         spec=spec,

@@ -9,7 +9,14 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args
 
-from shardline_checkpoint.config import DType, KvCacheDType, ModelImpl, Quantize, RopeScaling
+from shardline_checkpoint.config import (
+    DType,
+    KvCacheDType,
+    ModelImpl,
+    Quantize,
+    QuantizeHead,
+    RopeScaling,
+)
 from shardline_proto.flag_values import (
     ADDRESSES,
     BOOLEAN,
@@ -101,6 +108,9 @@ class ModelFlags:
     )
     kv_cache_dtype: KvCacheDType = flag(one_of(KvCacheDType), "auto means that of --dtype", "auto")
     quantize: Quantize | None = flag(one_of(Quantize), "Quantise the weights as they load")
+    quantize_head: QuantizeHead | None = flag(
+        one_of(QuantizeHead), "Quantise the head too, and an embedding tied to it"
+    )
     model_impl: ModelImpl = flag(one_of(ModelImpl), "Whose code runs the model", "auto")
     rope_scaling: RopeScaling | None = flag(one_of(RopeScaling), "Stretch the rotary positions")
     rope_factor: float = flag(POSITIVE, "By how much; alone, it means linear", 1.0)

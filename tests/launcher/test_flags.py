@@ -110,7 +110,7 @@ def test_a_hostname_is_bound_only_if_it_is_an_address():
         ("--max-batch-size 0", "--max-batch-size must be a whole number from 1 .* not '0'"),
         ("--validation-workers 0", "--validation-workers must be"),
         ("--step-timeout nan", "--step-timeout must be a number above 0"),
-        ("--quantize exl2", "--quantize must be one of bitsandbytes, .* not 'exl2'"),
+        ("--quantize exl9", "--quantize must be one of int4, .* not 'exl9'"),
         ("--lora-adapters a", "--lora-adapters is not supported"),
         ("--kv-cache-dtype int8", "--kv-cache-dtype must be one of auto, fp8_e4m3fn, fp8_e5m2"),
         ("--max-input-tokens 9 --max-input-length 9", "older name"),

@@ -39,12 +39,12 @@ class WeightFormat:
         """The formats of the quantised matrices, apart from `head`."""
         return (self,) if self.name else ()
 
-    def matrix_bytes(self, rows: int, columns: int, float_size: int) -> int:
+    def matrix_bytes(self, rows: int, inputs: int, columns: range, float_size: int) -> int:
         """The memory that a slice holds. `float_size` is the bytes of one --dtype value."""
-        return rows * columns * float_size
+        return rows * len(columns) * float_size
 
-    def missing_packages(self, *more: str) -> list[str]:
-        return [name for name in (*self.packages, *more) if find_spec(name) is None]
+    def missing_packages(self) -> list[str]:
+        return [name for name in self.packages if find_spec(name) is None]
 
     def check_cut(self, projection: Projection) -> None:
         """Refuse a slice that would cut a group, since its weights would then differ."""

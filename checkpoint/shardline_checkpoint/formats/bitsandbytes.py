@@ -21,8 +21,8 @@ class Bitsandbytes(WeightFormat):
             return PackedLayout(bits=8, zero=128)
         return PackedLayout(bits=4, values="codebook", group_size=self.group_size)
 
-    def matrix_bytes(self, rows: int, columns: int, float_size: int) -> int:
-        return self.layout.nbytes(rows, columns)
+    def matrix_bytes(self, rows: int, inputs: int, columns: range, float_size: int) -> int:
+        return self.layout.nbytes(rows, len(columns))
 
 
 _INT8 = Bitsandbytes(  # TGI captures no graphs for it either

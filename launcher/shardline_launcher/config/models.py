@@ -28,7 +28,7 @@ from shardline_router.config import EncoderConfig, EngineConfig, GeneratorConfig
 log = logging.getLogger(__name__)
 
 # Flags that only a generator can honour. The first kind would change an encoder's results.
-_REFUSED_FOR_ENCODERS = ("--quantize", "--rope-scaling", "--rope-factor")
+_REFUSED_FOR_ENCODERS = ("--quantize", "--quantize-head", "--rope-scaling", "--rope-factor")
 _IDLE_FOR_ENCODERS = (
     *("--model-impl", "--tokenizer-config-path", "--collectives", "--cuda-graphs"),
     *("--steps-in-flight", "--prefix-caching", "--speculate", "--max-total-tokens"),

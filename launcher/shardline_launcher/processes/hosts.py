@@ -118,7 +118,7 @@ def _secret(flags: HostFlags) -> str:
 def _handshake(settings: ModelSettings, world_size: int) -> Handshake:
     model, facts = settings.model, describe_model(settings.model, 1)
     config = json.loads((model.folder / "config.json").read_bytes())
-    weights = [settings.checkpoint.sha, facts.dtype, facts.quantize]
+    weights = [settings.checkpoint.sha, facts.dtype, facts.quantize, model.quantize_head]
     identity = [config, weights, model.rope_scaling, model.rope_factor, model.kv_cache_dtype]
     digest = sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return Handshake(_secret(settings.flags.hosts), digest, world_size)

@@ -7,7 +7,8 @@ from shardline_shards.backends.base import AnyBackend
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.models.base import Model
 from shardline_shards.models.decoder import Decoder
-from shardline_shards.weights.experts import separate_experts
+from shardline_shards.weights.experts import name_in_expert, separate_experts
+from shardline_shards.weights.leftovers import significant
 from shardline_shards.weights.loader import Loader
 from shardline_shards.weights.tensors import CheckpointTensors, refuse_leftovers
 
@@ -15,13 +16,13 @@ from shardline_shards.weights.tensors import CheckpointTensors, refuse_leftovers
 def load_model(config: ModelConfig, backend: AnyBackend, collectives: Collectives) -> Model:
     resolved = resolve(config)
     tensors = CheckpointTensors.open(config.folder)  # every file is checked before any is read
-    check_saved_format(tensors, resolved.format)
+    check_saved_format(map(name_in_expert, tensors), resolved.format)
     if resolved.spec is None:
         # transformers takes seconds and hundreds of megabytes to import.
         from shardline_shards.models.transformers_backend.model import load_with_transformers
 
         return load_with_transformers(config, resolved, tensors, backend, collectives)
-    separate_experts(tensors, resolved.spec)
-    model = Decoder(resolved.spec, Loader(tensors, backend, resolved.format), collectives)
-    refuse_leftovers(tensors.unused())
+    spec = separate_experts(tensors, resolved.spec)
+    model = Decoder(spec, Loader(tensors, backend, resolved.format), collectives)
+    refuse_leftovers(significant(list(tensors.unused()), tensors, resolved.format))
     return model

@@ -1,30 +1,49 @@
-"""A mixture saved as transformers holds it in memory, with all its experts in two tensors."""
+"""A mixture saved as transformers holds it in memory, with all its experts in two tensors. Their
+scales, if they are quantised, are stacked the same way."""
+
+import re
+from dataclasses import replace
 
 from shardline_checkpoint.families.spec import DecoderSpec, Names
 from shardline_shards.weights.tensors import CheckpointTensors, Index
 
 # The same in every family, whatever names it was first published under.
-_UP, _DOWN, _ROUTER = "mlp.experts.gate_up_proj", "mlp.experts.down_proj", Names().router
+FUSED_UP, FUSED_DOWN = "gate_up_proj", "down_proj"
+_FUSED = re.compile(rf"((?:.*\.)?experts)\.({FUSED_UP}|{FUSED_DOWN})([._].*)?")
+_WHOLE_ENDINGS = ("weight", "input", "activation", "bias")  # any other continues `weight`
 
 
-def separate_experts(tensors: CheckpointTensors, spec: DecoderSpec) -> None:
-    """Give each expert's matrices the names that the family's weight map has for them."""
-    names, width = spec.names, spec.width
+def name_in_expert(name: str, expert: int = 0) -> str:
+    """What a fused tensor would be called in an expert that was a module of its own."""
+    if not (match := _FUSED.fullmatch(name)):
+        return name
+    experts, matrix, ending = match.groups("")
+    whole = ending.startswith(".") or ending[1:].startswith(_WHOLE_ENDINGS)
+    return f"{experts}.{expert}.{matrix}.{ending[1:] if whole else 'weight' + ending}"
+
+
+def is_fused(name: str) -> bool:
+    return _FUSED.fullmatch(name) is not None
+
+
+def divide_fused(tensors: CheckpointTensors, name: str, count: int) -> None:
+    """Give each expert its part of a fused tensor. One value alone is every expert's."""
+    shape = tensors.view(name).shape
+    shared = shape.numel() == 1
+    parts: dict[str, Index] = {
+        name_in_expert(name, i): () if shared else (i,) for i in range(count)
+    }
+    tensors.divide(name, () if shared else (count, *shape[1:]), parts)
+
+
+def separate_experts(tensors: CheckpointTensors, spec: DecoderSpec) -> DecoderSpec:
+    """The spec, with the names under which each expert's matrices are now found."""
+    fused, names = list(filter(is_fused, tensors)), spec.names
     for i, layer in enumerate(spec.layers):
-        prefix, inner = f"{names.layers}.{i}.", layer.mlp_width
-        if layer.experts is None or prefix + _UP not in tensors:
-            continue
-        count = layer.experts.count
-        ups: dict[str, Index] = {
-            f"{prefix}{name.format(expert)}.weight": (expert, slice(j * inner, (j + 1) * inner))
-            for expert in range(count)
-            for j, name in enumerate(names.expert_up)
-        }
-        downs: dict[str, Index] = {
-            f"{prefix}{names.expert_down.format(expert)}.weight": (expert,)
-            for expert in range(count)
-        }
-        tensors.divide(prefix + _UP, (count, 2 * inner, width), ups)
-        tensors.divide(prefix + _DOWN, (count, width, inner), downs)
-        router = {f"{prefix}{names.router}.weight": ()}
-        tensors.divide(f"{prefix}{_ROUTER}.weight", (count, width), router)
+        own = [name for name in fused if name.startswith(f"{spec.names.layers}.{i}.")]
+        if layer.experts and own:
+            for name in own:
+                divide_fused(tensors, name, layer.experts.count)
+            up, down = (f"mlp.experts.{{}}.{matrix}" for matrix in (FUSED_UP, FUSED_DOWN))
+            names = replace(names, router=Names().router, expert_up=(up, up), expert_down=down)
+    return replace(spec, names=names)

@@ -134,7 +134,11 @@ def _report(config: ShardConfig, pipe: Connection) -> None:
 
 def _check_kernels(config: ShardConfig, hardware: Hardware) -> Iterator[Line]:
     trials: list[tuple[str, WeightFormat]] = [(dtype, FLOATS) for dtype in get_args(DType)]
-    trials += [("float16", form) for form in QUANTIZED.values() if not form.missing_packages()]
+    trials += [
+        ("float16", form)
+        for form in QUANTIZED.values()
+        if form.packages and not form.missing_packages()
+    ]
     for dtype, form in trials:
         try:
             backend = fast_backend(config, hardware.device, getattr(torch, dtype))

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from shardline_checkpoint.formats.base import FLOATS, WeightFormat
+from shardline_checkpoint.formats.packed import PackedFormat
+from shardline_checkpoint.packing import PackedLayout
 from shardline_shards.backends.base import Activation, AnyBackend, Attention, Norm, Rotary
+from shardline_shards.backends.packed import Packed, Weight
 from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
 from shardline_shards.weights.formats import quantize
@@ -74,11 +77,17 @@ class _Bench:
         self, activation: Activation | None = None, gated: bool = False, form: WeightFormat = FLOATS
     ) -> list[Tensor]:
         dense, bias = self._random(128, _WIDTH) * _WIDTH**-0.5, self._random(128)
-        host = ReferenceBackend(torch.device("cpu"), self._backend.dtype)
-        weight = quantize(form, dense, range(_WIDTH), host)
+        if isinstance(form, PackedFormat) and form.saved:
+            weight: Weight = self._packed(form.layout_for(_WIDTH), len(dense))
+        else:
+            host = ReferenceBackend(torch.device("cpu"), self._backend.dtype)
+            weight = quantize(form, dense, range(_WIDTH), host)
         matrix = self._backend.matrix(weight, bias, gated=gated)
         inputs = (self._activations(rows, _WIDTH) for rows in (1, 37))
         return [self._backend.linear(x, matrix, activation) for x in inputs]
+
+    def linears(self, form: WeightFormat) -> list[Tensor]:
+        return [result for member in form.members for result in self.linear(form=member)]
 
     def attend(self, every_option: bool) -> list[Tensor]:
         size = 128 if every_option else 64
@@ -112,6 +121,24 @@ class _Bench:
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)
 
+    def _packed(self, layout: PackedLayout, rows: int) -> Packed:
+        """Random codes and factors, for a format that only its own library quantises to."""
+        below = {"zeros": 1 << layout.bits, "group_index": layout.indexed_groups}
+        tensors = {
+            name: (
+                torch.randint(below[name], shape, generator=self._generator)
+                if name in below
+                else (self._random(*shape).abs() + 1) * (4 if "int" in kind else 1 / 16)
+            ).to(getattr(torch, kind))
+            for name, (kind, shape) in layout.tensors(rows, _WIDTH).items()
+            if not name.endswith("codes")
+        }
+        if layout.values.startswith("float8"):
+            codes = self._random(rows, _WIDTH).to(getattr(torch, layout.values)).view(torch.uint8)
+        else:
+            codes = torch.randint(1 << layout.bits, (rows, _WIDTH), generator=self._generator)
+        return Packed.from_codes(layout, codes.to(torch.uint8), **tensors)
+
     def _activations(self, rows: int, width: int) -> Tensor:
         return self._random(rows, width).to(self._backend.device, self._activation_dtype)
 
@@ -128,7 +155,8 @@ def _operations(form: WeightFormat) -> dict[str, Callable[[_Bench], list[Tensor]
         "gated silu": partial(_Bench.linear, activation="silu", gated=True),
         "gelu": partial(_Bench.linear, activation="gelu"),
         "gated tanh gelu": partial(_Bench.linear, activation="gelu_tanh", gated=True),
-        **({f"{form.name} product": partial(_Bench.linear, form=form)} if form.name else {}),
+        **({f"{form.name} product": partial(_Bench.linears, form=form)} if form.name else {}),
+        **({"head": partial(_Bench.linear, form=form.head)} if form.head else {}),
         "attention": partial(_Bench.attend, every_option=False),
         "windowed attention": partial(_Bench.attend, every_option=True),
     }

@@ -106,7 +106,7 @@ def test_experts_saved_in_two_fused_tensors(tiny, tmp_path, family):
     fused, apart = (Group(f, 2, "cpu", quantize="bitsandbytes-nf4") for f in (tmp_path, folder))
     assert_close(fused.logits(), apart.logits(), within=0)
     edit_config(tmp_path, num_local_experts=3)
-    with pytest.raises(SetupError, match="gate_up_proj has shape"):
+    with pytest.raises(SetupError, match="down_proj has shape"):
         Group(tmp_path)
 
 
@@ -190,8 +190,8 @@ def test_a_config_from_another_model_is_refused(editable, changes, complaint, im
         ("llama", {"rope_scaling": {"type": "mrope"}}, '"mrope".*the choices are'),
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "has no `factor`"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2, "alpha": 3}}, "`alpha`"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, '"awq".*only bitsandbytes'),
-        ("llama", {"quantization_config": {"group_size": 64, "bits": 4}}, "only bitsandbytes"),
+        ("llama", {"quantization_config": {"quant_method": "hqq"}}, '"hqq".*only these'),
+        ("llama", {"quantization_config": {"group_size": 64, "bits": 4}}, "only these"),
         ("qwen2", {"architectures": ["Qwen2ForRewardModel"]}, "does not generate text"),
         ("olmo2", {"is_causal": False}, "not causal"),
         ("llama", {"model_type": None}, "has no `model_type`"),

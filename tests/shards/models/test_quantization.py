@@ -147,10 +147,6 @@ def test_a_damaged_quantised_matrix_is_named(tiny, tmp_path, mode, ending, damag
 def test_a_missing_package_is_named_before_any_download(editable, monkeypatch):
     folder, _ = editable()
     edit_config(folder, quantization_config=NF4)
-    monkeypatch.setitem(sys.modules, "accelerate", None)
-    assert describe_model(ModelConfig(folder=folder), 1).quantize == "bitsandbytes-nf4"
-    with pytest.raises(SetupError, match="pip install accelerate"):
-        describe_model(ModelConfig(folder=folder, impl="transformers"), 1)
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(SetupError, match="pip install bitsandbytes"):
         describe_model(ModelConfig(folder=folder), 1)

@@ -16,19 +16,41 @@ from shardline_checkpoint.options import Options
 from shardline_checkpoint.resolve import Resolved, rope_override
 from shardline_shards.models.transformers_backend import attention
 from shardline_shards.models.transformers_backend.attention import Unsupported
-from shardline_shards.weights.tensors import mismatch, refuse_leftovers
+from shardline_shards.models.transformers_backend.placeholders import (
+    Placeholders,
+    is_placeholder,
+    with_placeholders,
+)
+from shardline_shards.weights.leftovers import significant
+from shardline_shards.weights.tensors import (
+    CheckpointTensors,
+    mismatch,
+    refuse_leftovers,
+    saved_tensors,
+)
 
 
-def build(config: ModelConfig, resolved: Resolved, stored_dtype: torch.dtype) -> Any:
+def build(
+    config: ModelConfig, resolved: Resolved, tensors: CheckpointTensors
+) -> tuple[Any, Placeholders]:
     """Asked for the type that they are stored in, transformers leaves the weights on disk."""
     attention.register()
     logging.disable_progress_bar()
     logging.set_verbosity_error()  # its report on the weights would bury ours
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        config.folder,
-        config=_settings(config),
-        dtype=stored_dtype,
-        device_map={"": "cpu"} if resolved.format.saved else None,
+    settings, state, placeholders = _settings(config), None, Placeholders()
+    kind: Any = AutoModelForCausalLM
+    vars(settings).pop("quantization_config", None)  # the loader reads such matrices
+    if resolved.format.saved:
+        with torch.device("meta"):
+            skeleton = kind.from_config(settings, trust_remote_code=config.trust_remote_code)
+        saved, kind = saved_tensors(config.folder)[0], type(skeleton)
+        state, placeholders = with_placeholders(skeleton, saved, resolved.format)
+    floats = {name: t for name, t in (state or {}).items() if not is_placeholder(t)}
+    loaded: Any = kind.from_pretrained(
+        None if state else config.folder,
+        state_dict=state,
+        config=settings,
+        dtype=(CheckpointTensors.of(floats) if state else tensors).float_type(),
         attn_implementation=attention.NAME,
         trust_remote_code=config.trust_remote_code,
         weights_only=True,
@@ -41,8 +63,8 @@ def build(config: ModelConfig, resolved: Resolved, stored_dtype: torch.dtype) ->
     if report["mismatched_keys"]:
         name, found, expected = min(report["mismatched_keys"])
         raise mismatch(f"{name} has shape {list(found)} instead of {list(expected)}")
-    refuse_leftovers(report["unexpected_keys"])
-    return model
+    refuse_leftovers(significant(report["unexpected_keys"], tensors, resolved.format))
+    return model, placeholders
 
 
 def _settings(config: ModelConfig) -> Any:

@@ -26,7 +26,9 @@ from shardline_shards.models.transformers_backend.attention import (
 )
 from shardline_shards.models.transformers_backend.build import build
 from shardline_shards.models.transformers_backend.convert import Converter
-from shardline_shards.weights.tensors import CheckpointTensors
+from shardline_shards.weights.leftovers import significant
+from shardline_shards.weights.loader import Loader
+from shardline_shards.weights.tensors import CheckpointTensors, refuse_leftovers
 
 _TRIAL_LENGTH = 3
 
@@ -39,11 +41,13 @@ def load_with_transformers(
     collectives: Collectives,
 ) -> Model:
     try:
-        model = build(config, resolved, tensors.float_type())
+        model, placeholders = build(config, resolved, tensors)
         if collectives.size > 1 and not model.config.base_model_tp_plan:
             raise Unsupported("transformers has no plan for sharding it. Use --num-shard 1")
-        converter = Converter(backend, collectives, resolved.format)
+        converter = Converter(Loader(tensors, backend, resolved.format), placeholders, collectives)
         converter.convert(model)
+        unused = placeholders.unread(tensors)
+        refuse_leftovers(significant(unused, tensors, resolved.format))
         return TransformersModel(model, backend, converter.bytes_held)
     except Unsupported as reason:
         raise cannot_serve(resolved.family, str(reason)) from None

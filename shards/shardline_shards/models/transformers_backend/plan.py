@@ -8,10 +8,16 @@ from typing import Any, Literal
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from shardline_checkpoint.formats import PACKAGES
 from shardline_checkpoint.split import scaled, split, split_heads
 
 _KEYS_AND_VALUES = ("k_proj", "v_proj", "key", "value")
+# transformers' marks of a mixture whose experts are plain gated MLPs, and their values there.
+_PLAIN_EXPERTS = {
+    "has_gate": True,
+    "has_bias": False,
+    "is_transposed": False,
+    "is_concatenated": True,
+}
 
 
 @dataclass(frozen=True)
@@ -25,11 +31,19 @@ class Cut:
 
 
 def linear_shape(module: nn.Module) -> tuple[int, int] | None:
-    """Outputs and inputs, if the module is a linear layer: a plain one, or a weight format's."""
+    """Outputs and inputs, if the module is a plain linear layer."""
     if isinstance(module, Conv1D):
         return module.nf, module.nx
-    plain = type(module) is nn.Linear or type(module).__module__.startswith(PACKAGES)
-    return (module.out_features, module.in_features) if plain else None  # type: ignore[return-value]
+    return (module.out_features, module.in_features) if type(module) is nn.Linear else None
+
+
+def has_plain_experts(module: Any) -> bool:
+    return (
+        all(getattr(module, mark, None) is value for mark, value in _PLAIN_EXPERTS.items())
+        and not getattr(module, "has_post_expert_norm", False)
+        and module._apply_gate.__name__ == "_default_apply_gate"
+        and "SiLU" in type(module.act_fn).__name__
+    )
 
 
 def plan_cuts(model: Any, ranks: int, group_size: int) -> dict[str, Cut]:

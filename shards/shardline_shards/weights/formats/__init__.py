@@ -2,9 +2,25 @@
 
 from functools import singledispatch
 
-from shardline_shards.weights.formats import bitsandbytes, floats
+from shardline_shards.weights.formats import (
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    floats,
+    fp4,
+    fp8,
+    gptq,
+    rounded,
+)
 
 read = singledispatch(floats.read)
+read.register(awq.read)
 read.register(bitsandbytes.read)
+read.register(compressed_tensors.read)
+read.register(fp4.read)
+read.register(fp8.read)
+read.register(gptq.read)
 quantize = singledispatch(floats.quantize)
 quantize.register(bitsandbytes.quantize)
+quantize.register(rounded.to_eight_bits)
+quantize.register(rounded.to_four_bits)

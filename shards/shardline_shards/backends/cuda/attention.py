@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardline_shards.backends.base import Attention
 from shardline_shards.backends.cuda import attention_kernels as kernels
+from shardline_shards.backends.cuda.float8 import as_operand, type_name
 from shardline_shards.backends.reference import ReferenceCache
 from shardline_shards.inputs.batch import Batch
 
@@ -33,6 +34,7 @@ class Shape:
     size: int
     padded_size: int
     block_size: int
+    cache_type: str
     keys_at_once: int
     window: int | None
     scale: float
@@ -50,6 +52,7 @@ def attend(
         size=attention.head_size,
         padded_size=padded_size,
         block_size=block_size,
+        cache_type=type_name(cache.keys),
         # Tiles are sized in bytes, to fit the 99 KB of shared memory that an A10 or an L4 has.
         keys_at_once=min(max(16384 // head_bytes, _MIN_DOT), 64),
         window=attention.window,
@@ -60,8 +63,8 @@ def attend(
     operands = (
         queries,
         out,
-        cache.keys,
-        cache.values,
+        as_operand(cache.keys),
+        as_operand(cache.values),
         batch.query_starts,
         batch.context_lengths,
         block_tables,

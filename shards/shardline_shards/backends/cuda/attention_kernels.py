@@ -11,6 +11,8 @@ the weighted sum of its values, both relative to that peak.
 import triton
 import triton.language as tl
 
+from shardline_shards.backends.cuda.float8 import widen
+
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row that has seen no key yet makes no NaN
 
@@ -47,8 +49,8 @@ def _span(q, positions, keys, values, table, kv_head, begin, end, shape: tl.cons
         slots = blocks * shape.block_size + places % shape.block_size
         cells = (slots * shape.kv_heads + kv_head)[:, None] * shape.size + columns
         inside = held[:, None] & (columns < shape.size)
-        k = tl.load(keys + cells, inside, 0.0)
-        v = tl.load(values + cells, inside, 0.0)
+        k = widen(tl.load(keys + cells, inside, 0), shape.cache_type).to(q.dtype)
+        v = widen(tl.load(values + cells, inside, 0), shape.cache_type).to(q.dtype)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if shape.soft_cap is None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardline_shards.backends.base import Activation, Attention, Forward, Norm
-from shardline_shards.backends.cuda import rowwise
+from shardline_shards.backends.cuda import matmul, rowwise
 from shardline_shards.backends.cuda.attention import attend
 from shardline_shards.backends.cuda.graphs import CudaGraphs, Record, RecordedDecodes
 from shardline_shards.backends.packed import Weight
@@ -15,7 +15,7 @@ from shardline_shards.inputs.batch import Batch, Padding
 
 
 class CudaBackend(ReferenceBackend):
-    """Keeps the reference's layouts and its embedding lookup, and replaces the rest."""
+    """Keeps the reference's layouts, and replaces its operations."""
 
     name = "cuda"
 
@@ -37,16 +37,21 @@ class CudaBackend(ReferenceBackend):
         bias = None if bias is None else bias.to(self.device, self.dtype)
         return replace(super().matrix(weight, gated=gated), bias=bias)
 
+    def embed(self, ids: Tensor, table: ReferenceMatrix, first_id: int = 0) -> Tensor:
+        if _unquantised(table) is not None:
+            return super().embed(ids, table, first_id)
+        return matmul.look_up(ids, table.parts, first_id, self.dtype)
+
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return rowwise.add_norm(x, residual, norm)
 
     def linear(
         self, x: Tensor, matrix: ReferenceMatrix, activation: Activation | None = None
     ) -> Tensor:
-        weight = matrix.parts[0]
-        if len(matrix.parts) > 1 or not isinstance(weight, Tensor):
-            return super().linear(x, matrix, activation)
-        y = torch.nn.functional.linear(x, weight, matrix.bias)
+        if (weight := _unquantised(matrix)) is not None:
+            y = torch.nn.functional.linear(x, weight, matrix.bias)
+        else:
+            y = matmul.product(x, matrix.parts, matrix.bias)
         return rowwise.activate(y, activation, matrix.gated) if activation or matrix.gated else y
 
     def attend(
@@ -59,3 +64,8 @@ class CudaBackend(ReferenceBackend):
         if not self._graph_sizes:
             return forward
         return RecordedDecodes(forward, self._record, self._graph_sizes, padding)
+
+
+def _unquantised(matrix: ReferenceMatrix) -> Tensor | None:
+    first, *others = matrix.parts
+    return first if isinstance(first, Tensor) and not others else None

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shards.backends.base import Activation, Attention, Norm
+from shardline_shards.backends.cuda.float8 import as_operand, narrow, type_name
 from shardline_shards.backends.reference import ReferenceCache
 from shardline_shards.inputs.batch import Batch
 
@@ -46,8 +47,9 @@ def store(qkv: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention
     _store[(len(qkv),)](
         qkv,
         queries,
-        cache.keys,
-        cache.values,
+        as_operand(cache.keys),
+        as_operand(cache.values),
+        type_name(cache.keys),
         batch.positions,
         batch.cache_slots[attention.cache_group],
         *((rotary.cos, rotary.sin, rotary.cos.shape[1]) if rotary else (None, None, 0)),
@@ -143,6 +145,7 @@ def _activate(
 def _move_heads(
     source,
     target,
+    target_type: tl.constexpr,
     cos,
     sin,
     position,
@@ -174,7 +177,7 @@ def _move_heads(
         angles = position * half + columns % half
         y = tl.where(columns < half, -y, y) * tl.load(sin + angles)
         x = tl.where(turned, x * tl.load(cos + angles) + y, x)
-    tl.store(target + starts + columns, x, inside)
+    tl.store(target + starts + columns, narrow(x, target_type), inside)
 
 
 @triton.jit
@@ -183,6 +186,7 @@ def _store(
     queries,
     keys,
     values,
+    cache_type: tl.constexpr,
     positions,
     cache_slots,
     cos,
@@ -209,18 +213,17 @@ def _store(
     source = qkv + token * ((heads + 2 * kv_heads) * size)
     # fmt: off
     _move_heads(
-        source, queries + token * (heads * size), cos, sin, position, half,
+        source, queries + token * (heads * size), None, cos, sin, position, half,
         query_weight, query_bias, query_eps, query_centered,
         heads, size, padded_heads, padded_size,
     )
     _move_heads(
-        source + heads * size, keys + slot, cos, sin, position, half,
+        source + heads * size, keys + slot, cache_type, cos, sin, position, half,
         key_weight, key_bias, key_eps, key_centered,
         kv_heads, size, padded_kv_heads, padded_size,
     )
     # fmt: on
     cells = tl.arange(0, padded_kv_heads * padded_size)
     inside = cells < kv_heads * size
-    tl.store(
-        values + slot + cells, tl.load(source + (heads + kv_heads) * size + cells, inside), inside
-    )
+    own = tl.load(source + (heads + kv_heads) * size + cells, inside)
+    tl.store(values + slot + cells, narrow(own, cache_type), inside)

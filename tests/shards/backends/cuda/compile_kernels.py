@@ -1,10 +1,13 @@
-"""Compiles, without a GPU, whatever the backend launches for a layer, and prints it as JSON.
+"""Compiles, without a GPU, whatever the backend launches for a layer or a layout, and prints it as JSON.
 
 It is a process of its own, since it replaces Triton's driver.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
@@ -13,6 +16,7 @@ from triton.runtime.jit import JITFunction
 
 from shardline_shards.backends.cuda.backend import CudaBackend
 from tests.shards.backends.cpu.cases import batch_of, qkv_width, random_attention, random_norm
+from tests.shards.backends.layouts import random_weight
 
 # (width, MLP width, attention) on one rank.
 LAYERS = {
@@ -42,9 +46,11 @@ class AbsentGpu:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def run_layer(name, dtype):
+def run_layer(name, dtype, cache_dtype=None):
     width, hidden, options = LAYERS[name]
-    backend, attention = CudaBackend(torch.device("cpu"), dtype), random_attention(**options)
+    cache_dtype = cache_dtype and getattr(torch, cache_dtype)
+    backend = CudaBackend(torch.device("cpu"), dtype, cache_dtype=cache_dtype)
+    attention = random_attention(**options)
     x, norm = torch.zeros(1, width, dtype=dtype), random_norm(width, centered=name == "GPT-2")
     backend.add_norm(x, None, norm)
     backend.add_norm(x, x.clone(), norm)
@@ -64,7 +70,25 @@ def run_layer(name, dtype):
         backend.attend(qkv, cache, batch, attention)
 
 
-def compile_layer(name, dtype, capability):
+def run_layout(name, dtype):
+    backend = CudaBackend(torch.device("cpu"), dtype)
+    matrix = backend.matrix(random_weight(name, 64, 4096))
+    for rows in (1, 16, 99):
+        backend.linear(torch.zeros(rows, 4096, dtype=dtype), matrix)
+        backend.embed(torch.zeros(rows, dtype=torch.int32), matrix)
+
+
+def resources(binary):
+    """Registers for each thread, and the bytes of its stack, where spilled registers go."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))
+    return {"registers": int(usage[1]), "stack": int(usage[2])}
+
+
+def compile_case(name, dtype, capability, *options):
     compiled, run = {}, JITFunction.run
 
     def compile_only(kernel, *args, **kwargs):
@@ -73,7 +97,7 @@ def compile_layer(name, dtype, capability):
 
     triton.runtime.driver.set_active(AbsentGpu(capability))
     JITFunction.run = compile_only
-    run_layer(name, getattr(torch, dtype))
+    (run_layer if name in LAYERS else run_layout)(name, getattr(torch, dtype), *options)
     JITFunction.run = run
     return list(compiled.values())
 
@@ -86,7 +110,8 @@ if __name__ == "__main__":
                 "shared": binary.metadata.shared,
                 "cubin": len(binary.asm["cubin"]),
                 "tensor_cores": "mma" in binary.asm["ptx"],
+                **resources(binary),
             }
-            for binary in compile_layer(*case)
+            for binary in compile_case(*case)
         ]
         print(json.dumps(summaries), flush=True)

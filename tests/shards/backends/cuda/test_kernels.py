@@ -1,6 +1,5 @@
 import math
 import random
-from dataclasses import fields, is_dataclass, replace
 
 import pytest
 import torch
@@ -10,39 +9,14 @@ from shardline_shards.backends.cuda import attention as launches
 from shardline_shards.backends.cuda.backend import CudaBackend
 from shardline_shards.backends.reference import ReferenceBackend, ReferenceCache
 from shardline_shards.inputs.slots import _lazy_table
-from shardline_shards.weights.formats.bitsandbytes import quantize
 from shardline_shards.worker.self_check import check
 from tests.shards.backends.cpu.cases import batch_of, qkv_width, random_attention, random_norm
-
-CPU = torch.device("cpu")
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2.4e-2}
-
-
-def precisions(*dtypes):
-    """The interpreter computes bfloat16 wrongly, so that runs on a GPU alone."""
-    real = [pytest.param("gpu", dtype, marks=pytest.mark.gpu) for dtype in TOLERANCE]
-    cases = [("interpreter", dtype) for dtype in dtypes] + real
-    return pytest.mark.parametrize(("device", "dtype"), cases, indirect=["device"], ids=str)
+from tests.shards.backends.cuda.comparison import CPU, assert_close, moved, precisions
 
 
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-def moved(value, device):
-    if isinstance(value, torch.Tensor):
-        return value.to(device, copy=True)
-    if is_dataclass(value):
-        return replace(
-            value, **{f.name: moved(getattr(value, f.name), device) for f in fields(value)}
-        )
-    return value
-
-
-def assert_close(found, expected):
-    within = TOLERANCE[expected.dtype]
-    torch.testing.assert_close(found.cpu(), expected, atol=within, rtol=within)
 
 
 @precisions(torch.float32, torch.float16)
@@ -67,42 +41,6 @@ def test_linear(device, dtype, activation, gated):
         for backend in (CudaBackend(device, dtype), ReferenceBackend(CPU, dtype))
     )
     assert_close(found, expected)
-
-
-@precisions(torch.float16)
-@pytest.mark.parametrize("mode", ["bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"])
-@pytest.mark.parametrize("rows", [1, 40])
-def test_quantised_products(device, dtype, mode, rows):
-    x, bias = torch.randn(rows, 192).to(dtype), torch.randn(64)
-    weight = quantize(
-        QUANTIZED[mode], torch.randn(64, 192) / 14, range(192), ReferenceBackend(CPU, dtype)
-    )
-    found, expected = (
-        backend.linear(x.to(backend.device), backend.matrix(weight, bias))
-        for backend in (CudaBackend(device, dtype), ReferenceBackend(CPU, dtype))
-    )
-    if mode == "bitsandbytes":  # an activation is off by up to 1/254 of its row's largest
-        torch.testing.assert_close(found.cpu(), expected, atol=0.05, rtol=0)
-    else:
-        assert_close(found, expected)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_the_int8_product_keeps_the_range_of_a_wider_type(device, dtype):
-    sizes = torch.tensor([[1e6], [3e4], [1.0], [1e-9], [0.0]])  # inputs or outputs pass float16's
-    x = (torch.randn(5, 192).clamp(-2, 2) * sizes).to(dtype)
-    weight = quantize(
-        QUANTIZED["bitsandbytes"],
-        torch.randn(64, 192) / 7,
-        range(192),
-        ReferenceBackend(CPU, dtype),
-    )
-    found, expected = (
-        backend.linear(x.to(backend.device), backend.matrix(weight)).cpu()
-        for backend in (CudaBackend(device, dtype), ReferenceBackend(CPU, dtype))
-    )
-    assert found.dtype == dtype
-    assert ((found - expected).abs() <= 0.1 * sizes).all()
 
 
 ATTENTIONS = {

@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint proto install docs test-gpu lm-eval chaos parity test-install test-dashboards test-example
+.PHONY: serve test lint proto install docs test-gpu test-gpu-compile lm-eval chaos parity test-install test-dashboards test-example
 .PHONY: test-release bench bench-behaviour bench-router bench-rows bench-telemetry offline-kit
 
 serve: install
@@ -21,6 +21,9 @@ lint: .venv/.dev
 
 test-gpu: .venv/.dev
 	pytest -m gpu $(ARGS)
+
+test-gpu-compile: .venv/.dev
+	pytest -m "" tests/shards/backends/cuda/test_compile.py $(ARGS)
 
 chaos: .venv/.dev
 	pytest -m "" -s integration-tests/test_recovery.py integration-tests/test_chaos.py $(ARGS)

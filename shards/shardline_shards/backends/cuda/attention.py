@@ -46,6 +46,10 @@ def attend(
 ) -> Tensor:
     padded_size = max(triton.next_power_of_2(attention.head_size), _MIN_DOT)
     head_bytes = padded_size * queries.element_size()
+    # Tiles are sized in bytes, to fit the 99 KB of shared memory that an A10 or an L4 has.
+    keys_at_once = min(16384 // head_bytes, 64)
+    if cache.keys.itemsize == 1:  # widening them takes registers
+        keys_at_once //= 2
     shape = Shape(
         kv_heads=attention.kv_heads,
         group=attention.heads // attention.kv_heads,
@@ -53,8 +57,7 @@ def attend(
         padded_size=padded_size,
         block_size=block_size,
         cache_type=type_name(cache.keys),
-        # Tiles are sized in bytes, to fit the 99 KB of shared memory that an A10 or an L4 has.
-        keys_at_once=min(max(16384 // head_bytes, _MIN_DOT), 64),
+        keys_at_once=max(keys_at_once, _MIN_DOT),
         window=attention.window,
         scale=attention.scale,
         soft_cap=attention.soft_cap,
@@ -94,7 +97,8 @@ def _decodes(operands: tuple[Tensor | int, ...], out: Tensor, batch: Batch, shap
     partials = sums, totals, segments, SEGMENT
     height = max(triton.next_power_of_2(shape.group), _MIN_DOT)
     grid = sequences, shape.kv_heads, workers
-    kernels.decodes[grid](*operands, *partials, height, shape, num_warps=4, num_stages=3)
+    # Unless it is given every register, ptxas may spill some to fit more programs on a chip.
+    kernels.decodes[grid](*operands, *partials, height, shape, num_stages=3, maxnreg=255)
     if workers > 1:
         rows = batch.query_starts, batch.context_lengths
         kernels.merge[sequences, heads](out, *rows, *partials, shape, num_warps=1)

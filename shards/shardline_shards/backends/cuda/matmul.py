@@ -73,9 +73,9 @@ def product(x: Tensor, parts: Sequence[Part], bias: Tensor | None) -> Tensor:
 def look_up(ids: Tensor, parts: Sequence[Part], first_id: int, dtype: torch.dtype) -> Tensor:
     """Row `id - first_id`, or zeros where there is no such row."""
     out = ids.new_zeros(len(ids), parts[0].shape[1], dtype=dtype)
-    grid = len(ids), triton.cdiv(out.shape[1], _LOOKUP_INPUTS)
     for part in parts:
         operands, tiling = _prepare(part, _LOOKUP_INPUTS)
+        grid = len(ids), triton.cdiv(tiling.inputs, tiling.width)
         _look_up[grid](ids.contiguous(), out, operands, tiling, first_id, part.shape[0])
         first_id += part.shape[0]
     return out
@@ -86,6 +86,8 @@ def _prepare(part: Part, width: int) -> tuple[Operands, Tiling]:
     if isinstance(part, Tensor):
         return Operands(part), Tiling(inputs, width)
     layout = part.layout
+    if layout.indexed_groups:  # a scale and a zero for each weight take registers
+        width //= 2
     whole_row = triton.cdiv(inputs, width) * width
     group_size, super_size = layout.group_size or whole_row, layout.super_size or whole_row
     tiling = Tiling(
@@ -117,23 +119,23 @@ def _product(
     tile_outputs: tl.constexpr,
 ):
     """The grid is (rows, outputs), so programs that run together read the same weights."""
-    tokens = (tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows))[None, :]
-    own = (tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs))[:, None]
+    tokens = (tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows))[:, None]
+    own = tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs)
     held = tl.minimum(own, outputs - 1).to(tl.int64)
-    sums = tl.zeros([tile_outputs, tile_rows], tl.float32)
+    sums = tl.zeros([tile_rows, tile_outputs], tl.float32)
     for start in range(0, tiling.inputs, tiling.width):
-        columns = (start + tl.arange(0, tiling.width))[:, None]
+        columns = (start + tl.arange(0, tiling.width))[None, :]
         inside = (tokens < rows) & (columns < tiling.inputs)
         activations = tl.load(x + tokens * tiling.inputs + columns, inside, 0.0)
-        weights = _weights(matrix, held, start, tiling).to(activations.dtype)
-        sums = tl.dot(weights, activations, sums, input_precision="ieee")
+        weights = _weights(matrix, held[:, None], start, tiling).to(activations.dtype)
+        sums = tl.dot(activations, tl.trans(weights), sums, input_precision="ieee")
     if bias is not None:
-        sums += tl.load(bias + first_output + held).to(tl.float32)
-    cells = tokens * out_width + first_output + own
-    tl.store(out + cells, sums, (tokens < rows) & (own < outputs))
+        sums += tl.load(bias + first_output + held).to(tl.float32)[None, :]
+    cells = tokens * out_width + first_output + own[None, :]
+    tl.store(out + cells, sums, (tokens < rows) & (own[None, :] < outputs))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_id", "outputs"])
 def _look_up(ids, out, matrix, tiling: tl.constexpr, first_id, outputs):
     """The grid is (token, inputs). It writes only the tokens whose rows the part has."""
     token, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * tiling.width
@@ -171,7 +173,7 @@ def _unpack(matrix, outputs, start, tiling: tl.constexpr):
         groups = firsts // tiling.group_size
 
     if tiling.layout.values == "codebook":
-        values = tl.load(matrix.codebook + codes.to(tl.int32))
+        values = tl.load(matrix.codebook + codes)
     elif tiling.layout.values != "integer":
         values = widen(codes, tiling.layout.values).to(tl.float32)
     elif tiling.layout.has_zeros:
@@ -208,10 +210,10 @@ def _factors(matrix, outputs, groups, supers, tiling: tl.constexpr):
 
 @triton.jit
 def _codes(packed, outputs, start, bits: tl.constexpr, tiling: tl.constexpr):
-    """uint8 [outputs, width], with one code in each."""
+    """int32 [outputs, width], with one code in each."""
     each: tl.constexpr = 8 // bits
     places = start // each + tl.arange(0, tiling.width // each)[None, :]
-    codes = _load(packed, outputs, places, (tiling.inputs + each - 1) // each)
+    codes = _load(packed, outputs, places, (tiling.inputs + each - 1) // each).to(tl.int32)
     for halving in tl.static_range(3):
         if 4 >> halving >= bits:
             codes = tl.interleave(codes & (1 << (4 >> halving)) - 1, codes >> (4 >> halving))

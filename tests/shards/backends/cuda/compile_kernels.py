@@ -1,4 +1,4 @@
-"""Compiles, without a GPU, whatever the backend launches for a layer or a layout, and prints it as JSON.
+"""Compiles, without a GPU, what the backend launches for a layer or a layout, and prints JSON.
 
 It is a process of its own, since it replaces Triton's driver.
 """
@@ -109,7 +109,7 @@ if __name__ == "__main__":
                 "name": binary.name,
                 "shared": binary.metadata.shared,
                 "cubin": len(binary.asm["cubin"]),
-                "tensor_cores": "mma" in binary.asm["ptx"],
+                "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async", binary.asm["ptx"])),
                 **resources(binary),
             }
             for binary in compile_case(*case)

@@ -6,33 +6,43 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.shards.backends.layouts import MIXTURES, VARIANTS
+
 # The most that one program may have: an A100, an A10 and an H100.
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 CASES = [
     ("Llama-3-8B", "bfloat16", 80),
     ("Llama-3-8B", "float16", 90),
-    ("Llama-3-70B", "float16", 80),
-    ("Llama-3-70B", "bfloat16", 90),
+    ("Llama-3-70B", "float16", 80, "float8_e4m3fn"),
+    ("Llama-3-70B", "bfloat16", 90, "float8_e5m2"),
     ("Gemma", "bfloat16", 86),
     ("GPT-2", "float16", 86),
 ]
+# Between them, these take every branch of the loader.
+LAYOUT_CASES = [
+    ("fp8-block", "bfloat16", 80),
+    ("gptq-desc-act", "float16", 80),
+    ("mxfp4", "bfloat16", 90),
+    ("nvfp4-divided", "bfloat16", 80),
+    ("q2_k", "float16", 90),
+    ("q5_k", "bfloat16", 90),
+]
+
+
+def compile_all(cases, root):
+    def compile_some(some):
+        module = "tests.shards.backends.cuda.compile_kernels"
+        output = subprocess.check_output([sys.executable, "-m", module, json.dumps(some)], cwd=root)
+        return dict(zip(some, map(json.loads, output.splitlines()), strict=True))
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(compile_some, [cases[::2], cases[1::2]])
+    return first | second
 
 
 @pytest.fixture(scope="module")
 def compiled(pytestconfig):
-    def compile_some(cases):
-        command = [
-            sys.executable,
-            "-m",
-            "tests.shards.backends.cuda.compile_kernels",
-            json.dumps(cases),
-        ]
-        output = subprocess.check_output(command, cwd=pytestconfig.rootpath)
-        return dict(zip(cases, map(json.loads, output.splitlines()), strict=True))
-
-    with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(compile_some, [CASES[::2], CASES[1::2]])
-    return first | second
+    return compile_all(CASES + LAYOUT_CASES, pytestconfig.rootpath)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -45,3 +55,28 @@ def test_each_kernel_compiles_once_and_fits_the_chip(compiled, case):
         assert binary["cubin"] > 0
         assert binary["shared"] <= SHARED_BYTES[case[2]]
         assert binary["tensor_cores"] == (binary["name"] in ("decodes", "prompts"))
+        if len(case) > 3:  # with an 8-bit cache
+            assert binary["stack"] == 0
+
+
+def check_layout(case, binaries):
+    parts = len(set(MIXTURES.get(case[0], [None])))
+    counts = Counter(binary["name"] for binary in binaries)
+    assert counts == {"_product": parts, "_look_up": parts}, case  # no batch adds a variant
+    for binary in binaries:
+        assert binary["shared"] <= min(SHARED_BYTES.values()), case
+        assert binary["stack"] == 0, case
+        assert binary["tensor_cores"] == (binary["name"] == "_product"), case
+
+
+@pytest.mark.parametrize("case", LAYOUT_CASES, ids=str)
+def test_a_packed_product_uses_tensor_cores_and_spills_nothing(compiled, case):
+    check_layout(case, compiled[case])
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_every_layout_compiles_so(pytestconfig):
+    cases = [(name, *target) for name in VARIANTS for target in [("bfloat16", 80), ("float16", 90)]]
+    for case, binaries in compile_all(cases, pytestconfig.rootpath).items():
+        check_layout(case, binaries)

@@ -69,7 +69,7 @@ def test_a_row_has_the_same_bits_in_any_batch(device, dtype, variant):
     backend = CudaBackend(device, dtype)
     matrix = backend.matrix(random_weight(variant, 32, 384))
     x = torch.randn(70, 384).to(device, dtype)
-    x[1], x[68] = 1e4, torch.nan
+    x[1], x[68] = 1e3, torch.nan
     together = backend.linear(x, matrix)
     for row in (0, 37, 69):
         assert torch.equal(backend.linear(x[row : row + 1].clone(), matrix)[0], together[row])

@@ -1,6 +1,8 @@
 """Which of a checkpoint's files are served: its weights, and the small files around them."""
 
+import os
 import re
+import stat
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +12,7 @@ from shardline_checkpoint.options import read_json
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 INDEX = ".index.json"
+GGUF_INDEX = "model.gguf" + INDEX  # in the folder that is written for a GGUF model
 _ADAPTER = "adapter_config.json"  # transformers would act on it, where peft is installed
 _SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 _LFS_POINTER = b"version https://git-lfs"
@@ -26,12 +29,20 @@ def is_small(name: str) -> bool:
     return name.endswith(_SMALL_SUFFIXES) and place in ("", _TEMPLATES) and name != _ADAPTER
 
 
+def has_weights(available: Collection[str]) -> bool:
+    """Whether `weight_files` has anything to go by."""
+    names = (GGUF_INDEX, *_WEIGHTS, *(name + INDEX for name in _WEIGHTS))
+    return any(name in available for name in names)
+
+
 def weight_files(folder: Path, available: Collection[str]) -> list[str]:
     """The names of the weight files, given those of all the files. An index must be in `folder`.
 
     Saving a model over another of a different size leaves both a single file and an index. The
     old index has lost its files by then, while an old single file is untouched.
     """
+    if GGUF_INDEX in available:
+        return _indexed(folder / GGUF_INDEX, available)
     for name in _WEIGHTS:
         if name + INDEX in available:
             try:
@@ -41,7 +52,7 @@ def weight_files(folder: Path, available: Collection[str]) -> list[str]:
                     raise
         if name in available:
             return [name]
-    hint = "--model-id must name a whole checkpoint in transformers' format"
+    hint = "--model-id must name a whole checkpoint in transformers' format, or in GGUF"
     if _ADAPTER in available:
         hint = "It is an adapter: merge it into its base model with peft's merge_and_unload"
     raise SetupError(
@@ -82,6 +93,18 @@ def passed_over(available: Collection[str], weights: Collection[str]) -> list[st
             others.append(name + INDEX if name in weights else name)
             break
     return [name for name in others if name in available]
+
+
+def private_folder(path: Path) -> Path:
+    """Make a folder whose name others can foresee, in a place where they may write too."""
+    try:
+        path.mkdir(0o700, exist_ok=True)
+    except OSError as error:
+        raise SetupError(f"Cannot make {path}: {error.strerror}. Set TMPDIR.") from None
+    status = path.lstat()
+    if status.st_uid != os.getuid() or stat.S_IMODE(status.st_mode) & 0o077:
+        raise SetupError(f"{path} is not private to this user. Remove it, or set TMPDIR.")
+    return path
 
 
 def _places(index: Path) -> dict[str, str]:

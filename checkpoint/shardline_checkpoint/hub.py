@@ -1,10 +1,11 @@
 """Finds a checkpoint, in a folder or on the Hub. Weights are fetched apart from the small files,
 so that a model which cannot run is refused before its download."""
 
+import glob
 import logging
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -22,6 +23,8 @@ from shardline_checkpoint.files import (
     refuse_pointer,
     weight_files,
 )
+from shardline_checkpoint.gguf.locate import files_in, from_disk, from_the_hub, is_gguf, wants_gguf
+from shardline_checkpoint.gguf.names import choose, parts
 from shardline_checkpoint.hub_cache import HubCache
 
 log = logging.getLogger(__name__)
@@ -41,6 +44,11 @@ class Download:
     files: tuple[str, ...]
     cache_dir: Path | None
     revision: str | None = None
+    tag: str | None = None
+
+    @property
+    def cache(self) -> HubCache:
+        return HubCache(self.model_id, self.revision, self.cache_dir, self.tag)
 
 
 @dataclass(frozen=True)
@@ -51,65 +59,95 @@ class Checkpoint:
     download: Download | None = None
 
     def missing_files(self) -> list[str]:
-        files = self.download.files if self.download else ()
-        return [name for name in files if not (self.folder / name).is_file()]
+        if (download := self.download) is None:
+            return []
+        snapshot = download.cache.snapshot(self.sha or "")
+        return [name for name in download.files if not (snapshot / name).is_file()]
 
 
 def locate(model_id: str, revision: str | None, cache_dir: Path | None) -> Checkpoint:
-    folder = Path(model_id).expanduser()
-    if folder.is_dir():
+    """`model_id` may end in a tag, such as `:Q4_K_M`, that chooses a GGUF file."""
+    model_id, tag = split_tag(model_id)
+    path = Path(model_id).expanduser()
+    if path.is_dir() or is_gguf(path):
         if revision is not None:
-            raise SetupError(f"{folder} is a folder, so it has no revisions. Leave out --revision.")
-        names = local_names(folder)
-        for name in (*_choose_weights(folder, names), "tokenizer.json"):
-            refuse_pointer(folder / name)
-        return Checkpoint(folder.resolve())
-    if folder.is_absolute() or folder.is_file() or model_id.startswith("."):
-        raise SetupError(f"{folder} is not a folder. --model-id takes a folder or a Hub id.")
-    cached = None
+            kind = "folder" if path.is_dir() else "file"
+            raise SetupError(f"{path} is a {kind}, so it has no revisions. Leave out --revision.")
+        return Checkpoint(_on_disk(path, tag))
+    if path.is_absolute() or path.is_file() or model_id.startswith("."):
+        raise SetupError(
+            f"{path} is not a folder or a GGUF file. --model-id takes one of those, or a Hub id."
+        )
+    cache = cached = None
     try:
-        cached = HubCache(model_id, revision, cache_dir).complete_copy()
-        ask = partial(_from_the_hub, model_id, revision, cache_dir)
+        cached = (cache := HubCache(model_id, revision, cache_dir, tag)).complete_copy()
+        ask = partial(_from_the_hub, Download(model_id, (), cache_dir, revision, tag))
         return _retrying(ask, RETRY_SECONDS[:1] if cached else RETRY_SECONDS)
     except SetupError:
         raise
     except Exception as error:  # offline, unreachable or refused: the cache may still serve
-        if cached is None or isinstance(error, errors.RevisionNotFoundError):
+        if not (cache and cached) or isinstance(error, errors.RevisionNotFoundError):
             raise SetupError(_explain(error, model_id, revision)) from None
         log.warning(
             "Serving commit %s of %s from the cache, though there may be a newer one: %s",
             *(cached.name, model_id, first_line(error)),
         )
-        return Checkpoint(cached, cached.name)
+        files = cache.gguf_files(cached)
+        return Checkpoint(from_disk(cached, files) if files else cached, cached.name)
+
+
+def split_tag(model_id: str) -> tuple[str, str | None]:
+    """A path may have a colon of its own."""
+    place, _, tag = model_id.rpartition(":")
+    if not (place and tag) or Path(model_id).expanduser().exists():
+        return model_id, None
+    return place, tag
 
 
 def download_weights(checkpoint: Checkpoint) -> None:
     """Fetch what the cache lacks, with a progress bar."""
-    if (download := checkpoint.download) is None:
+    if (download := checkpoint.download) is None or checkpoint.sha is None:
         return
     model_id, cache_dir = download.model_id, download.cache_dir
-    cache = HubCache(model_id, download.revision, cache_dir)
     try:
         if missing := checkpoint.missing_files():
             _retrying(partial(_fetch, model_id, checkpoint.sha, cache_dir, missing), RETRY_SECONDS)
     except Exception as error:
         message = _explain(error, model_id, checkpoint.sha)
-        if older := cache.complete_copy():
+        if older := download.cache.complete_copy():
             message += f" An older copy is in the cache: --revision {older.name} serves it."
         raise SetupError(message) from None
-    cache.mark_complete(checkpoint.folder.name)
+    download.cache.mark_complete(checkpoint.sha)
 
 
-def _from_the_hub(model_id: str, revision: str | None, cache_dir: Path | None) -> Checkpoint:
+def _on_disk(path: Path, tag: str | None) -> Path:
+    if not path.is_dir():
+        if tag is not None:
+            raise SetupError(
+                f"{path} is one file, so there is nothing to choose. Leave out :{tag}."
+            )
+        return from_disk(path.parent, parts(path.name))
+    names = local_names(path)
+    if wants_gguf(available := {*names, *files_in(path)}, tag):
+        return from_disk(path, choose(str(path), available, tag))
+    for name in (*_choose_weights(path, names), "tokenizer.json"):
+        refuse_pointer(path / name)
+    return path.resolve()
+
+
+def _from_the_hub(asked: Download) -> Checkpoint:
+    model_id, revision = asked.model_id, asked.revision
     info = hub.model_info(model_id, revision=revision, timeout=30)
     names = [file.rfilename for file in info.siblings or []]
-    with disable_progress_bars():
-        folder = _fetch(model_id, revision, cache_dir, list(filter(is_small, names)))
-    if folder.name != info.sha:  # the Hub failed in between, or the branch has just moved
+    gguf = choose(model_id, names, asked.tag) if wants_gguf(names, asked.tag) else []
+    small = [] if gguf else list(filter(is_small, names))
+    with disable_progress_bars():  # with no files, this still records the commit and its listing
+        snapshot = _fetch(model_id, revision, asked.cache_dir, small)
+    if snapshot.name != info.sha:  # the Hub failed in between, or the branch has just moved
         raise ConnectionError(f"the files of commit {info.sha} did not arrive")
-    files = (*_choose_weights(folder, names), *filter(MODULE_FILE.fullmatch, names))
-    download = Download(model_id, files, cache_dir, revision)
-    return Checkpoint(folder, folder.name, info.pipeline_tag, download)
+    folder = from_the_hub(model_id, snapshot, gguf) if gguf else snapshot
+    files = gguf or [*_choose_weights(folder, names), *filter(MODULE_FILE.fullmatch, names)]
+    return Checkpoint(folder, info.sha, info.pipeline_tag, replace(asked, files=tuple(files)))
 
 
 def _choose_weights(folder: Path, available: Collection[str]) -> list[str]:
@@ -121,7 +159,10 @@ def _choose_weights(folder: Path, available: Collection[str]) -> list[str]:
 
 def _fetch(model_id: str, revision: str | None, cache_dir: Path | None, names: list[str]) -> Path:
     folder = hub.snapshot_download(
-        model_id, revision=revision, cache_dir=cache_dir, allow_patterns=names
+        model_id,
+        revision=revision,
+        cache_dir=cache_dir,
+        allow_patterns=list(map(glob.escape, names)),
     )
     return Path(folder)
 

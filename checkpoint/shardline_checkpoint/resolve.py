@@ -12,6 +12,7 @@ from shardline_checkpoint.families.readers import FAMILIES
 from shardline_checkpoint.families.rope import with_scaling
 from shardline_checkpoint.families.spec import DecoderSpec
 from shardline_checkpoint.families.unread import ignore_unread
+from shardline_checkpoint.files import GGUF_INDEX
 from shardline_checkpoint.formats import choose_format
 from shardline_checkpoint.formats.base import WeightFormat
 from shardline_checkpoint.options import Options
@@ -36,6 +37,8 @@ class Resolved:
 def resolve(config: ModelConfig) -> Resolved:
     options = Options.read(config.folder)
     spec = _native_spec(config, options)
+    if spec is None and (config.folder / GGUF_INDEX).exists():
+        raise SetupError("A GGUF file runs only on the native model. Leave out --model-impl.")
     if spec is None:
         _refuse_what_cannot_work(options)
     # Last, since its advice assumes that the rest works.

@@ -1,7 +1,6 @@
 """A checkpoint's tensors by name. They are mapped, so only the slices that are used get read."""
 
 import json
-import mmap
 import os
 import pickle
 import re
@@ -17,6 +16,9 @@ from torch import Tensor
 
 from shardline_checkpoint.errors import SetupError, first_line
 from shardline_checkpoint.files import local_weight_files, tensor_places
+from shardline_checkpoint.gguf.names import SUFFIX
+from shardline_shards.weights.gguf_tensors import gguf_tensors
+from shardline_shards.weights.mapping import mapped
 
 # A checkpoint may have been saved from the bare decoder, or from a class around it.
 _WRAPPERS = re.compile(r"^((model|transformer|language_model)\.)+")
@@ -82,8 +84,10 @@ class CheckpointTensors:
 
 def saved_tensors(folder: Path) -> tuple[dict[str, Callable[[], Tensor]], set[str]]:
     """The tensors under their saved names, and the names of which some file has a stale copy."""
+    if (paths := local_weight_files(folder))[0].suffix == SUFFIX:
+        return dict(gguf_tensors(paths)), set()
     copies: dict[str, dict[str, Callable[[], Tensor]]] = {}  # by tensor, then by file
-    for path in local_weight_files(folder):
+    for path in paths:
         for name, source in _read(path).items():
             copies.setdefault(name, {})[path.name] = source
     places, sources = tensor_places(folder), {}
@@ -144,7 +148,7 @@ def _safetensors(path: Path) -> dict[str, Callable[[], Tensor]]:
         base = file.tell()
     return {
         name: partial(
-            _mapped,
+            mapped,
             path,
             range(*(base + offset for offset in entry["data_offsets"])),
             dtypes[entry["dtype"]],
@@ -152,18 +156,6 @@ def _safetensors(path: Path) -> dict[str, Callable[[], Tensor]]:
         )
         for name, entry in header.items()
     }
-
-
-def _mapped(path: Path, span: range, dtype: torch.dtype, shape: list[int]) -> Tensor:
-    """Each view has a mapping of its own, so its pages leave this process when it is dropped."""
-    if not span:
-        return torch.empty(shape, dtype=dtype)
-    before = span.start % mmap.ALLOCATIONGRANULARITY
-    with path.open("rb") as file:
-        pages = mmap.mmap(
-            file.fileno(), before + len(span), access=mmap.ACCESS_COPY, offset=span.start - before
-        )
-    return torch.frombuffer(pages, dtype=dtype, offset=before).view(shape)
 
 
 def _part(whole: Callable[[], Tensor], index: Index) -> Tensor:

@@ -9,6 +9,7 @@ from shardline_shards.weights.formats import (
     floats,
     fp4,
     fp8,
+    gguf,
     gptq,
     rounded,
 )
@@ -19,6 +20,8 @@ read.register(bitsandbytes.read)
 read.register(compressed_tensors.read)
 read.register(fp4.read)
 read.register(fp8.read)
+read.register(gguf.read_blocks)
+read.register(gguf.read_floats)
 read.register(gptq.read)
 quantize = singledispatch(floats.quantize)
 quantize.register(bitsandbytes.quantize)

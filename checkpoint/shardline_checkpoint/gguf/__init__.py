@@ -1,0 +1,1 @@
+"""GGUF files, presented to the rest of the server as ordinary checkpoints."""

@@ -93,4 +93,5 @@ install: .venv/.shardline
 .venv/.dev: .venv/.tools | install
 	$(PIP) --group dev
 	$(PIP) --no-deps text-generation tritonclient autoawq==0.2.7.post3 auto-round==0.16.1
+	$(PIP) --no-deps --upgrade --target .venv/mistral-common mistral-common # for its tokenizer files
 	touch $@

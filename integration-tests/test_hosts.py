@@ -87,7 +87,8 @@ def test_a_stream_survives_a_restart_and_strangers_are_refused(hosts, tiny, tmp_
     request = f"req -x509 -newkey rsa:2048 -nodes -subj /CN=shards -addext subjectAltName={names}"
     files = ("-keyout", key, "-out", certificate)
     subprocess.run(["openssl", *request.split(), *files], check=True, capture_output=True)
-    model = ("--model-id", tiny, "--dtype", "float32")
+    served = shutil.copytree(tiny, tmp_path / "model")
+    model = ("--model-id", served, "--dtype", "float32")
     listening = ("--shard-host", "0.0.0.0", "--shard-tls-key", key, "--shard-tls-cert", certificate)
     router = [*hosts[0], BIN / "shardline", "router", *model, "--shard-tls-ca", certificate]
 
@@ -113,6 +114,7 @@ def test_a_stream_survives_a_restart_and_strangers_are_refused(hosts, tiny, tmp_
             curl = [*hosts[0], *CURL, f"{server.url}/v1/completions", "--data", body]
             with subprocess.Popen(curl, stdout=subprocess.PIPE, text=True) as client:
                 first = client.stdout.readline()
+                shutil.rmtree(served)  # the new ranks must not need it
                 agents[1].children()[0].send_signal(signal.SIGKILL)
                 lines = [first, *client.stdout]
             assert "Restarting, to replay 1 sequences" in server.log

@@ -82,6 +82,11 @@ def read_layout(folder: Path) -> EncoderLayout | None:
     )
 
 
+def module_folders(folder: Path) -> list[Path]:
+    """Those inside a sentence-transformers checkpoint."""
+    return [place for _, place in _modules(folder) if place != folder]
+
+
 def _modules(folder: Path) -> list[tuple[str, Path]]:
     """The class and the folder of each module of a sentence-transformers checkpoint."""
     path = folder / "modules.json"

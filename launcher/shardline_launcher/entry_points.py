@@ -4,5 +4,7 @@ Each takes seconds to import, and is imported only by the process that becomes i
 """
 
 SHARD = "shardline_shards.worker.main:run"  # takes a ShardConfig
+# takes a ModelConfig and a shard count
+PREFLIGHT = "shardline_shards.models.transformers_backend.preflight:check"
 DOCTOR = "shardline_shards.worker.doctor:run"  # takes a shard count, and returns an exit status
 BENCH = "shardline_bench.cli:main"  # takes the arguments, and returns an exit status

@@ -116,6 +116,9 @@ class ModelFlags:
     rope_factor: float = flag(POSITIVE, "By how much; alone, it means linear", 1.0)
     trust_remote_code: bool = switch("Run Python code that comes with the model")
     tokenizer_config_path: Path | None = flag(PATH, "Another tokenizer_config.json", of=ROUTING)
+    ignore_generation_config: bool = switch(
+        "On /v1, do not take sampling defaults from generation_config.json"
+    )
     huggingface_hub_cache: Path | None = flag(PATH, "The folder for downloads")
 
 

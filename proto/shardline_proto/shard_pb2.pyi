@@ -202,6 +202,7 @@ class Ready(_message.Message):
     FALLBACKS_FIELD_NUMBER: _builtins.int
     CACHES_FIELD_NUMBER: _builtins.int
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """tokens"""
     block_count: _builtins.int
@@ -221,6 +222,8 @@ class Ready(_message.Message):
     """held by this rank"""
     kv_cache_dtype: _builtins.str
     """as torch names it"""
+    weights_fingerprint: _builtins.str
+    """a digest of the files that this rank loaded from"""
     @_builtins.property
     def cost(self) -> Global___StepCost: ...
     @_builtins.property
@@ -249,10 +252,11 @@ class Ready(_message.Message):
         fallbacks: _abc.Iterable[_builtins.str] | None = ...,
         caches: _abc.Iterable[Global___CacheSpec] | None = ...,
         kv_cache_dtype: _builtins.str = ...,
+        weights_fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asynchronous", b"asynchronous", "backend", b"backend", "bit_exact", b"bit_exact", "block_count", b"block_count", "block_size", b"block_size", "caches", b"caches", "collectives", b"collectives", "cost", b"cost", "device", b"device", "device_name", b"device_name", "dtype", b"dtype", "fallbacks", b"fallbacks", "kv_cache_dtype", b"kv_cache_dtype", "model_impl", b"model_impl", "weight_bytes", b"weight_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asynchronous", b"asynchronous", "backend", b"backend", "bit_exact", b"bit_exact", "block_count", b"block_count", "block_size", b"block_size", "caches", b"caches", "collectives", b"collectives", "cost", b"cost", "device", b"device", "device_name", b"device_name", "dtype", b"dtype", "fallbacks", b"fallbacks", "kv_cache_dtype", b"kv_cache_dtype", "model_impl", b"model_impl", "weight_bytes", b"weight_bytes", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

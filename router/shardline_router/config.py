@@ -18,6 +18,7 @@ class ServedModel(ModelFlags):
     sha: str | None
     pipeline_tag: str | None
     vocab_size: int
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict, hash=False)  # for /v1
 
 
 @dataclass(frozen=True, kw_only=True)

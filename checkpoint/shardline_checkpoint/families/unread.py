@@ -15,6 +15,7 @@ from shardline_checkpoint.options import Options
 _READ_BY_TRANSFORMERS: Mapping[str, object] = {  # in a native family, or in every model
     "add_cross_attention": False,
     "attention_chunk_size": None,
+    "default_theta": None,
     "hidden_size": None,  # this and the next three are GPT-2's other names for its sizes
     "max_position_embeddings": None,
     "num_attention_heads": None,
@@ -60,6 +61,7 @@ _READ_ELSEWHERE: Mapping[str, object] = {  # by other families, or by other serv
     "scale_emb": 1,
     "shared_expert_intermediate_size": 0,
     "tie_encoder_decoder": False,
+    "transformers_weights": None,
     "use_mrope": False,
     "use_parallel_residual": False,
     "use_qk_norm": False,

@@ -10,6 +10,7 @@ from shardline_checkpoint.encoders import EncoderLayout, read_layout
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.host import total_memory
 from shardline_checkpoint.hub import Checkpoint, locate
+from shardline_checkpoint.sampling_defaults import read_sampling_defaults
 from shardline_launcher.config import hardware
 from shardline_launcher.config.fit import check_fit
 from shardline_launcher.config.limits import (
@@ -32,6 +33,7 @@ _REFUSED_FOR_ENCODERS = ("--quantize", "--quantize-head", "--rope-scaling", "--r
 _IDLE_FOR_ENCODERS = (
     *("--model-impl", "--tokenizer-config-path", "--collectives", "--cuda-graphs"),
     *("--steps-in-flight", "--prefix-caching", "--speculate", "--max-total-tokens"),
+    "--ignore-generation-config",
     *("--max-batch-total-tokens", "--waiting-served-ratio", "--max-waiting-tokens"),
 )
 
@@ -56,6 +58,11 @@ class ModelSettings:
             rendezvous=rendezvous,
         )
 
+    def reading(self, folder: Path) -> "ModelSettings":
+        """The same, with the processes reading a copy of the checkpoint."""
+        router = replace(self.router, model=replace(self.router.model, folder=folder))
+        return replace(self, model=replace(self.model, folder=folder), router=router)
+
 
 def short_name(flags: ModelFlags) -> str:
     """KServe's name for a model that no config file names."""
@@ -74,12 +81,14 @@ def check_flags(flags: Flags) -> None:
         raise SetupError(f"--tokenizer-config-path {path} is not a file")
 
 
-def settle_model(flags: Flags, placement: hardware.Placement, name: str | None) -> ModelSettings:
+def settle_model(
+    flags: Flags, placement: hardware.Placement, name: str | None, found: Checkpoint | None = None
+) -> ModelSettings:
     """`name` is its key in a config file. The checkpoint says what kind of model it is."""
     asked = flags.model
     if asked.trust_remote_code:
         log.warning("--trust-remote-code lets %s run its own Python code here", asked.model_id)
-    checkpoint = locate(asked.model_id, asked.revision, asked.huggingface_hub_cache)
+    checkpoint = found or locate(asked.model_id, asked.revision, asked.huggingface_hub_cache)
     dtype = None if asked.dtype == "auto" else asked.dtype
     model = fill(ModelConfig, asked, dtype=dtype, folder=checkpoint.folder, impl=asked.model_impl)
     layout = read_layout(checkpoint.folder)
@@ -104,6 +113,8 @@ def settle_model(flags: Flags, placement: hardware.Placement, name: str | None) 
             "Ignoring %s in config.json, as transformers does for `%s`",
             *(", ".join(f"`{key}`" for key in ignored), facts.family),
         )
+    if not asked.ignore_generation_config:
+        served = replace(served, sampling_defaults=read_sampling_defaults(checkpoint.folder))
     generator = _generator(flags, served, facts.max_positions)
     tokens = least_cache_tokens(flags.limits, generator.limits)
     check_fit(model, placement, flags.shards, generator.limits, tokens, total_memory())

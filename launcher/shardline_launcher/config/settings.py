@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.hub import Checkpoint
 from shardline_launcher import entry_points
 from shardline_launcher.config import hardware
 from shardline_launcher.config.config_file import ConfigFile
@@ -38,11 +39,15 @@ class Settings:
         )
 
 
-def settle(flags: Flags, placement: hardware.Placement) -> Settings:
+def settle(
+    flags: Flags, placement: hardware.Placement, found: Checkpoint | None = None
+) -> Settings:
     """One model. Raises SetupError, first for what needs no download."""
     check_flags(flags)
     api = _api(flags.server)
-    return Settings(flags, api, {short_name(flags.model): settle_model(flags, placement, None)})
+    return Settings(
+        flags, api, {short_name(flags.model): settle_model(flags, placement, None, found)}
+    )
 
 
 def settle_file(flags: Flags, file: ConfigFile, environment: Mapping[str, str]) -> Settings:

@@ -20,13 +20,15 @@ import uvloop
 
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
-from shardline_checkpoint.hub import download_weights
+from shardline_checkpoint.hub import Checkpoint, download_weights
 from shardline_launcher import entry_points
 from shardline_launcher.config import hardware
 from shardline_launcher.config.files import read_keys, read_pem
 from shardline_launcher.config.models import ModelSettings
 from shardline_launcher.config.settings import Settings, settle
+from shardline_launcher.processes.keeper import kept_checkpoint
 from shardline_launcher.processes.listeners import authority
+from shardline_launcher.processes.preflight import preflight
 from shardline_launcher.processes.router_job import route
 from shardline_proto.flags import Flags, HostFlags
 from shardline_proto.handshake import Handshake
@@ -85,8 +87,16 @@ def run_shard(flags: Flags, environment: Mapping[str, str]) -> None:
     local = hardware.place(replace(flags.shards, num_shard=local_size), environment)
     here = range(rank - local_rank, rank - local_rank + local_size)
     placement = replace(local, world_size=world_size, ranks_here=here)
-    _, settings = _generator(settle(flags, placement))
-    download_weights(settings.checkpoint)
+
+    def fetch() -> Checkpoint:
+        _, first = _generator(settle(flags, placement))
+        asyncio.run(preflight(first))
+        download_weights(first.checkpoint)
+        return first.checkpoint
+
+    run = environment.get("TORCHELASTIC_RUN_ID")  # other parents may not mean a restart
+    found = fetch() if run is None else kept_checkpoint(f"{run} {flags.model}", fetch)
+    _, settings = _generator(settle(flags, placement, found))
     address = authority(str(host), port)
     config = replace(
         settings.shard(rank, address, rendezvous="env://"),

@@ -10,6 +10,7 @@ from pathlib import Path
 from shardline_launcher.config.parsing import without_secrets
 from shardline_launcher.config.settings import Settings
 from shardline_launcher.processes.control import Message
+from shardline_launcher.processes.held import HeldCheckpoint
 from shardline_launcher.processes.process import Child
 from shardline_launcher.processes.shard_job import become_shard
 
@@ -19,7 +20,16 @@ log = logging.getLogger(__name__)
 class ReplicaProcesses:
     """`index` counts over all the server's models, and `nth` within its own."""
 
-    def __init__(self, index: int, settings: Settings, model: str, nth: int, folder: Path) -> None:
+    def __init__(
+        self,
+        index: int,
+        settings: Settings,
+        model: str,
+        nth: int,
+        folder: Path,
+        held: HeldCheckpoint,
+    ) -> None:
+        self._held = held
         self._settings = settings.models[model]
         placement = self._settings.placement
         ranks = range(placement.world_size)
@@ -38,6 +48,7 @@ class ReplicaProcesses:
         while True:
             children: list[Child] = []
             watchers = []
+            self._held.warn_of_writes()
             try:
                 for rank in range(len(self.addresses)):
                     children.append(await self._start(rank))
@@ -63,7 +74,7 @@ class ReplicaProcesses:
         config = self._settings.shard(rank, self.addresses[rank], rendezvous)
         job = partial(become_shard, config, os.getpid(), self._entry_point)
         name = f"{self._name}-{rank}"
-        child = await Child.start(name, job, self._logs, environment)
+        child = await Child.start(name, job, self._logs, environment, self._held.descriptors)
         log.info("Started %s, process %d", name, child.pid)
         return child
 

@@ -1,6 +1,7 @@
-"""A folder private to one server and its user, for its sockets and rendezvous files."""
+"""A folder private to one server and its user, for its sockets and its models' small files."""
 
 import fcntl
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -28,6 +29,8 @@ def run_folder(prefix: Path) -> Iterator[Path]:
         with (folder / "new").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             (folder / "new").rename(folder / LOCK)
+            # systemd-tmpfiles leaves a locked folder alone, however old its files are.
+            fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)

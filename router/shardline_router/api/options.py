@@ -8,6 +8,7 @@ from pydantic import Field
 from shardline_router.api.constraint import Constraint
 from shardline_router.api.context import Context, check_limit, refuse_if
 from shardline_router.api.exchange import GenerationBody
+from shardline_router.api.sampling_defaults import with_defaults
 from shardline_router.http import bounds
 from shardline_router.http.body import (
     Fields,
@@ -96,9 +97,10 @@ class GenerationOptions(GenerationBody, Scheduling):
         context.check_token_ids(bias, "logit_bias")
         context.check_token_ids(self.stop_token_ids, "stop_token_ids")
         model_ends = frozenset() if self.ignore_eos else context.codec.end_ids
-        greedy = min(self.temperature, self.top_p) < 1 / bounds.SCALE
+        options = with_defaults(self, context.model.sampling_defaults)
+        greedy = min(options.temperature, options.top_p) < 1 / bounds.SCALE
         sampling = context.sampling(
-            self,
+            options,
             logit_bias=bias,
             min_new_tokens=self.min_tokens,
             end_ids=model_ends.union(self.stop_token_ids),

@@ -8,6 +8,7 @@ from typing import Any
 from shardline_router.api.chat_options import ChatOptions
 from shardline_router.api.context import Context, check_limit, refuse_if
 from shardline_router.api.options import GenerationOptions
+from shardline_router.api.sampling_defaults import without_defaults
 from shardline_router.config import Limits
 from shardline_router.engine.client import TokenStream
 from shardline_router.errors import InvalidRequest
@@ -123,6 +124,7 @@ def _packed(value: object) -> dict[str, Any]:
 def _translate(
     texts: list[str], options: ChatOptions | _CompletionOptions, context: Context
 ) -> Request:
+    options = without_defaults(options)
     if isinstance(options, ChatOptions):
         chat = options.conversation([{"role": "user", "content": texts[0]}])
         return options.prepare(context, chat).request

@@ -1,7 +1,6 @@
 """The model's tokenizer, and everything that is built on it."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tokenizers import Encoding, Tokenizer
@@ -12,8 +11,9 @@ from shardline_router.config import ServedModel
 from shardline_router.errors import InvalidRequest
 from shardline_router.request import Candidate, Request
 from shardline_router.text.decoding import Detokenizer, TextStream
+from shardline_router.text.end_tokens import end_ids
 from shardline_router.text.grammar import Grammars
-from shardline_router.text.tokenizer import load_tokenizer, read_json
+from shardline_router.text.tokenizer import load_tokenizer
 from shardline_router.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -35,9 +35,7 @@ class Codec:
     @classmethod
     def load(cls, model: ServedModel) -> "Codec":
         tokenizer = load_tokenizer(model)
-        ends = _end_ids(model.folder / "generation_config.json")
-        ends = ends or _end_ids(model.folder / "config.json") | {tokenizer.eos_token_id}
-        return cls(tokenizer, frozenset(end for end in ends if end is not None), model.vocab_size)
+        return cls(tokenizer, end_ids(model.folder, tokenizer), model.vocab_size)
 
     def encode(self, text: str, add_special_tokens: bool, offsets: bool = False) -> Encoding:
         # The batch forms release the GIL.
@@ -70,8 +68,3 @@ class Codec:
 
     def stream(self, request: Request, candidate: Candidate) -> TextStream:
         return TextStream(self.vocabulary, request, candidate)
-
-
-def _end_ids(path: Path) -> set[int | None]:
-    ends = read_json(path).get("eos_token_id")
-    return set(ends if isinstance(ends, list) else [ends]) - {None}

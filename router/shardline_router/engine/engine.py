@@ -23,6 +23,7 @@ from shardline_router.telemetry.request_trace import RequestTrace
 from shardline_router.telemetry.status import meters, sentence
 from shardline_router.transport import messages
 from shardline_router.transport.link import Supervisor
+from shardline_router.transport.weights import ServedWeights
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +47,9 @@ class Engine:
         telemetry.journal.models.append(self._status)
         self.dispatcher = Dispatcher(name, telemetry, self.scheduler, self._metrics, self._wake)
         shared = self.scheduler, self.dispatcher, Recovery(config.max_restarts), self._metrics
+        weights = ServedWeights()
         self._loops = [
-            StepLoop(replica, *shared, config, partial(self._on_ready, index))
+            StepLoop(replica, *shared, config, weights, partial(self._on_ready, index))
             for index, replica in enumerate(self.scheduler.replicas)
         ]
         self._first_reports: dict[int, list[pb.Ready]] = {}

@@ -21,6 +21,7 @@ from shardline_router.telemetry.metrics import Metrics
 from shardline_router.transport import messages
 from shardline_router.transport.link import ShardLink, ShardsLost
 from shardline_router.transport.shard_loop import ShardLoop
+from shardline_router.transport.weights import ServedWeights
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +35,10 @@ class StepLoop(ShardLoop):
         recovery: Recovery,
         metrics: Metrics,
         config: EngineConfig,
+        weights: ServedWeights,
         on_ready: Callable[[list[pb.Ready]], Awaitable[None]],
     ) -> None:
-        super().__init__(config.step_timeout, recovery)
+        super().__init__(config.step_timeout, recovery, weights)
         self._replica = replica
         self._scheduler = scheduler
         self._dispatcher = dispatcher

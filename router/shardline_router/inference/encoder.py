@@ -21,6 +21,7 @@ from shardline_router.signature import RERANKING
 from shardline_router.telemetry.journal import Telemetry
 from shardline_router.text.rows import Row, RowTokenizer
 from shardline_router.transport.link import Supervisor
+from shardline_router.transport.weights import ServedWeights
 from shardline_router.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class Encoder(RowModel):
         )
         self.ready = asyncio.Event()
         self.recovery = Recovery(config.max_restarts)
+        self.weights = ServedWeights()
         counter = telemetry.series.counter
         self.restarts = counter("shardline_restarts_total", "Restarts of a replica")
         self.tokens = counter("shardline_row_tokens_total", "Tokens of the rows computed")

@@ -24,7 +24,7 @@ class EncoderLoop(ShardLoop):
 
     def __init__(self, encoder: "Encoder", index: int) -> None:
         config = encoder.config
-        super().__init__(config.step_timeout, encoder.recovery)
+        super().__init__(config.step_timeout, encoder.recovery, encoder.weights)
         self._encoder = encoder
         self._batching = encoder.batching
         self._index = index

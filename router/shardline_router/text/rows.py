@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, normalizers
 
 from shardline_router.config import EncoderConfig
 from shardline_router.errors import ContextTooLong, InvalidRequest
-from shardline_router.text.tokenizer import load_tokenizer
+from shardline_router.text.tokenizer import load_encoder_tokenizer
 
 
 class Row(NamedTuple):
@@ -33,7 +33,7 @@ class RowTokenizer:
     """Safe to use from several threads."""
 
     def __init__(self, config: EncoderConfig) -> None:
-        tokenizer = load_tokenizer(config.model)
+        tokenizer = load_encoder_tokenizer(config.model)
         self._tokenizer: Tokenizer = tokenizer.backend_tokenizer
         if config.lower_case:
             steps = [normalizers.Lowercase(), self._tokenizer.normalizer]

@@ -67,6 +67,7 @@ def shard_facts(reports: list[pb.Ready]) -> dict[str, object]:
         "num_shard": len(reports),
         "backend": first.backend,
         "model_impl": first.model_impl,
+        "weights_fingerprint": first.weights_fingerprint,
         "bit_exact": all(report.bit_exact for report in reports),
         "weight_bytes_per_shard": [report.weight_bytes for report in reports],
     }

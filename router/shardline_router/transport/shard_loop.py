@@ -12,6 +12,7 @@ from shardline_router.errors import CannotServe, GenerationError, RequestError
 from shardline_router.scheduling.queue import AnyWaiter
 from shardline_router.scheduling.recovery import RESTART_WINDOW, Recovery, Workload
 from shardline_router.transport.link import ShardLink, ShardsLost, Supervisor
+from shardline_router.transport.weights import ServedWeights
 
 T = TypeVar("T")
 
@@ -21,10 +22,11 @@ RESTART_OVER_FIRST_START = 5
 
 
 class ShardLoop(ABC):
-    def __init__(self, step_timeout: float, recovery: Recovery) -> None:
+    def __init__(self, step_timeout: float, recovery: Recovery, weights: ServedWeights) -> None:
         self.has_served = asyncio.Event()
         self._step_timeout = step_timeout
         self._recovery = recovery
+        self._weights = weights
         self._news = asyncio.Event()
 
     def wake(self) -> None:
@@ -40,6 +42,7 @@ class ShardLoop(ABC):
                     link.send(pb.Command(start=self._bounds()))
                     began = monotonic()
                     reports = await self._warm_up(link, patience + supervisor.start_seconds)
+                    self._weights.check(reports, restarted=self.has_served.is_set())
                     if not self.has_served.is_set():
                         took = monotonic() - began
                         patience = max(RESTART_SECONDS, RESTART_OVER_FIRST_START * took)

@@ -12,6 +12,7 @@ from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.encoders import Dense, EncoderLayout
 from shardline_checkpoint.errors import SetupError, first_line
 from shardline_checkpoint.files import local_weight_files
+from shardline_shards.weights.pretrained import from_pretrained
 
 
 def _total(states: Tensor, weights: Tensor) -> Tensor:
@@ -82,19 +83,24 @@ def _load_body(
             kind = transformers.AutoModelForSequenceClassification
         elif settings.model_type in ("t5", "mt5", "umt5"):
             kind = transformers.AutoModelForTextEncoding
-        body, report = kind.from_pretrained(  # type: ignore[attr-defined]
+        body, report = from_pretrained(
+            kind,
             config.folder,
             config=settings,
             dtype=dtype,
             trust_remote_code=trust,
             output_loading_info=True,
         )
+    except SetupError:
+        raise
     except Exception as error:
         raise SetupError(f"transformers cannot load {config.folder}: {first_line(error)}") from None
     unused = ("pooler.",) if layout.pooling else ()
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
         raise SetupError(f"{config.folder} lacks {len(missing)} weights, such as {missing[0]}.")
     model: transformers.PreTrainedModel = body
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()  # or a write to the file would change the running model
     return model
 
 

@@ -49,11 +49,12 @@ class EncoderShard:
         for fallback in self._fallbacks:
             log.warning("SLOW PATH: %s", fallback)
 
-    def serve(self, link: RouterLink) -> None:
+    def serve(self, link: RouterLink, weights_fingerprint: str) -> None:
         commands = link.commands()
         if (first := next(commands, None)) is None:
             return
         ready = self.start(first.start)
+        ready.weights_fingerprint = weights_fingerprint
         gc.freeze()
         link.send(shard_pb2.Reply(ready=ready))
         for command in commands:

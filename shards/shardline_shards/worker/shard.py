@@ -48,13 +48,14 @@ class Shard:
         return cls(model, backend, hardware, ranks, tuple(fallbacks))
 
     @torch.inference_mode()
-    def serve(self, link: RouterLink) -> None:
+    def serve(self, link: RouterLink, weights_fingerprint: str) -> None:
         commands = link.commands()
         if (first := next(commands, None)) is None:
             return
         if not first.HasField("start"):
             raise ValueError("A stream must begin with Start.")
         runner, ready = self.start(first.start)
+        ready.weights_fingerprint = weights_fingerprint
         gc.freeze()  # a full collection of torch's and transformers' objects would stall a step
         link.send(shard_pb2.Reply(ready=ready))
         self._run_steps(runner, commands, link)

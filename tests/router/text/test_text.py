@@ -12,7 +12,7 @@ from shardline_router.chat.conversation import Conversation
 from shardline_router.errors import TemplateError
 from shardline_router.request import Candidate, Request
 from shardline_router.text.stops import Finder
-from tests.router.tokenizers_for_tests import BOS, EOS, byte_level, sentence_piece, write_model
+from tests.router.tokenizers_for_tests import BOS, byte_level, sentence_piece, write_model
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 WORDS = ["The", " cat", " sat", " ", "  ", "\n", "é", "猫", "🦊", "🦉", "\ufffd", "a", ", ", "</s>"]
@@ -163,15 +163,6 @@ def test_no_stop_string_matches_before_min_tokens(tiny):
     ids = [BYTES.token_to_id(letter) for letter in "x.x.x."]
     deltas, stopped = stream(tiny[1], [BOS], ids, stop=(".",), sampling=Sampling(min_new_tokens=3))
     assert ("".join(deltas), stopped) == ("x.x", True)
-
-
-def test_end_ids_come_from_the_generation_config_first(tmp_path):
-    model = write_model(tmp_path, byte_level())
-    assert Codec.load(model).end_ids == {EOS}
-    (tmp_path / "config.json").write_text('{"model_type": "llama", "eos_token_id": [5, 6]}')
-    assert Codec.load(model).end_ids == {EOS, 5, 6}
-    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [0, 3]}')
-    assert Codec.load(model).end_ids == {0, 3}
 
 
 def test_a_tokenizer_that_was_saved_truncating_does_not_truncate(tmp_path):

@@ -33,9 +33,11 @@ def _card(registry: ModelRegistry, name: str) -> dict[str, object]:
         "served_model_name": model.name,
         "model_sha": model.sha,
         "model_pipeline_tag": model.pipeline_tag,
-        "model_dtype": None,  # this and the next are on the card, once the shards are up
+        "model_dtype": None,  # this and the next two are on the card, once the shards are up
         "model_device_type": None,
+        "weights_fingerprint": None,
         "quantize": model.quantize,
+        **({"sampling_defaults": model.sampling_defaults} if name in registry.contexts else {}),
         **card,
     }
 

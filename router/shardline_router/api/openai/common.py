@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from shardline_router.api.context import Context
 from shardline_router.api.exchange import Reply
 from shardline_router.api.options import GenerationOptions
-from shardline_router.api.version import VERSION
+from shardline_router.api.version import system_fingerprint
 from shardline_router.chat.conversation import Json
 from shardline_router.events import Token
 from shardline_router.http.wire import dump, event
@@ -37,7 +37,7 @@ class ChoicesReply(Reply):
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": context.model.name,
-            "system_fingerprint": f"shardline-{VERSION}",
+            "system_fingerprint": system_fingerprint(context.engine.facts),
         }
         # Most of a chunk never changes, so it is written once.
         self._chunk_head = b"data: " + dump(self._envelope)[:-1] + b',"choices":['

@@ -14,6 +14,7 @@ from shardline_shards.inputs.batch import Batch
 NAME = "shardline"
 TRIAL_SEQUENCES = 2
 NOT_USED = "it does not use transformers' attention interface"
+NO_PLAN = "transformers has no plan for sharding it. Use --num-shard 1"
 # What a model may ask of attention that no backend does.
 _UNSUPPORTED = {
     "s_aux": "sinks",

@@ -1,6 +1,7 @@
 """Has transformers build a model over the checkpoint's mapped files."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from shardline_shards.models.transformers_backend.placeholders import (
     with_placeholders,
 )
 from shardline_shards.weights.leftovers import significant
+from shardline_shards.weights.pretrained import from_pretrained
 from shardline_shards.weights.tensors import (
     CheckpointTensors,
     mismatch,
@@ -37,18 +39,18 @@ def build(
     attention.register()
     logging.disable_progress_bar()
     logging.set_verbosity_error()  # its report on the weights would bury ours
-    settings, state, placeholders = _settings(config), None, Placeholders()
+    settings, state, placeholders = read_settings(config), None, Placeholders()
     kind: Any = AutoModelForCausalLM
+    load = partial(from_pretrained, kind, config.folder)
     vars(settings).pop("quantization_config", None)  # the loader reads such matrices
     if resolved.format.saved:
         with torch.device("meta"):
             skeleton = kind.from_config(settings, trust_remote_code=config.trust_remote_code)
-        saved, kind = saved_tensors(config.folder)[0], type(skeleton)
+        saved = saved_tensors(config.folder)[0]
         state, placeholders = with_placeholders(skeleton, saved, resolved.format)
+        load = partial(type(skeleton).from_pretrained, None, state_dict=state)
     floats = {name: t for name, t in (state or {}).items() if not is_placeholder(t)}
-    loaded: Any = kind.from_pretrained(
-        None if state else config.folder,
-        state_dict=state,
+    loaded: Any = load(
         config=settings,
         dtype=(CheckpointTensors.of(floats) if state else tensors).float_type(),
         attn_implementation=attention.NAME,
@@ -67,7 +69,7 @@ def build(
     return model, placeholders
 
 
-def _settings(config: ModelConfig) -> Any:
+def read_settings(config: ModelConfig) -> Any:
     known = Options.read(config.folder).get("model_type", str) in CONFIG_MAPPING
     if not known and not _brings_its_own_code(config):
         raise Unsupported("this release of transformers does not know it")

@@ -18,6 +18,7 @@ from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
 from shardline_shards.layers.cache import Caches
 from shardline_shards.models.base import Model
 from shardline_shards.models.transformers_backend.attention import (
+    NO_PLAN,
     NOT_USED,
     TRIAL_SEQUENCES,
     Link,
@@ -43,7 +44,7 @@ def load_with_transformers(
     try:
         model, placeholders = build(config, resolved, tensors)
         if collectives.size > 1 and not model.config.base_model_tp_plan:
-            raise Unsupported("transformers has no plan for sharding it. Use --num-shard 1")
+            raise Unsupported(NO_PLAN)
         converter = Converter(Loader(tensors, backend, resolved.format), placeholders, collectives)
         converter.convert(model)
         unused = placeholders.unread(tensors)

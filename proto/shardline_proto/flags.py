@@ -202,6 +202,10 @@ class ServerFlags:
     disable_grammar_support: bool = switch("Refuse requests for structured output")
     validation_workers: int = flag(whole(1, 1024), "Threads that tokenize", 2)
     payload_limit: int = flag(whole(1), "Bytes in a request body", 2_000_000)
+    response_store_bytes: int = flag(
+        whole(0), "Bytes of memory for stored /v1/responses; 0 stores none", 256_000_000
+    )
+    response_store_ttl: float = flag(POSITIVE, "Seconds that a response stays stored", 3600.0)
     max_connections: int = flag(whole(1), "Open connections", 4096)
     receive_timeout: float = flag(POSITIVE, "Seconds for a client to send its request", 30.0)
     send_timeout: float = flag(POSITIVE, "Seconds that a client may accept no bytes", 60.0)

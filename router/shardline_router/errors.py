@@ -27,6 +27,10 @@ class ContextTooLong(InvalidRequest):
     """The prompt, or the prompt and the output, pass a token limit."""
 
 
+class PreviousResponseNotFound(InvalidRequest):
+    """The response that a request continues is not stored."""
+
+
 class TemplateError(InvalidRequest):
     """The model has no chat template, or the template refused the messages."""
 

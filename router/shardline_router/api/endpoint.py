@@ -25,7 +25,7 @@ class Call:
 
     registry: ModelRegistry
     http: HttpRequest
-    data: dict[str, Any]  # empty for a GET, and unless the operation takes JSON
+    data: dict[str, Any]  # empty unless it is a POST to an operation that takes JSON
     raw: bytes
     trace: RequestTrace
 
@@ -45,7 +45,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Operation:
-    method: Literal["GET", "POST"]
+    method: Literal["GET", "POST", "DELETE"]
     path: str
     summary: str
     dialect: Dialect
@@ -67,6 +67,7 @@ class Endpoint:
         operation = self._operations.get("GET" if http.method == "HEAD" else http.method)
         nearest = operation or next(iter(self._operations.values()))
         trace = RequestTrace.of(f"{nearest.method} {nearest.path}", scope["headers"])
+        trace.id_headers += nearest.dialect.id_headers
         try:
             response = await self._handle(operation, http, trace)
         except ClientDisconnect:
@@ -95,7 +96,8 @@ class Endpoint:
         if http.scope.get(OVER_LIMIT):
             limit = self._registry.api.max_connections
             raise Unavailable(f"the server has {limit} open connections (--max-connections)")
-        return self._registry.keys.identify(http.headers.get("authorization", ""))
+        header = http.headers.get
+        return self._registry.keys.identify(header("authorization", ""), header("x-api-key", ""))
 
     async def _read(self, http: HttpRequest) -> bytes:
         self._check_size(int(http.headers.get("content-length", 0)))

@@ -11,10 +11,10 @@ from starlette.types import ASGIApp
 
 from shardline_router.api.context import Context
 from shardline_router.api.disconnect import CancelOnDisconnect
-from shardline_router.api.endpoint import Call
+from shardline_router.api.endpoint import Call, as_request_error
 from shardline_router.config import ApiConfig
 from shardline_router.engine.client import TokenStream
-from shardline_router.errors import InvalidRequest
+from shardline_router.errors import InvalidRequest, RequestError
 from shardline_router.events import Token
 from shardline_router.http.body import Fields, validate
 from shardline_router.http.sse import EventStream
@@ -33,6 +33,11 @@ class GenerationBody(Fields):
     @property
     def has_grammar(self) -> bool:
         raise NotImplementedError
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether translating it may take long, however small it is."""
+        return self.has_grammar
 
 
 BodyT = TypeVar("BodyT", bound=GenerationBody)
@@ -54,6 +59,10 @@ class Reply(ABC):
         """Whether writing out this many tokens at once would hold up the event loop."""
         return tokens > _INLINE_TOKENS or self.request.score_prompt
 
+    def first_events(self) -> bytes:
+        """What a stream sends as soon as it is admitted."""
+        return b""
+
     def events(self, tokens: list[Token]) -> bytes:
         return b"".join(map(self.event, tokens))
 
@@ -64,6 +73,10 @@ class Reply(ABC):
     def last_events(self) -> bytes:
         """What a stream sends after its last token."""
         return b""
+
+    def error_events(self, dialect: Dialect, error: RequestError) -> bytes:
+        """How a stream ends if it fails."""
+        return dialect.error_event(error)
 
     @abstractmethod
     def whole(self, outputs: Sequence[list[Token]]) -> object:
@@ -95,7 +108,7 @@ def generating(
         except InvalidRequest:
             with context.engine.reserve(1, call.trace):  # counts it as one that failed validation
                 raise
-        heavy = call.is_heavy or body.has_grammar
+        heavy = call.is_heavy or body.is_heavy
         off_loop = partial(context.off_loop, lambda: translate(body, context), heavy)
         exchange = Exchange(context, call.trace, dialect, sequences, off_loop)
         return CancelOnDisconnect(dialect, call, exchange.answer)
@@ -115,21 +128,28 @@ class Exchange:
 
     async def answer(self, stream: EventStream) -> Response | bytes:
         """Return the whole response, or the last bytes of a stream."""
-        with self.context.engine.reserve(self.sequences, self.trace) as generation:
-            reply = await self.translate()
-            generation.submit(reply.request)
-            if reply.streamed:
-                await self._relay(generation, reply, stream)
-                return reply.last_events() + self.dialect.end_of_stream
-            outputs: list[list[Token]] = [[] for _ in reply.request.candidates]
-            async for tokens in generation:
-                for token in tokens:
-                    outputs[token.index].append(token)
-            return await self._respond(reply, outputs, generation.timing)
+        try:
+            with self.context.engine.reserve(self.sequences, self.trace) as generation:
+                reply = await self.translate()
+                generation.submit(reply.request)
+                if reply.streamed:
+                    await self._relay(generation, reply, stream)
+                    return reply.last_events() + self.dialect.end_of_stream
+                outputs: list[list[Token]] = [[] for _ in reply.request.candidates]
+                async for tokens in generation:
+                    for token in tokens:
+                        outputs[token.index].append(token)
+                return await self._respond(reply, outputs, generation.timing)
+        except Exception as failure:
+            if not stream.is_open:
+                raise
+            return reply.error_events(self.dialect, as_request_error(failure))
 
     async def _relay(self, generation: TokenStream, reply: Reply, stream: EventStream) -> None:
         await generation.admitted()  # so that a queue timeout is a status, not an event
         await stream.open(self._compute_headers(reply))
+        if first := reply.first_events():
+            await stream.write(first)
         async for tokens in generation:
             if reply.is_long(len(tokens)):
                 data = await self.context.off_loop(partial(reply.events, tokens), heavy=False)

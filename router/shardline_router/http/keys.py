@@ -17,14 +17,21 @@ class ApiKeys:
             for position, secret in enumerate(secrets, 1)
         }
 
-    def identify(self, authorization: str) -> Identity:
+    def identify(self, authorization: str, api_key: str = "") -> Identity:
+        """From the headers `Authorization` and `x-api-key`. One right key is enough."""
         if not self._identities:
             return Identity()
-        scheme, _, secret = authorization.partition(" ")
+        scheme, _, token = authorization.partition(" ")
+        secrets = (token if scheme.lower() == "bearer" else "", api_key)
         # Digests have one length, and every key is tried: the time taken tells nothing of them.
-        offered = sha256(secret.strip().encode("latin-1", "replace")).digest()
-        matches = [who for known, who in self._identities.items() if compare_digest(offered, known)]
-        if scheme.lower() != "bearer" or not matches:
-            message = "missing or wrong API key: send `Authorization: Bearer <key>`"
+        offered = [sha256(s.strip().encode("latin-1", "replace")).digest() for s in secrets if s]
+        matches = [
+            who
+            for digest in offered
+            for known, who in self._identities.items()
+            if compare_digest(digest, known)
+        ]
+        if not matches:
+            message = "missing or wrong API key: send `Authorization: Bearer <key>` or `x-api-key`"
             raise HttpError(401, "invalid_api_key", message, {"www-authenticate": "Bearer"})
         return matches[0]

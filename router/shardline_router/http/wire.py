@@ -43,6 +43,7 @@ class Dialect:
 
     describe: Callable[[RequestError], tuple[int, object]]  # the status and the body
     end_of_stream: bytes = b""
+    id_headers: tuple[str, ...] = ()  # where its clients look for a request's id
 
     def refusal(self, error: RequestError) -> Response:
         status, body = self.describe(error)

@@ -70,6 +70,7 @@ class RequestTrace:
     arrived: float = field(default_factory=monotonic)
     id: str = field(default_factory=lambda: _IDS.randbytes(12).hex())
     report: Report | None = None  # set at its end, if a model took it in
+    id_headers: tuple[str, ...] = ("x-request-id",)  # those of its reply that carry `id`
 
     @classmethod
     def of(cls, route: str, headers: Iterable[tuple[bytes, bytes]]) -> "RequestTrace":
@@ -82,12 +83,13 @@ class RequestTrace:
 
     def headers(self) -> dict[str, str]:
         """For its reply. The stages are there once it has ended."""
+        ids = dict.fromkeys(self.id_headers, self.id)
         if self.report is None:
-            return {"x-request-id": self.id}
+            return ids
         progress = self.report.progress
         durations = milliseconds({**progress.stages, "total": progress.total})
         timing = ", ".join(f"{stage};dur={duration}" for stage, duration in durations.items())
-        return {"x-request-id": self.id, "server-timing": timing}
+        return ids | {"server-timing": timing}
 
 
 def milliseconds(stages: Mapping[str, float]) -> dict[str, float]:

@@ -12,6 +12,7 @@ from shardline_router.errors import (
     ContextTooLong,
     InvalidRequest,
     Overloaded,
+    PreviousResponseNotFound,
     RequestError,
     Unavailable,
 )
@@ -27,6 +28,8 @@ def _describe(error: RequestError) -> tuple[int, object]:
         case ContextTooLong():  # LiteLLM knows this error by its first words
             status, kind, code = 400, "invalid_request_error", "context_length_exceeded"
             message = f"This model's maximum context length is exceeded: {message}"
+        case PreviousResponseNotFound():  # at this code, clients send the whole conversation
+            status, kind, code = 400, "invalid_request_error", "previous_response_not_found"
         case InvalidRequest():
             status, kind = 400, "invalid_request_error"
         case Overloaded():
@@ -41,19 +44,28 @@ DIALECT = Dialect(_describe, end_of_stream=b"data: [DONE]\n\n")
 
 def _model_card(registry: ModelRegistry, name: str) -> dict[str, object]:
     checkpoint, card = registry.checkpoints.get(name), registry.models[name].card()
+    public_name = checkpoint.name if checkpoint else name
     return {
-        "id": checkpoint.name if checkpoint else name,
+        "id": public_name,
         "object": "model",
         "created": 0,
         "owned_by": checkpoint.id if checkpoint else "shardline",
         "max_model_len": card.get("max_total_tokens") or card.get("max_input_tokens"),
+        # Anthropic's clients read the same routes, and need these.
+        "type": "model",
+        "display_name": public_name,
+        "created_at": "1970-01-01T00:00:00Z",
+        "lifecycle": "active",
+        "max_input_tokens": card.get("max_input_tokens"),
     }
 
 
 async def models(call: Call) -> Response:
     """Generators come first, since some clients take the first for their chat."""
     names = dict.fromkeys([*call.registry.contexts, *call.registry.models])
-    return json_response({"object": "list", "data": [_model_card(call.registry, n) for n in names]})
+    cards = [_model_card(call.registry, name) for name in names]
+    page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+    return json_response({"object": "list", "data": cards, **page})
 
 
 async def model(call: Call) -> Response:

@@ -119,6 +119,11 @@ class ModelFlags:
     ignore_generation_config: bool = switch(
         "On /v1, do not take sampling defaults from generation_config.json"
     )
+    reasoning_parser: str | None = flag(
+        TEXT,
+        "Keep reasoning apart from the text of every chat. auto, or any of vLLM's names",
+        of=ROUTING,
+    )
     huggingface_hub_cache: Path | None = flag(PATH, "The folder for downloads")
 
 

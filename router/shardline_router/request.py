@@ -36,6 +36,7 @@ class Request:
     stop: tuple[str, ...] = ()
     keep_stop_text: bool = False  # TGI leaves the stop string in the output; OpenAI cuts it
     skip_special_tokens: bool = True
+    shown_ids: frozenset[int] = frozenset()  # special tokens that are not skipped even so
     continues_prompt: bool = True  # the output is decoded as the rest of the prompt's text
     score_prompt: bool = False
     grammar: Grammar | None = None

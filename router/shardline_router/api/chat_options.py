@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Literal
 
 from pydantic import Field
 
 from shardline_router.api.context import Context, refuse_if
 from shardline_router.api.options import GenerationOptions
-from shardline_router.chat.conversation import Conversation, FunctionTool, Json
+from shardline_router.chat.conversation import Conversation, CustomTool, FunctionTool, Json
+from shardline_router.chat.parameters import schema_of
 from shardline_router.chat.reader import ReplyReader
 from shardline_router.config import ApiConfig
 from shardline_router.errors import InvalidRequest
@@ -33,13 +33,59 @@ class Function(FunctionName):
         return FunctionTool(self.name, self.description or "", schema, self.strict)
 
 
+class InputGrammar(Fields):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class InputFormat(Fields):
+    type: Literal["text", "grammar"] = "text"
+    grammar: InputGrammar | None = None
+
+
+class Custom(FunctionName):
+    description: str | None = None
+    format: InputFormat | None = None
+
+    def to_tool(self) -> CustomTool:
+        if self.format is None or self.format.type == "text":
+            return CustomTool(self.name, self.description or "")
+        if (grammar := self.format.grammar) is None:
+            raise InvalidRequest(f"`tools`: the format of {self.name} needs a `grammar`", "tools")
+        return CustomTool(self.name, self.description or "", grammar.syntax, grammar.definition)
+
+
 class Tool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
+    type: Literal["function", "custom"] = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+
+    def to_tool(self, place: int) -> FunctionTool | CustomTool:
+        if (tool := self.custom if self.type == "custom" else self.function) is None:
+            param = f"tools[{place}].{self.type}"
+            raise InvalidRequest(f"`{param}` is required", param)
+        return tool.to_tool()
 
 
 class NamedTool(Fields):
-    function: FunctionName
+    function: FunctionName | None = None
+    custom: FunctionName | None = None
+
+    @property
+    def name(self) -> str:
+        if (named := self.function or self.custom) is None:
+            rule = "needs `function`, `custom` or `allowed_tools`"
+            raise InvalidRequest(f"`tool_choice` {rule}", "tool_choice")
+        return named.name
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedTool] = Field(max_length=bounds.TOOLS)
+
+
+class ToolChoice(NamedTool):
+    allowed_tools: AllowedTools | None = Field(None, description="The model still sees them all.")
 
 
 @dataclass(frozen=True)
@@ -71,9 +117,14 @@ class ChatOptions(GenerationOptions):
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, description="Needs `logprobs`.")
     tools: Items[Tool] = Field([], max_length=bounds.TOOLS)
-    tool_choice: str | NamedTool = Field("auto", description="auto, none, required or a tool.")
+    tool_choice: str | ToolChoice = Field("auto", description="auto, none, required or a tool.")
     parallel_tool_calls: bool = True
     tool_prompt: str | None = Field(None, description="Your own words to introduce the tools.")
+    reasoning_effort: str | None = Field(None, description="For the template. none: no thinking.")
+    thinking_budget: Integer | None = Field(None, ge=-1, description="In tokens. -1 is no limit.")
+    thinking_token_budget: Integer | None = Field(None, ge=-1, description="vLLM's name for it.")
+    separate_reasoning: bool | None = Field(None, description="Keep reasoning out of `content`.")
+    include_reasoning: bool = Field(True, description="If false, the reasoning is not sent.")
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
     add_generation_prompt: bool = True
     continue_final_message: bool = Field(False, description="Go on with the last message.")
@@ -88,37 +139,48 @@ class ChatOptions(GenerationOptions):
 
     @property
     def has_grammar(self) -> bool:
-        return super().has_grammar or bool(self.tools)
+        return super().has_grammar or bool(self.tools) or self._budget is not None
+
+    @property
+    def _budget(self) -> int | None:
+        budgets = (self.thinking_budget, self.thinking_token_budget)
+        return min((n for n in budgets if n is not None and n >= 0), default=None)
 
     def conversation(self, messages: Iterable[Json]) -> Conversation:
         refuse_if(self.functions, "functions", "is not supported: send `tools`")
         for name in ("function_call", "audio", "web_search_options"):
             refuse_if(getattr(self, name) is not None, name, "is not supported")
-        return Conversation(
+        chat = Conversation(
             list(messages),
-            self._tools(),
-            requires_call=self.tool_choice not in ("auto", "none"),
-            parallel_calls=self.parallel_tool_calls and self.tool_choice in ("auto", "required"),
+            [tool.to_tool(place) for place, tool in enumerate(self.tools)],
+            parallel_calls=self.parallel_tool_calls,
+            reasoning_effort=self.reasoning_effort,
+            thinking_budget=self._budget,
+            separates_reasoning=self.separate_reasoning if self.include_reasoning else True,
             tool_prompt=self.tool_prompt,
             format=self.response_format,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             template_variables=self.chat_template_kwargs,
         )
+        _check_tools(chat)
+        return self._with_choice(chat)
 
-    def _tools(self) -> list[FunctionTool]:
-        tools = {tool.function.name: tool.function.to_tool() for tool in self.tools}
-        refuse_if(len(tools) < len(self.tools), "tools", "has two functions with one name")
+    def _with_choice(self, chat: Conversation) -> Conversation:
         choice = self.tool_choice
-        if choice == "none":
-            return []
-        refuse_if(choice != "auto" and not tools, "tool_choice", "needs `tools`")
-        if choice in ("auto", "required"):
-            return list(tools.values())
-        name = choice if isinstance(choice, str) else choice.function.name
+        if choice in ("auto", "none"):
+            return chat if choice == "auto" else replace(chat, tools=())
+        refuse_if(not chat.tools, "tool_choice", "needs `tools`")
+        if choice == "required":
+            return replace(chat, requires_call=True)
+        if isinstance(choice, ToolChoice) and (allowed := choice.allowed_tools):
+            names = frozenset(tool.name for tool in allowed.tools)
+            return replace(chat, allowed_tools=names, requires_call=allowed.mode == "required")
+        name = choice if isinstance(choice, str) else choice.name
+        named = [tool for tool in chat.tools if tool.name == name]
         rule = f"must be auto, none, required or one of `tools`. {given(name)}"
-        refuse_if(name not in tools, "tool_choice", rule)
-        return [tools[name]]
+        refuse_if(not named, "tool_choice", rule)
+        return replace(chat, tools=named, requires_call=True, parallel_calls=False)
 
     def prepare(
         self, context: Context, chat: Conversation, names: FieldNames = _CHAT_NAMES
@@ -133,21 +195,14 @@ class ChatOptions(GenerationOptions):
         limit_name = "max_completion_tokens" if self.max_completion_tokens else names.max_tokens
         limit = self.max_completion_tokens or self.max_tokens
         candidates = context.candidates(ids, self.n, self.seed, limit, limit_name)
-
-        answer = chat.format.rule(names.format) if chat.format else None
-        grammar = context.grammar(f"start: {answer}", names.format) if answer else None
-        if chat.callable_tools:
-            grammar = context.grammar(form.grammar(chat, answer), "tools")
-        # A call may open with a special token, which its reader has to see.
-        shows_marker = chat.tools and form.has_special_marker
+        plan = form.plan(chat, prompt, context.grammar, names.format)
         request = replace(
-            self._request(context, candidates, top_n, grammar),
+            self._request(context, candidates, top_n, plan.grammar),
             continues_prompt=chat.continue_final_message,
-            allows_prose=answer is None,
-            skip_special_tokens=self.skip_special_tokens and not shows_marker,
+            allows_prose=plan.allows_prose,
+            shown_ids=plan.shown_ids,
         )
-        reader = partial(form.reader, chat, answer is None)
-        return PreparedChat(request, prompt, reader, is_plain=not chat.tools)
+        return PreparedChat(request, prompt, plan.reader, plan.is_plain)
 
 
 def _check_tools(chat: Conversation) -> None:
@@ -157,6 +212,7 @@ def _check_tools(chat: Conversation) -> None:
         refuse_if(name not in names, "tool_choice", f"must name one of `tools`. {given(name)}")
     refuse_if(chat.requires_call and not chat.callable_tools, "tool_choice", "needs `tools`")
     for tool in chat.tools:
-        if isinstance(tool, FunctionTool) and tool.parameters.get("type", "object") != "object":
+        is_strict = isinstance(tool, FunctionTool) and tool.strict
+        if is_strict and schema_of(tool).get("type", "object") != "object":
             rule = f"the parameters of {tool.name} must be an object"
             raise InvalidRequest(f"`tools`: {rule}", "tools")

@@ -13,7 +13,8 @@ from shardline_router.engine.client import EngineClient
 from shardline_router.errors import ContextTooLong, InvalidRequest, Unavailable
 from shardline_router.http import bounds
 from shardline_router.http.body import Fields, given
-from shardline_router.request import Candidate, Grammar
+from shardline_router.request import Candidate
+from shardline_router.text.grammar import CompiledGrammar
 from shardline_router.workers import Workers
 
 _SEEDS = 2**64
@@ -113,7 +114,7 @@ class Context:
         check_limit(param, value, self.api.max_top_n_tokens, "--max-top-n-tokens")
         return value
 
-    def grammar(self, lark: str, param: str) -> Grammar:
+    def grammar(self, lark: str, param: str) -> CompiledGrammar:
         disabled = self.api.disable_grammar_support
         refuse_if(disabled, param, "is turned off (--disable-grammar-support)")
         check_limit(param, len(lark), bounds.GRAMMAR_CHARACTERS, "characters of grammar")

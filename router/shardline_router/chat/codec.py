@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from tokenizers import Encoding, Tokenizer
 
 from shardline_router.chat.format import ChatFormat
-from shardline_router.chat.template import ChatTemplate
 from shardline_router.config import ServedModel
 from shardline_router.errors import InvalidRequest
 from shardline_router.request import Candidate, Request
@@ -24,18 +23,25 @@ class Codec:
     """Safe to use from several threads. Only `stream` is cheap enough for the event loop."""
 
     def __init__(
-        self, tokenizer: "TokenizersBackend", end_ids: frozenset[int], vocab_size: int
+        self,
+        tokenizer: "TokenizersBackend",
+        end_ids: frozenset[int],
+        vocab_size: int,
+        reasoning_parser: str | None = None,
     ) -> None:
         self._tokenizer: Tokenizer = tokenizer.backend_tokenizer
         self.end_ids = frozenset(token_id for token_id in end_ids if 0 <= token_id < vocab_size)
         self.vocabulary = Vocabulary(self._tokenizer)
         self.grammars = Grammars(self._tokenizer, self.end_ids, vocab_size)
-        self.chat = ChatFormat(self._tokenizer, ChatTemplate(tokenizer), self.grammars)
+        self.chat = ChatFormat(
+            tokenizer, self.vocabulary, self.grammars, self.end_ids, reasoning_parser
+        )
 
     @classmethod
     def load(cls, model: ServedModel) -> "Codec":
         tokenizer = load_tokenizer(model)
-        return cls(tokenizer, end_ids(model.folder, tokenizer), model.vocab_size)
+        ends = end_ids(model.folder, tokenizer)
+        return cls(tokenizer, ends, model.vocab_size, model.reasoning_parser)
 
     def encode(self, text: str, add_special_tokens: bool, offsets: bool = False) -> Encoding:
         # The batch forms release the GIL.

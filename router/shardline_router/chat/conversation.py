@@ -54,7 +54,7 @@ class Conversation:
     parallel_calls: bool = True
     tool_prompt: str | None = None  # the caller's own words to introduce the tools
     format: OutputFormat | None = None  # of a reply that makes no call
-    reasoning_effort: Effort | None = None  # None leaves it to the template
+    reasoning_effort: Effort | str | None = None  # None leaves it to the template
     thinking_budget: int | None = None  # tokens, after which the thinking is closed
     # None: only with tools, a format, channels or --reasoning-parser. Otherwise it stays inline.
     separates_reasoning: bool | None = None

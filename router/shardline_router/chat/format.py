@@ -1,178 +1,166 @@
-"""One model's way to chat: a conversation's prompt, and the grammar and reader of its reply.
+"""One model's way to chat: a conversation's prompt, and the grammar and reader of its reply."""
 
-A template that writes calls in a known format is given the tools. Any other model is told about
-them in words, and calls in plain JSON.
-"""
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
 
-import hashlib
-import json
-import re
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import groupby
-
-from tokenizers import Tokenizer
-
-from shardline_router.chat.conversation import Conversation, FunctionTool, Json, Tool
+from shardline_router.chat.conversation import Conversation, CustomTool, FunctionTool, Tool
+from shardline_router.chat.declared import Declared
+from shardline_router.chat.faults import check_custom, enforceable
+from shardline_router.chat.forms import Reasoning
+from shardline_router.chat.grammar import Thinking, reply_grammar
+from shardline_router.chat.guide import Budget, ReplyGrammar
+from shardline_router.chat.history import fitted
+from shardline_router.chat.parser import ReplyParser
+from shardline_router.chat.probes import Probes
 from shardline_router.chat.reader import ReplyReader
-from shardline_router.chat.template import ChatTemplate, described
-from shardline_router.chat.tool_calls import KNOWN_FORMATS, PLAIN, CallFormat, CallReader
-from shardline_router.errors import TemplateError
-from shardline_router.text.grammar import Grammars, json_rule
+from shardline_router.chat.template import ChatTemplate, thinking_switches
+from shardline_router.errors import InvalidRequest, TemplateError
+from shardline_router.request import Grammar
+from shardline_router.text.grammar import CompiledGrammar, Grammars
+from shardline_router.text.vocabulary import Vocabulary
 
-_INTRODUCTION = "You can call these functions:"
-_HOW_TO_CALL = 'reply with only JSON: {"name": <function name>, "arguments": <its arguments>}'
-_AFTER_RESULTS = "\n\nNow answer in words, using this result, unless you need another function."
-_MISTRAL_ID_LENGTH = 9  # its template refuses any other; the rest do not look
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
+
+Compile = Callable[[str, str], CompiledGrammar]  # Lark, and the field to blame
+_MOST_PROSE_TAGS = 32  # each costs a look at every step. The model can spell out the others
+_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # as templates know
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to generate one conversation's reply, and how to read it."""
+
+    grammar: Grammar | None
+    allows_prose: bool
+    reader: Callable[[], ReplyReader]
+    is_plain: bool  # the reply is text as it comes, and needs no reader
+    shown_ids: frozenset[int]  # special tokens that the reader has to see
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, grammars: Grammars) -> None:
-        self._template = template
-        self._native = _native_format(template)
-        self._format = self._native or PLAIN
-        added = tokenizer.get_added_tokens_decoder()
-        controls = {id: token for id, token in added.items() if grammars.is_control_token(id)}
-        self._control_ids = {token.content: id for id, token in controls.items()}
-        marker_id = self._control_ids.get(self._format.marker)
-        self.has_special_marker = marker_id is not None and controls[marker_id].special
-        # Tags such as <think>, which belong to prose although no regex matches them.
-        self._prose_ids = [
-            id for id, token in controls.items() if not token.special and id != marker_id
-        ]
+    def __init__(
+        self,
+        tokenizer: "TokenizersBackend",
+        vocabulary: Vocabulary,
+        grammars: Grammars,
+        end_ids: frozenset[int],
+        reasoning_parser: str | None = None,
+    ) -> None:
+        self._template = ChatTemplate(tokenizer)
+        self._vocabulary = vocabulary
+        self._always_separates = reasoning_parser is not None
+        probes = Probes(self._template, [vocabulary.label(end) for end in end_ids])
+        assumed = Reasoning() if reasoning_parser not in (None, "auto") else None
+        self.form, self._abilities = probes.learn(Declared(tokenizer), assumed)
+        self._has_switch = probes.has_thinking_switch()
+
+        backend = tokenizer.backend_tokenizer
+        added = sorted(backend.get_added_tokens_decoder().items())
+        controls = {id: t for id, t in added if grammars.is_control_token(id) and id not in end_ids}
+        tags = self.form.tags()
+        self._shown_ids = frozenset(id for id, token in added if token.content in tags)
+        prose = [id for id, token in controls.items() if not token.special][:_MOST_PROSE_TAGS]
+        self._spellings = {
+            id: grammars.spelling(token.content)
+            for id, token in controls.items()
+            if id in self._shown_ids or id in prose
+        }
+        close = self.form.reasoning.after.rstrip() if self.form.reasoning else ""
+        self._closing: list[int] = backend.encode(close, add_special_tokens=False).ids
 
     def prompt(self, chat: Conversation) -> str:
-        if self._native is None:
-            messages = _in_words(_tell(chat.messages, _instruction(chat) if chat.tools else None))
-            return self._template.render(replace(chat, messages=messages, tools=()))
-        messages = _with_short_ids(_tell(chat.messages, chat.tool_prompt if chat.tools else None))
-        return self._template.render(replace(chat, messages=messages))
+        if effort := chat.reasoning_effort:
+            variables = {"reasoning_effort": _EFFORTS.get(effort, effort)}
+            given = thinking_switches(effort != "none") | variables | dict(chat.template_variables)
+            chat = replace(chat, template_variables=given)
+        prompt = self._render(chat)
+        reasoning = self.form.reasoning
+        if reasoning and effort == "none" and _opens_turn(chat):
+            thinking = self._thinking(chat, prompt)
+            if thinking == "open":
+                return prompt + reasoning.after
+            if thinking == "possible" and not self._has_switch:
+                return prompt + reasoning.before + reasoning.after
+        return prompt
 
-    def reader(self, chat: Conversation, allows_prose: bool) -> ReplyReader:
-        """Turns one reply into events. Without tools a reply is all text, and needs no reader."""
-        names = [tool.name for tool in chat.callable_tools]
-        calls = CallReader(self._format, names, chat.requires_call, allows_prose)
-        return ReplyReader(calls if names else None)
+    def _render(self, chat: Conversation) -> str:
+        refusals = []
+        for abilities in self._abilities.fallbacks():
+            try:
+                return self._template.render(fitted(chat, self.form, abilities))
+            except TemplateError as error:
+                refusals.append(error)
+        raise refusals[0]
 
-    def grammar(self, chat: Conversation, answer: str | None) -> str:
-        """Lark for a reply. If it makes no call it matches the rule `answer`, or is free prose."""
-        form = self._format
-        separator = form.separator if chat.parallel_calls else None
-        more = f"({self._literal(separator)} call)*" if separator else ""
-        rules = [
-            f"calls: {self._literal(form.lead)} call {more} {self._literal(form.end)}",
-            "call: " + " | ".join(f"call_{n}" for n in range(len(chat.callable_tools))),
-        ]
-        for n, function in enumerate(chat.callable_tools):
-            # The lexer never backs up, so a head is cut as an answer in JSON would be.
-            lexemes = re.findall(r'"[^"]*"|[^"]+', form.head(function.name))
-            rules.append(f'call_{n}: {" ".join(map(json.dumps, lexemes))} arguments_{n} "}}"')
-            rules.append(f"arguments_{n}: {_arguments_rule(function)}")
-        return "\n".join([*self._start_rules(chat, answer), *rules])
-
-    def _start_rules(self, chat: Conversation, answer: str | None) -> list[str]:
-        marker = self._literal(self._format.marker)
-        if chat.requires_call:
-            return [f"start: {marker} calls"]
-        if answer:
-            return [f"start: {marker} calls | answer", f"answer: {answer}"]
-        tags = "".join(f" | <[{token_id}]>" for token_id in self._prose_ids)
-        text = "TEXT: /(?s:.*)/"
-        if not marker:  # a SentencePiece model opens every reply with a space, a call too
-            opening = r"OPENING: /\s*[^{\s](?s:.*)/"
-            return [f'start: " "? calls | OPENING (TEXT{tags})*', opening, text]
-        if self._format.marker not in self._control_ids:
-            return ["start: TEXT | opening calls", f"opening[lazy]: TEXT {marker}", text]
-        # Ordinary tokens may not spell the marker: the reader would take what follows for a call.
-        words = f"WORDS: TEXT & ~(TEXT {json.dumps(self._format.marker)} TEXT)"
-        more = f"(({tags.removeprefix(' | ')}) WORDS?)*" if tags else ""
-        return [f"start: WORDS? {more} ({marker} calls)?", words, text]
-
-    def _literal(self, text: str) -> str:
-        """Lark for exactly `text`, in which a control token has to be named by its id."""
-        controls = [re.escape(content) for content in self._control_ids if content in text]
-        parts = re.split(f"({'|'.join(controls)})", text) if controls else [text]
-        return " ".join(
-            f"<[{self._control_ids[part]}]>" if part in self._control_ids else json.dumps(part)
-            for part in parts
-            if part
-        )
-
-
-def _arguments_rule(function: Tool) -> str:
-    schema = described(function)["parameters"] | {"type": "object"}
-    if schema.get("properties") == {} and not schema.get("required"):  # it takes no arguments
-        schema = {"additionalProperties": False} | schema
-    return json_rule(schema, isinstance(function, FunctionTool) and function.strict)
-
-
-def _native_format(template: ChatTemplate) -> CallFormat | None:
-    """Show the template a tool and a call, and see what it makes of them."""
-    function = FunctionTool("probe", "described")
-    calls = [{"type": "function", "function": {"name": "probe", "arguments": {"key": 1}}}]
-    answer: Json = {"role": "assistant", "content": "", "tool_calls": calls}
-    messages = _with_short_ids([{"role": "user", "content": "Go."}, answer])
-    try:
-        text = template.render(Conversation(messages, [function], add_generation_prompt=False))
-    except TemplateError:
-        return None
-    for form in KNOWN_FORMATS:
-        written = f'{form.marker}{form.lead}{form.head("probe")}{{"key": 1}}'
-        if "described" in text and "".join(written.split()) in "".join(text.split()):
-            return form
-    return None
-
-
-def _with_short_ids(messages: Sequence[Json]) -> list[Json]:
-    def shorten(call_id: str) -> str:
-        return hashlib.sha256(call_id.encode()).hexdigest()[:_MISTRAL_ID_LENGTH]
-
-    shortened = [dict(message) for message in messages]
-    for message in shortened:
-        if "tool_call_id" in message:
-            message["tool_call_id"] = shorten(message["tool_call_id"])
-        if calls := message.get("tool_calls"):
-            message["tool_calls"] = [call | {"id": shorten(call.get("id", ""))} for call in calls]
-    return shortened
-
-
-def _instruction(chat: Conversation) -> str:
-    listing = "\n".join(json.dumps(described(tool), ensure_ascii=False) for tool in chat.tools)
-    when = "To answer," if chat.requires_call else "If a function helps to answer,"
-    return f"{chat.tool_prompt or _INTRODUCTION}\n{listing}\n{when} {_HOW_TO_CALL}"
-
-
-def _tell(messages: Sequence[Json], words: str | None) -> Sequence[Json]:
-    """Add words to the last user message, since not every template has a system role."""
-    if not words:
-        return messages
-    users = [place for place, message in enumerate(messages) if message["role"] == "user"]
-    if not users:
-        return [*messages, {"role": "user", "content": words}]
-    last = messages[users[-1]]
-    told = last | {"content": f"{last['content']}\n\n{words}"}
-    return [*messages[: users[-1]], told, *messages[users[-1] + 1 :]]
-
-
-def _in_words(messages: Sequence[Json]) -> list[Json]:
-    """Rewrite past calls and their results as ordinary turns."""
-    names: dict[object, str] = {}  # of the calls so far, since some clients use one id for all
-    turns: list[Json] = []
-    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:  # they make one turn, since some templates need the roles to alternate
-            pairs = [(names.get(m.get("tool_call_id"), "The function"), m["content"]) for m in run]
-            results = "\n".join(f"{name} returned: {content}" for name, content in pairs)
-            turns.append({"role": "user", "content": results + _AFTER_RESULTS})
+    def _thinking(self, chat: Conversation, prompt: str) -> Thinking:
+        reasoning = self.form.reasoning
+        if reasoning is None:
+            return "over"
+        if prompt.rstrip().endswith(reasoning.open):
+            return "open"
+        if chat.continue_final_message and (begun := chat.messages[-1]["content"]).strip():
+            return "open" if begun.rfind(reasoning.open) > begun.rfind(reasoning.close) else "over"
+        if self.form.text_header:  # any turn may end as the thinking does, so look for an empty one
+            is_closed = prompt.endswith(reasoning.before + reasoning.after)
         else:
-            for message in run:
-                names |= {c["id"]: c["function"]["name"] for c in message.get("tool_calls", ())}
-                turns.append(_calls_in_words(message))
-    return turns
+            is_closed = prompt.rstrip().endswith(reasoning.close)
+        return "over" if is_closed else "possible"
+
+    def plan(self, chat: Conversation, prompt: str, compile: Compile, format_name: str) -> Plan:
+        form, thinking = self.form, self._thinking(chat, prompt)
+        if chat.continue_final_message:  # the prompt has the header already
+            form = replace(form, text_header="", preamble_header="")
+        answer = chat.format.rule(format_name) if chat.format else None
+        tools = chat.callable_tools
+        budget = None
+        if chat.thinking_budget is not None and thinking != "over":
+            watcher = partial(ReplyParser, form, (), thinking)
+            budget = Budget(chat.thinking_budget, self._closing, self._vocabulary, watcher)
+
+        grammar: Grammar | None = None
+        if answer:  # by itself first, so that its faults are not laid to the tools
+            grammar = compile(f"start: {answer}", format_name)
+        if tools or budget or (answer and form.reasoning):
+            lark = partial(reply_grammar, form, chat, answer=answer, thinking=thinking)
+            compiled, tools = self._compile(lark, tools, compile)
+            grammar = ReplyGrammar(compiled, self._spellings, budget)
+
+        separates = chat.separates_reasoning
+        if separates is None:
+            separates = bool(self._always_separates or chat.tools or answer)
+        separates = separates or bool(form.text_header)
+        parser = partial(
+            ReplyParser, form, tools, thinking, answer is None, chat.requires_call, separates
+        )
+        is_plain = not tools and not (separates and form.reasoning)
+        shown = frozenset() if is_plain else self._shown_ids
+        return Plan(grammar, answer is None, lambda: ReplyReader(parser()), is_plain, shown)
+
+    def _compile(
+        self, lark: Callable[[Sequence[Tool]], str], tools: list[Tool], compile: Compile
+    ) -> tuple[CompiledGrammar, list[Tool]]:
+        """The grammar, and the tools as it has them: one that is not strict may be loosened."""
+        param = "tools" if tools else "thinking_budget"
+        for tool in tools:
+            if isinstance(tool, CustomTool):
+                check_custom(tool, compile)
+        with suppress(InvalidRequest, ValueError):
+            return compile(lark(tools), param), tools
+        compile('start: "."', param)  # grammars may be off altogether
+        tools = [enforceable(tool, self.form.calls.pairs, compile) for tool in tools]
+        with suppress(InvalidRequest):
+            return compile(lark(tools), param), tools
+        # Each compiles, but together they are too much.
+        tools = [
+            replace(t, parameters={}) if isinstance(t, FunctionTool) and not t.strict else t
+            for t in tools
+        ]
+        return compile(lark(tools), param), tools
 
 
-def _calls_in_words(message: Json) -> Json:
-    if "tool_calls" not in message:
-        return message
-    functions = [call["function"] for call in message["tool_calls"]]
-    written = PLAIN.write((function["name"], function["arguments"]) for function in functions)
-    return {"role": message["role"], "content": f"{message['content']}\n{written}".strip()}
+def _opens_turn(chat: Conversation) -> bool:
+    return chat.add_generation_prompt and not chat.continue_final_message

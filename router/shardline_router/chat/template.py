@@ -1,9 +1,11 @@
 """Renders a conversation with the model's chat template, in transformers' Jinja sandbox."""
 
 import inspect
+import re
 from typing import TYPE_CHECKING
 
-from shardline_router.chat.conversation import INPUT, Conversation, FunctionTool, Json, Tool
+from shardline_router.chat.conversation import INPUT, Conversation, CustomTool, Json, Tool
+from shardline_router.chat.parameters import schema_of
 from shardline_router.errors import InvalidRequest, TemplateError
 
 if TYPE_CHECKING:
@@ -11,20 +13,32 @@ if TYPE_CHECKING:
 
 # Names that the renderer takes besides the arguments of `apply_chat_template`.
 _RENDERER_NAMES = frozenset({"self", "messages", "conversations"})
+# The sandbox forbids changing a list, which templates written for other renderers do.
+_APPEND = re.compile(r"set _ = (\w+\.\w+)\.append\((\w+)\)")
+_POP = re.compile(r"set (\w+) = (\w+\.\w+)\.pop\(0\)")
 
 
 def described(tool: Tool) -> Json:
     """A tool as templates take it."""
-    if isinstance(tool, FunctionTool):
-        schema = tool.parameters
-    else:
-        schema = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
-    return {"name": tool.name, "description": tool.description, "parameters": schema}
+    description = tool.description
+    if isinstance(tool, CustomTool) and tool.syntax != "text":
+        description += f"\n`{INPUT}` must match this {tool.syntax} grammar:\n{tool.definition}"
+    return {"name": tool.name, "description": description, "parameters": schema_of(tool)}
+
+
+def thinking_switches(thinks: bool) -> dict[str, bool]:
+    """The variables by which templates turn thinking on and off."""
+    return {"enable_thinking": thinks, "thinking": thinks}
 
 
 class ChatTemplate:
     def __init__(self, tokenizer: "TokenizersBackend") -> None:
         self._tokenizer = tokenizer
+        templates = tokenizer.chat_template or ""  # one, or several by name
+        self.source = templates if isinstance(templates, str) else "".join(templates.values())
+        if isinstance(templates, str) and templates:
+            unchanging = _APPEND.sub(r"set \1 = \1 + [\2]", templates)
+            tokenizer.chat_template = _POP.sub(r"set \1, \2 = \2[0], \2[1:]", unchanging)
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = (_RENDERER_NAMES | arguments.keys()) - {"documents"}
 

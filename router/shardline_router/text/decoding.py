@@ -52,6 +52,7 @@ class TextStream:
     __slots__ = (
         "_detokenizer",
         "_keep_stop",
+        "_shown",
         "_skip_special",
         "_stops",
         "_unstoppable",
@@ -66,6 +67,7 @@ class TextStream:
         if request.continues_prompt:
             self._detokenizer.follow(candidate.prompt_ids)
         self._skip_special = request.skip_special_tokens
+        self._shown = request.shown_ids
         self._stops = Finder(request.stop) if request.stop else None
         self._keep_stop = request.keep_stop_text
         self._unstoppable = request.sampling.min_new_tokens  # tokens still to come
@@ -73,7 +75,9 @@ class TextStream:
     def push(self, token_id: int, reason: FinishReason | None) -> tuple[str, str, str | None]:
         """Return the token's text, the reply's growth, and the stop string that matched."""
         piece = self._vocabulary[token_id]
-        hidden = reason == "eos_token" or (piece.special and self._skip_special)
+        hidden = reason == "eos_token" or (
+            piece.special and self._skip_special and token_id not in self._shown
+        )
         if hidden:
             text = piece.data.decode(errors="replace")
             delta = self._detokenizer.flush() if reason else ""

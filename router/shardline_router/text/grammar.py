@@ -6,7 +6,7 @@ Every constraint is written in llguidance's Lark dialect, so that they can be co
 import json
 import logging
 import re
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -46,17 +46,18 @@ class CompiledGrammar:
 class MatcherGuide:
     def __init__(self, grammar: CompiledGrammar) -> None:
         self._grammar = grammar
-        self._matcher: LLMatcher | None = None  # copied on first use, which is off the event loop
+
+    @cached_property
+    def matcher(self) -> LLMatcher:
+        return self._grammar.matcher.deep_copy()  # on first use, which is off the event loop
 
     def next_mask(self, token_id: int | None) -> bytes:
-        if self._matcher is None:
-            self._matcher = self._grammar.matcher.deep_copy()
         # Under ignore_eos a sequence outlives its end token, which leaves the text as it was.
         if token_id is not None and token_id not in self._grammar.end_ids:
-            self._matcher.consume_token(token_id)
-        mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            raise GenerationError(f"the grammar cannot go on: {_reason(self._matcher)}")
+            self.matcher.consume_token(token_id)
+        mask = self.matcher.compute_bitmask()
+        if self.matcher.is_error():
+            raise GenerationError(f"the grammar cannot go on: {_reason(self.matcher)}")
         return mask
 
 
@@ -87,6 +88,10 @@ class Grammars:
     def is_control_token(self, token_id: int) -> bool:
         """Whether a grammar must name this token by id, because text never matches it."""
         return self._tokenizer is not None and self._tokenizer.is_special_token(token_id)
+
+    def spelling(self, text: str) -> list[int]:
+        """Ordinary tokens that make up `text`."""
+        return self._tokenizer.greedy_tokenize(text) if self._tokenizer else []
 
     def _compile_afresh(self, lark: str) -> CompiledGrammar:
         if self._tokenizer is None:

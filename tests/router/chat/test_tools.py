@@ -2,16 +2,13 @@
 
 import json
 
+import httpx
 import jsonschema
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from shardline_router.chat.codec import Codec
-from shardline_router.chat.conversation import TextDelta
-from shardline_router.chat.tool_calls import KNOWN_FORMATS, PLAIN, CallReader
 from tests.router.fake_engine import FakeServer
 from tests.router.tokenizers_for_tests import TOOL_TEMPLATES, byte_level, write_model
 
@@ -30,7 +27,7 @@ TOOLS = [{"type": "function", "function": {"name": n, "parameters": s}} for n, s
 
 _ONE = '{"name": "weather", "arguments": {"city": "P}\\"s"}}'
 _TWO = '{"name": "weather_map", "arguments": {}}'
-_TAGGED = f"Wait.<tool_call>\n{_ONE}\n</tool_call>\n<tool_call>\n{_TWO}\n</tool_call>"
+_TAGGED = f"Wait.<tool_call>\n{_ONE}\n</tool_call><tool_call>\n{_TWO}\n</tool_call>"
 # The template, the tags that are tokens, and calls as such a model writes them.
 STYLES = {
     "hermes": ("hermes", (), _TAGGED),
@@ -39,6 +36,7 @@ STYLES = {
     "llama": ("llama", (), _ONE.replace("arguments", "parameters")),
     "plain": ("plain", (), f"{_ONE}\n{_TWO}"),
 }
+MARKED = ("hermes", "qwen", "mistral")
 
 
 @pytest.fixture(scope="module", params=STYLES)
@@ -89,7 +87,10 @@ def test_auto_lets_the_model_answer_in_words(styled, prose):
 def test_auto_cannot_call_an_unknown_tool(styled):
     style, server = styled
     server.engine.script = STYLES[style][2].replace("weather", "launch")
-    assert "forbids" in server.post(CHAT, messages=HI, tools=TOOLS).text
+    if style in MARKED:
+        assert "forbids" in server.post(CHAT, messages=HI, tools=TOOLS).text
+    else:  # nothing has committed the reply to a call
+        assert answer(server, server.engine.script).message.content == server.engine.script
 
 
 def test_a_marker_spelt_letter_by_letter_does_not_escape_the_grammar(styled):
@@ -178,7 +179,15 @@ def test_the_prompt_has_the_tools_and_what_they_returned(styled):
         ({"tool_choice": "other"}, "tool_choice"),
         ({"tools": TOOLS * 2}, "tools"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
-        ({"tools": [{"function": {"name": "a", "parameters": {"type": "array"}}}]}, "tools"),
+        (
+            {
+                "tools": [
+                    {"function": {"name": "a", "parameters": {"type": "array"}, "strict": True}}
+                ]
+            },
+            "tools",
+        ),
+        ({"tools": [{"type": "custom"}]}, "tools[0].custom"),
     ],
 )
 def test_bad_tools_are_refused(server, body, param):
@@ -188,37 +197,83 @@ def test_bad_tools_are_refused(server, body, param):
     )
 
 
-def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(server):
-    parameters = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
-    for strict, status in [(False, 200), (True, 400)]:
-        tools = [{"function": {"name": "tag", "parameters": parameters, "strict": strict}}]
-        assert server.post(CHAT, messages=HI, tools=tools).status_code == status
-
-
-awkward = st.text('{}"\\ a\n🦊') | st.sampled_from(["</tool_call>", _TWO])
-values = st.recursive(awkward, lambda v: st.lists(v) | st.dictionaries(awkward, v), max_leaves=5)
-calls = st.lists(
-    st.tuples(st.sampled_from(list(SCHEMAS)), st.dictionaries(awkward, values, max_size=2)),
-    max_size=3,
+@pytest.mark.parametrize(
+    ("schema", "place"),
+    [
+        ({"type": "array", "uniqueItems": True}, ""),
+        ({"type": "string", "pattern": r"^(?!\.)[a-z.]+@[a-z.]+$"}, ""),
+        (
+            {
+                "type": "array",
+                "items": {"type": "integer", "minimum": 2, "maximum": 1},
+                "minItems": 1,
+            },
+            ".items",
+        ),
+        ({"$ref": "other.json"}, ""),
+        ({"type": "text"}, ""),
+    ],
 )
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(server, schema, place):
+    def post(strict):
+        parameters = {"properties": {"to": schema}, "required": ["to"]}
+        tool = {"function": {"name": "mail", "parameters": parameters, "strict": strict}}
+        return server.post(CHAT, messages=HI, tools=[*TOOLS, tool])
+
+    assert post(False).status_code == 200
+    message = post(True).json()["error"]["message"]
+    assert f"mail cannot be enforced at parameters.properties.to{place}: " in message
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=200)
-@given(st.sampled_from([PLAIN, *KNOWN_FORMATS]), st.text('<tol_[TO {"n'), calls, st.randoms())
-def test_reader_finds_the_same_calls_however_the_text_is_cut(form, prose, calls, rng):
-    prose = "" if calls and not form.marker else prose
-    text = prose + (form.write(calls) if calls else "")
-    reader, content, found = CallReader(form, SCHEMAS, required=False, allows_prose=True), "", []
-    while text:
-        size = rng.choice([1, 1, 2, 3, 50])
-        piece, text = text[:size], text[size:]
-        for event in reader.feed(piece, is_last=not text):
-            if isinstance(event, TextDelta):
-                assert not found
-                content += event.text
-                continue
-            if event.name:
-                found.append([event.name, ""])
-            found[event.number][1] += event.arguments
-    assert (content, [(name, json.loads(arguments)) for name, arguments in found]) == (prose, calls)
-    assert reader.made_whole_calls == bool(calls)
+@pytest.mark.parametrize(("mode", "finish"), [("auto", "stop"), ("required", "tool_calls")])
+def test_allowed_tools_are_all_that_can_be_called_but_the_model_sees_the_rest(styled, mode, finish):
+    style, server = styled
+    allowed = {"mode": mode, "tools": [{"type": "function", "function": {"name": "weather_map"}}]}
+    choice = {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+    reply = answer(server, "Hello" if mode == "auto" else None, **choice)
+    assert reply.finish_reason == finish
+    assert {name for name, _ in calls_of(reply)} <= {"weather_map"}
+    assert (
+        "city" in server.ok("/chat_tokenize", messages=HI, tools=TOOLS, **choice)["templated_text"]
+    )
+    if mode == "required" or style in MARKED:
+        server.engine.script = STYLES[style][2]
+        assert "forbids" in server.post(CHAT, messages=HI, tools=TOOLS, **choice).text
+
+
+def test_a_custom_tool_gets_raw_input_that_its_grammar_allows(styled):
+    server = styled[1]
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": r'"[ab]\n\\'}}
+    body = {
+        "tools": [{"type": "custom", "custom": {"name": "run", "format": grammar}}],
+        "tool_choice": {"type": "custom", "custom": {"name": "run"}},
+        "max_tokens": 200,
+        "seed": 0,
+    }
+    server.engine.script = None
+    message = ChatCompletion.model_validate(server.ok(CHAT, messages=HI, **body)).choices[0].message
+    (call,) = message.tool_calls
+    assert call.custom.input in ('"a\n\\', '"b\n\\')
+    deltas = [event["choices"][0]["delta"] for event in server.events(CHAT, messages=HI, **body)]
+    parts = [part["custom"]["input"] for delta in deltas for part in delta.get("tool_calls", [])]
+    assert "".join(parts) == call.custom.input
+    result = {"role": "tool", "tool_call_id": call.id, "content": "done"}
+    history = [*HI, message.model_dump(exclude_none=True), result]
+    prompt = server.ok("/chat_tokenize", messages=history, **body)["templated_text"]
+    assert json.dumps(call.custom.input) in prompt
+
+
+def test_a_custom_tools_bad_grammar_is_refused_by_name(server):
+    grammar = {"type": "grammar", "grammar": {"syntax": "lark", "definition": "start: missing"}}
+    tools = [*TOOLS, {"type": "custom", "custom": {"name": "run", "format": grammar}}]
+    message = server.post(CHAT, messages=HI, tools=tools).json()["error"]["message"]
+    assert "run cannot be enforced" in message
+    assert "missing" in message
+
+
+def test_info_says_what_was_found(styled):
+    style, server = styled
+    calls = httpx.get(f"{server.url}/info").json()["chat"]["tool_calls"]
+    assert calls["source"] == ("prompt" if style == "plain" else "chat_template")
+    assert calls["parallel"] == (style != "llama")
+    assert calls["example"].startswith("[TOOL_CALLS] [") == (style == "mistral")

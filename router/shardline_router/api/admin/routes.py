@@ -1,11 +1,14 @@
 """The routes of operators and their tools: probes, metrics and facts."""
 
+from contextlib import suppress
+
 from starlette.responses import Response
 
 from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.registry import ModelRegistry
 from shardline_router.api.tgi.routes import DIALECT
 from shardline_router.api.version import VERSION
+from shardline_router.errors import Unavailable
 from shardline_router.http.wire import json_response
 
 
@@ -24,6 +27,13 @@ async def metrics(call: Call) -> Response:
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
+def _chat_form(registry: ModelRegistry, name: str) -> dict[str, object]:
+    """Of a model that generates, once its tokenizer is loaded."""
+    with suppress(KeyError, Unavailable):
+        return {"chat": registry.contexts[name].codec.chat.form.summary()}
+    return {}
+
+
 def _card(registry: ModelRegistry, name: str) -> dict[str, object]:
     card = {"task": registry.models[name].platform, **registry.models[name].card()}
     if (model := registry.checkpoints.get(name)) is None:
@@ -38,6 +48,7 @@ def _card(registry: ModelRegistry, name: str) -> dict[str, object]:
         "weights_fingerprint": None,
         "quantize": model.quantize,
         **({"sampling_defaults": model.sampling_defaults} if name in registry.contexts else {}),
+        **_chat_form(registry, name),
         **card,
     }
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from shardline_router.api.context import Context
 from shardline_router.api.openai.common import FINISH_REASONS, ChoicesReply, finite
 from shardline_router.api.openai.schema import ChatBody
-from shardline_router.chat.conversation import CallDelta, Json, TextDelta
-from shardline_router.chat.reader import ReplyReader
+from shardline_router.chat.conversation import CallDelta, Json, ReasoningDelta, TextDelta
 from shardline_router.events import Token
 
 
@@ -25,6 +24,7 @@ class ChatReply(ChoicesReply):
         self.prompt_characters = len(prepared.prompt)
         self._vocabulary = context.codec.vocabulary
         self._reports_logprobs = body.logprobs
+        self._sends_reasoning = body.include_reasoning
         self._begun = [False] * body.n
         self._readers = [] if prepared.is_plain else [prepared.reader() for _ in range(body.n)]
 
@@ -32,8 +32,7 @@ class ChatReply(ChoicesReply):
         delta: Json = {"content": token.delta}
         finish = FINISH_REASONS[token.finish_reason]
         if self._readers:
-            content, calls, finish = _read(self._readers[token.index], [token], finish)
-            delta = {"content": content} if content else {}
+            delta, calls, finish = self._read([token], finish)
             if calls:
                 delta["tool_calls"] = [{"index": call.number, **_call(call)} for call in calls]
         if not self._begun[token.index]:
@@ -50,12 +49,38 @@ class ChatReply(ChoicesReply):
         message: Json = {"role": "assistant", "content": text, "refusal": None}
         finish = FINISH_REASONS[tokens[-1].finish_reason]
         if self._readers:
-            message["content"], calls, finish = _read(self._readers[index], tokens, finish)
+            texts, calls, finish = self._read(tokens, finish)
+            message |= {"content": None if calls else ""} | texts
             if calls:
-                message["content"] = message["content"] or None
                 message["tool_calls"] = [_call(call) for call in calls]
         logprobs = self._logprobs(tokens) if self._reports_logprobs else None
         return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": finish}
+
+    def _read(
+        self, tokens: list[Token], finish: str | None
+    ) -> tuple[Json, list[CallDelta], str | None]:
+        """The texts and the calls that `tokens` add, and the finish reason in view of the calls."""
+        reader = self._readers[tokens[0].index]
+        events = reader.read(tokens)
+        texts: Json = {}
+        if content := "".join(e.text for e in events if isinstance(e, TextDelta)):
+            texts["content"] = content
+        reasoning = "".join(e.text for e in events if isinstance(e, ReasoningDelta))
+        if reasoning and self._sends_reasoning:  # clients know it by either name
+            texts |= {"reasoning_content": reasoning, "reasoning": reasoning}
+        calls = [event for event in events if isinstance(event, CallDelta)]
+        return (
+            texts,
+            calls,
+            "tool_calls" if finish == "stop" and reader.made_whole_calls else finish,
+        )
+
+    def _usage(self) -> Json:
+        usage = super()._usage()
+        if self._readers:
+            reasoning = sum(reader.reasoning_tokens for reader in self._readers)
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return usage
 
     def _logprobs(self, tokens: list[Token]) -> Json:
         content = [
@@ -76,20 +101,11 @@ class ChatReply(ChoicesReply):
 
 def _call(delta: CallDelta) -> Json:
     """Clients join every string that comes again, so the id and the name come once."""
+    kind, key = ("custom", "input") if delta.is_custom else ("function", "arguments")
     if delta.name is None:
-        return {"function": {"arguments": delta.arguments}}
+        return {kind: {key: delta.arguments}}
     return {
         "id": f"call_{secrets.token_hex(12)}",
-        "type": "function",
-        "function": {"name": delta.name, "arguments": delta.arguments},
+        "type": kind,
+        kind: {"name": delta.name, key: delta.arguments},
     }
-
-
-def _read(
-    reader: ReplyReader, tokens: list[Token], finish: str | None
-) -> tuple[str, list[CallDelta], str | None]:
-    """The content and the calls that `tokens` add, and the finish reason in view of the calls."""
-    events = reader.read(tokens)
-    content = "".join(event.text for event in events if isinstance(event, TextDelta))
-    calls = [event for event in events if isinstance(event, CallDelta)]
-    return content, calls, "tool_calls" if finish == "stop" and reader.made_whole_calls else finish

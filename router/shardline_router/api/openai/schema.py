@@ -1,6 +1,5 @@
 """OpenAI's request bodies, with the extra fields that vLLM's and TGI's clients send."""
 
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -8,10 +7,17 @@ from pydantic import Field
 from shardline_router.api.chat_options import ChatOptions
 from shardline_router.api.context import check_limit, refuse_if
 from shardline_router.api.options import GenerationOptions
-from shardline_router.chat.conversation import Conversation, Json
+from shardline_router.chat.conversation import (
+    Conversation,
+    Json,
+    joined,
+    past_call,
+    past_custom_call,
+)
 from shardline_router.config import ApiConfig
+from shardline_router.errors import InvalidRequest
 from shardline_router.http import bounds
-from shardline_router.http.body import Fields, Integer, Items, parse_json
+from shardline_router.http.body import Fields, Integer, Items
 
 
 class CompletionBody(GenerationOptions):
@@ -52,18 +58,22 @@ class PastFunction(Fields):
     arguments: str | dict[str, Any] = "{}"
 
 
+class PastCustom(Fields):
+    name: str
+    input: str = ""
+
+
 class PastCall(Fields):
     id: str | int = ""
-    function: PastFunction
+    function: PastFunction | None = None
+    custom: PastCustom | None = None
 
-    def for_template(self) -> Json:
-        """Templates expect the arguments as an object. Ones that were cut short stay text."""
-        arguments: Any = self.function.arguments or {}
-        if isinstance(arguments, str):
-            with suppress(ValueError):
-                arguments = parse_json(arguments.encode())
-        function = {"name": self.function.name, "arguments": arguments}
-        return {"id": str(self.id), "type": "function", "function": function}
+    def for_template(self, param: str) -> Json:
+        if self.custom:
+            return past_custom_call(str(self.id), self.custom.name, self.custom.input)
+        if self.function is None:
+            raise InvalidRequest(f"`{param}.function` is required", f"{param}.function")
+        return past_call(str(self.id), self.function.name, self.function.arguments)
 
 
 class Message(Fields):
@@ -74,23 +84,30 @@ class Message(Fields):
     )
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = Field(None, description="If a text, another name for `reasoning_content`.")
+    refusal: str | None = None
     tool_calls: Items[PastCall] = Field([], max_length=bounds.TOOLS)
     tool_call_id: str | None = None
 
     def for_template(self, place: int) -> Json:
         content, param = self.content, f"messages[{place}].content"
-        refuse_if(content is None and self.role != "assistant", param, "is required")
+        refuse_if(content is None and self.role not in ("assistant", "tool"), param, "is required")
         if isinstance(content, list):
             for number, part in enumerate(content):
                 is_empty = part.model_fields_set.isdisjoint({"text", "refusal"})
                 refuse_if(is_empty, f"{param}[{number}].text", "is required")
-            content = "".join(part.text + part.refusal for part in content)
+            content = joined([part.text + part.refusal for part in content])
+        reasoning = self.reasoning if isinstance(self.reasoning, str) else None
+        calls = [
+            call.for_template(f"messages[{place}].tool_calls[{number}]")
+            for number, call in enumerate(self.tool_calls)
+        ]
         turn: Json = {
             "role": "system" if self.role == "developer" else self.role,
-            "content": content or "",
+            "content": content or self.refusal or "",
             "name": self.name,
-            "reasoning_content": self.reasoning_content,
-            "tool_calls": [call.for_template() for call in self.tool_calls] or None,
+            "reasoning_content": self.reasoning_content or reasoning or None,
+            "tool_calls": calls or None,
             "tool_call_id": self.tool_call_id,
         }
         return {key: value for key, value in turn.items() if value is not None}

@@ -49,10 +49,10 @@ def test_usage_is_streamed_only_on_request(server, path, body):
 
 @pytest.mark.parametrize("role", ["system", "developer", "user", "assistant", "tool"])
 def test_content_parts_make_the_same_prompt_as_a_string(server, role):
-    parts = [{"type": "text", "text": "one "}, {"type": "text", "text": "two"}]
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     from_parts = prompt_of(server, [{"role": role, "content": parts}])
-    assert from_parts == prompt_of(server, [{"role": role, "content": "one two"}])
-    assert "one two" in from_parts
+    assert from_parts == prompt_of(server, [{"role": role, "content": "one\ntwo"}])
+    assert "one\ntwo" in from_parts
     assert "developer" not in from_parts
 
 

@@ -84,7 +84,7 @@ def test_a_budget_closes_the_thinking(chatter, name, budget):
     letters = model.ids("abc", by_letter=True)
     for _ in range(budget + 20):  # a model that would think for ever
         allowed = allowed_ids(guide.next_mask(ids[-1] if ids else None))
-        ids.append(rng.choice(letters) if len(allowed) > 1 else allowed[0])
+        ids.append(rng.choice(letters) if letters[1] in allowed else allowed[0])
     assert len(model.read(plan, ids).reasoning) == budget
     assert model.chat.form.reasoning.close in model.tokenizer.decode(ids)
 

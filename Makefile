@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
 .PHONY: serve test lint proto install docs test-gpu test-gpu-compile lm-eval chaos parity test-install test-dashboards test-example
-.PHONY: test-release bench bench-behaviour bench-router bench-rows bench-telemetry offline-kit
+.PHONY: test-modelopt test-release bench bench-behaviour bench-router bench-rows bench-telemetry offline-kit
 
 serve: install
 	exec shardline serve $(ARGS)
@@ -42,6 +42,10 @@ test-dashboards: .venv/.dev
 
 test-example: .venv/.dev
 	pytest -m long integration-tests/test_example.py $(ARGS)
+
+test-modelopt: .venv/.dev
+	$(PIP) nvidia-modelopt
+	pytest -m long tests/shards/models/test_modelopt.py $(ARGS)
 
 lm-eval: .venv/.dev
 	$(PIP) "lm-eval[api]"

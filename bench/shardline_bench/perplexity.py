@@ -1,35 +1,39 @@
-"""What each quantisation costs in perplexity and saves in memory, on the `cpu` backend."""
+"""What each quantisation costs in perplexity and gains in memory and speed, on a CPU."""
 
 import argparse
 import math
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any, get_args
 
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from shardline_checkpoint.config import ModelConfig, Quantize
-from shardline_checkpoint.describe import describe_model
-from shardline_checkpoint.host import usable_cores
+from shardline_checkpoint.config import ModelConfig, Quantize, QuantizeHead
+from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.hub import download_weights, locate
-from shardline_shards.backends.cpu import CpuBackend
-from shardline_shards.collectives.base import Alone
-from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
-from shardline_shards.models.load import load_model
+from shardline_proto import shard_pb2
+from shardline_proto.shard_config import ShardConfig
+from shardline_shards.inputs.synthetic import Prompt, synthetic_batch, synthetic_step
+from shardline_shards.worker.shard import Shard
 
-_CHOICES: tuple[Quantize | None, ...] = (
-    *(None, "int8", "fp8", "int4"),
+_CHOICES = (
+    *("int8", "fp8", "int4", "int4+int8", "int4+int4"),
     *("bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"),
 )
+_CONTEXT, _STEPS = 128, 128  # of the stream that is timed
 
 
 def measure(config: ModelConfig, windows: Tensor) -> tuple[float, int]:
     """Perplexity over [windows, tokens], each scored alone, and the bytes of the weights."""
-    backend = CpuBackend(getattr(torch, describe_model(config, 1).dtype), usable_cores())
-    model = load_model(config, backend, Alone())
-    length = windows.shape[1]
+    shard = Shard.load(ShardConfig.alone(config, "cpu"))
+    model, backend, length = shard.model, shard.backend, windows.shape[1]
     blocks = math.ceil(length / backend.block_size)
     model.allocate([blocks] * len(model.cache_groups), length)
     tables, loss = [range(blocks)] * len(model.cache_groups), 0.0
@@ -40,34 +44,94 @@ def measure(config: ModelConfig, windows: Tensor) -> tuple[float, int]:
     return math.exp(loss / len(windows)), model.weight_bytes
 
 
-def main() -> None:
+def _tokens_per_second(config: ModelConfig) -> float:
+    """From the median step, sampling included."""
+    shard = Shard.load(ShardConfig.alone(config, "cpu"))
+    length = _CONTEXT + _STEPS + shard.backend.block_size
+    runner, ready = shard.start(
+        shard_pb2.Start(
+            max_sequences=1,
+            max_sequence_tokens=length,
+            max_step_tokens=length,
+            max_cache_tokens=length,
+        )
+    )
+    tables = [range(length // shard.backend.block_size)] * len(ready.caches)
+    runner.launch(synthetic_step([Prompt(range(_CONTEXT), 0, tables)], 0)).result()
+    seconds = []
+    for position in range(_CONTEXT, _CONTEXT + _STEPS):
+        step = shard_pb2.Step(slots=[0], starts=[position], lengths=[1], sample_counts=[1])
+        began = time.perf_counter()
+        runner.launch(step).result()
+        seconds.append(time.perf_counter() - began)
+    return 1 / statistics.median(seconds)
+
+
+def _choice(text: str) -> tuple[str, dict[str, Any]]:
+    layers, _, head = text.partition("+")
+    if layers not in ("none", *get_args(Quantize)) or head not in ("", *get_args(QuantizeHead)):
+        raise argparse.ArgumentTypeError(f"{text} is not like int4, int4+int8 or none+int8")
+    return text, {"quantize": None if layers == "none" else layers, "quantize_head": head or None}
+
+
+def _fetch(model_id: str) -> ModelConfig:
+    checkpoint = locate(model_id, None, None)
+    download_weights(checkpoint)
+    return ModelConfig(folder=checkpoint.folder)
+
+
+@torch.inference_mode()
+def _report(rows: Sequence[tuple[str, ModelConfig]], windows: Tensor, speed: bool) -> None:
+    width, plain = max(18, *(len(name) + 2 for name, _ in rows)), None
+    heading = f"{'--quantize':<{width}}{'perplexity':>11}{'change':>9}{'weights':>12}"
+    print(heading + f"{'tokens/s':>10}" * speed)
+    for name, config in rows:
+        try:
+            found, size = measure(config, windows)
+        except SetupError as error:
+            if plain is None:
+                raise
+            print(f"{name:<{width}}{error}", flush=True)
+            continue
+        plain = plain or found
+        line = f"{name:<{width}}{found:>11.2f}{found / plain - 1:>+9.1%}{size / 1e6:>9.0f} MB"
+        print(line + (f"{_tokens_per_second(config):>10.0f}" if speed else ""), flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model-id", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
     parser.add_argument("--windows", type=int, default=16, help="spread evenly over the text")
     parser.add_argument("--window-tokens", type=int, default=512)
-    arguments = parser.parse_args()
+    parser.add_argument(
+        "--choices",
+        nargs="*",
+        type=_choice,
+        default=list(map(_choice, _CHOICES)),
+        metavar="QUANTIZE[+HEAD]",
+        help=f"values of --quantize and --quantize-head; default: {' '.join(_CHOICES)}",
+    )
+    parser.add_argument(
+        "--checkpoints", nargs="+", default=[], metavar="ID", help="quantised copies of the model"
+    )
+    parser.add_argument("--speed", action="store_true", help="time one stream's decoding too")
+    arguments = parser.parse_args(argv)
 
-    checkpoint = locate(arguments.model_id, None, None)
-    download_weights(checkpoint)
+    model = _fetch(arguments.model_id)
     text = arguments.text.read_text() if arguments.text else "\n".join(topics.values())
     tokens = torch.tensor(
-        Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")).encode(text).ids
+        Tokenizer.from_file(str(model.folder / "tokenizer.json")).encode(text).ids
     )
     if len(tokens) < arguments.window_tokens * arguments.windows:
         parser.error(f"the text has only {len(tokens)} tokens")
     stride = len(tokens) // arguments.windows
     windows = tokens.unfold(0, arguments.window_tokens, stride)[: arguments.windows]
 
-    print(f"{'--quantize':<18}{'perplexity':>11}{'change':>9}{'weights':>12}")
-    plain = None
-    for quantize in _CHOICES:
-        with torch.inference_mode():
-            found, size = measure(ModelConfig(folder=checkpoint.folder, quantize=quantize), windows)
-        plain = plain or found
-        print(
-            f"{quantize or 'none':<18}{found:>11.2f}{found / plain - 1:>+9.1%}{size / 1e6:>9.0f} MB"
-        )
+    rows = [("none", model)]
+    rows += [(name, replace(model, **flags)) for name, flags in arguments.choices]
+    rows += [(Path(name).name, _fetch(name)) for name in arguments.checkpoints]
+    _report(rows, windows, arguments.speed)
 
 
 if __name__ == "__main__":

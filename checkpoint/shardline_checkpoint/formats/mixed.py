@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from shardline_checkpoint.formats.base import FLOATS, WeightFormat
 from shardline_checkpoint.layout import Role
@@ -46,13 +47,20 @@ class Modules:
         patterns += [re.compile("|".join(globs))] if globs else []
         return cls(frozenset(names), tuple(patterns), tuple(roles))
 
+    @cached_property
+    def _last_parts(self) -> set[str]:
+        """A mixture has tens of thousands of matrices, and this rules most out quickly."""
+        return {name.rpartition(".")[2] for name in self.names}
+
     def include(self, name: str, role: Role) -> bool:
         if role in self.roles:
             return True
-        parts = name.split(".") if self.names else []
+        parts = name.split(".")
         runs = (parts[start:stop] for stop in range(len(parts) + 1) for start in range(stop))
-        if not self.names.isdisjoint(map(".".join, runs)):
+        if not self._last_parts.isdisjoint(parts) and not self.names.isdisjoint(map(".".join, runs)):
             return True
+        if not self.patterns:
+            return False
         full = [wrapper + name for wrapper in _WRAPPERS]
         if not name.startswith(("layers.", "h.")):
             full += [name, f"language_model.{name}"]

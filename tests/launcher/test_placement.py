@@ -89,7 +89,7 @@ def test_a_model_that_cannot_fit_is_refused_with_what_would(tmp_path):
         )
 
     # 70.6 billion weights of 2 bytes, 2.5 GiB of cache, and 2 GiB in reserve.
-    advice = r"need 135.9 GiB .* 80.0 GiB.* --num-shard 2 or with --quantize bitsandbytes\."
+    advice = r"need 135.9 GiB .* 80.0 GiB.* --num-shard 2 or with --quantize int8\."
     with pytest.raises(SetupError, match=advice):
         check(1)
     check(2)

@@ -57,7 +57,9 @@ class Modules:
             return True
         parts = name.split(".")
         runs = (parts[start:stop] for stop in range(len(parts) + 1) for start in range(stop))
-        if not self._last_parts.isdisjoint(parts) and not self.names.isdisjoint(map(".".join, runs)):
+        if not self._last_parts.isdisjoint(parts) and not self.names.isdisjoint(
+            map(".".join, runs)
+        ):
             return True
         if not self.patterns:
             return False

@@ -11,7 +11,7 @@ from shardline_proto.flags import ShardFlags
 from shardline_router.config import Limits
 
 SHARD_COUNTS = (2, 4, 8, 16)
-QUANTIZATIONS: tuple[Quantize, ...] = ("bitsandbytes", "bitsandbytes-nf4")
+QUANTIZATIONS: tuple[Quantize, ...] = ("int8", "int4")
 CUDA_RESERVE = 2 << 30  # bytes: the CUDA context, the headroom that warm-up keeps, and a small step
 
 

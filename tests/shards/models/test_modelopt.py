@@ -19,7 +19,10 @@ def unpack(recipe, codes, tensors, name):
         if "MXFP4" in recipe:
             packed = qtensor.MXFP4QTensor(shape, torch.float32, codes)
             return packed.dequantize(scale=scale.view(-1, 1), block_sizes={-1: 32})
-        packed, outer = qtensor.NVFP4QTensor(shape, torch.float32, codes), tensors[f"{name}_scale_2"]
+        packed, outer = (
+            qtensor.NVFP4QTensor(shape, torch.float32, codes),
+            tensors[f"{name}_scale_2"],
+        )
         return packed.dequantize(scale=scale, double_scale=outer, block_sizes={-1: 16})
     packed = qtensor.FP8QTensor(codes.shape, torch.float32, codes)
     if "BLOCK" in recipe:

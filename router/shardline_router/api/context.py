@@ -117,13 +117,17 @@ class Context:
     def grammar(self, lark: str, param: str) -> CompiledGrammar:
         disabled = self.api.disable_grammar_support
         refuse_if(disabled, param, "is turned off (--disable-grammar-support)")
-        check_limit(param, len(lark), bounds.GRAMMAR_CHARACTERS, "characters of grammar")
+        check_grammar_size(lark, param)
         return self.codec.grammars.compile(lark, param)
 
 
 def refuse_if(broken: object, param: str, rule: str) -> None:
     if broken:
         raise InvalidRequest(f"`{param}` {rule}", param)
+
+
+def check_grammar_size(text: str, param: str) -> None:
+    check_limit(param, len(text), bounds.GRAMMAR_CHARACTERS, "characters of grammar")
 
 
 def check_limit(param: str, value: int, limit: int, source: str) -> None:

@@ -3,31 +3,29 @@
 Every constraint is written in llguidance's Lark dialect, so that they can be combined.
 """
 
-import json
 import logging
-import re
 from functools import cached_property, lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from tokenizers import Tokenizer
 
 from shardline_router.errors import GenerationError, InvalidRequest
-from shardline_router.text.schemas import for_generation
-from shardline_router.text.trial import check_affordable
+from shardline_router.text.schema_faults import lenient_rule
+from shardline_router.text.schemas import as_rule
+from shardline_router.text.trial import check_affordable, reason, start_matcher
 
 logger = logging.getLogger(__name__)
 
 CACHED_GRAMMARS = 64
 
-# Forcing looks ahead through all the text that has no alternative, which for `(a{999}){999}` takes
-# seconds and hundreds of megabytes in each sequence.
-_OPTIONS = '%llguidance {"no_forcing": true}\n'
-
 
 def json_rule(schema: dict[str, Any], strict: bool = True) -> str:
-    """The body of a rule that matches JSON which is valid under `schema`."""
-    return f"%json {json.dumps(for_generation(schema, strict))}"
+    """The body of a rule that matches JSON which is valid under `schema`.
+
+    Unless `strict`, it blocks, leaves out what cannot be enforced, and always compiles.
+    """
+    return as_rule(schema) if strict else lenient_rule(schema)
 
 
 def regex_rule(pattern: str) -> str:
@@ -57,7 +55,7 @@ class MatcherGuide:
             self.matcher.consume_token(token_id)
         mask = self.matcher.compute_bitmask()
         if self.matcher.is_error():
-            raise GenerationError(f"the grammar cannot go on: {_reason(self.matcher)}")
+            raise GenerationError(f"the grammar cannot go on: {reason(self.matcher)}")
         return mask
 
 
@@ -96,24 +94,8 @@ class Grammars:
     def _compile_afresh(self, lark: str) -> CompiledGrammar:
         if self._tokenizer is None:
             raise ValueError("this model's tokenizer does not support grammars")
-        lark = _OPTIONS + lark
         check_affordable(lark)
-        matcher = LLMatcher(
-            self._tokenizer,
-            LLMatcher.grammar_from_lark(lark),
-            log_level=0,
-            limits=LLParserLimits(verbose_errors=False),
-        )
-        matcher.compute_bitmask()  # a grammar that is too complex fails here, before admission
+        matcher = start_matcher(self._tokenizer, lark)
         if matcher.is_error():
-            raise ValueError(_reason(matcher))
+            raise ValueError(reason(matcher))
         return CompiledGrammar(matcher, self._end_ids)
-
-
-def _reason(matcher: LLMatcher) -> str:
-    """llguidance's message, without its listing of a Lark source that the client never wrote."""
-    if matcher.get_error().startswith("NoExtension"):
-        return "no text matches it"
-    listing = re.compile(r"\s*(\d* \||\^+\s*$)")
-    lines = [line for line in matcher.get_error().splitlines() if not listing.match(line)]
-    return re.sub(r"at \d+\(\d+\): | <non-verbose/>", "", " ".join(" ".join(lines).split()))[:300]

@@ -1,6 +1,7 @@
 """Prepares a client's JSON Schema for generation."""
 
 import copy
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,9 +9,13 @@ from typing import Any
 # without end sometimes does.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalProperties")
+SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalProperties")
 _OPEN_KEYWORDS = frozenset({"additionalProperties", "patternProperties", "minProperties"})
+
+
+def as_rule(schema: dict[str, Any], strict: bool = True) -> str:
+    return f"%json {json.dumps(for_generation(schema, strict))}"
 
 
 def for_generation(schema: dict[str, Any], strict: bool = True) -> dict[str, Any]:
@@ -18,7 +23,7 @@ def for_generation(schema: dict[str, Any], strict: bool = True) -> dict[str, Any
 
     An object that lists its properties gets no others, unless it asks for them. Where schemas are
     intersected or must exclude each other that could change the meaning, so it is not done.
-    Unless `strict`, keywords that cannot be enforced are skipped rather than refused.
+    Unless `strict`, llguidance skips the keywords and formats that it does not know.
     """
     schema = copy.deepcopy(schema)
     nodes = list(_subschemas(schema))
@@ -34,9 +39,9 @@ def _subschemas(node: object) -> Iterator[dict[str, Any]]:
             yield from _subschemas(item)
     elif isinstance(node, dict):
         yield node
-        for keyword in _SCHEMA_LISTS:
+        for keyword in SCHEMA_LISTS:
             yield from _subschemas(node.get(keyword))
-        for keyword in _SCHEMA_MAPS:
+        for keyword in SCHEMA_MAPS:
             if isinstance(children := node.get(keyword), dict):
                 yield from _subschemas(list(children.values()))
 

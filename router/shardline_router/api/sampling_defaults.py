@@ -19,6 +19,7 @@ def with_defaults(options: OptionsT, defaults: Mapping[str, float]) -> OptionsT:
     return options.model_copy(update=missing) if missing else options
 
 
-def without_defaults(options: OptionsT) -> OptionsT:
-    """For a dialect with defaults of its own: every field then counts as given."""
-    return options.model_copy(update=dict(options))
+def without_defaults(options: OptionsT, defaults: Mapping[str, float]) -> OptionsT:
+    """For a dialect with defaults of its own, which then count as given."""
+    names = {*defaults, "temperature"}
+    return options.model_copy(update={name: value for name, value in options if name in names})

@@ -124,7 +124,7 @@ def _packed(value: object) -> dict[str, Any]:
 def _translate(
     texts: list[str], options: ChatOptions | _CompletionOptions, context: Context
 ) -> Request:
-    options = without_defaults(options)
+    options = without_defaults(options, context.model.sampling_defaults)
     if isinstance(options, ChatOptions):
         chat = options.conversation([{"role": "user", "content": texts[0]}])
         return options.prepare(context, chat).request

@@ -46,7 +46,9 @@ def _sent_or_stored(
         yield Item.model_validate({"role": "user", "content": body.input})
         return
     for place, item in enumerate(body.input):
-        if item.type != "item_reference":
+        if item.type == "reasoning":  # some clients keep only its id
+            yield store.output_item(key, item.id) or item
+        elif item.type != "item_reference":
             yield item
         elif stored := store.output_item(key, item.id):
             yield stored

@@ -11,33 +11,45 @@ from shardline_router.chat.conversation import Json
 class ItemKind:
     type: str
     id_prefix: str
-    field: str  # that holds the text, in the item or its content and in the `.done` event
     events: str | None  # the stem of its `.delta` and `.done` events
-    content_type: str | None = None  # of its one content part, if it has one
+    field: str = "text"  # that holds the text, in the item or its part and in the `.done` event
+    # A message or reasoning keeps its text in one part, which has events of its own.
+    part_type: str | None = None
+    part_list: str = "content"
+    part_events: str = "content_part"
 
 
 _KINDS = {
-    "text": ItemKind("message", "msg", "text", "response.output_text", "output_text"),
-    "reasoning": ItemKind("reasoning", "rs", "text", "response.reasoning_text", "reasoning_text"),
-    "function": ItemKind("function_call", "fc", "arguments", "response.function_call_arguments"),
-    "custom": ItemKind("custom_tool_call", "ctc", "input", "response.custom_tool_call_input"),
-    TOOL_SEARCH: ItemKind("tool_search_call", "tsc", "arguments", None),
+    "text": ItemKind("message", "msg", "output_text", part_type="output_text"),
+    "reasoning": ItemKind("reasoning", "rs", "reasoning_text", part_type="reasoning_text"),
+    "function": ItemKind("function_call", "fc", "function_call_arguments", "arguments"),
+    "custom": ItemKind("custom_tool_call", "ctc", "custom_tool_call_input", "input"),
+    TOOL_SEARCH: ItemKind("tool_search_call", "tsc", None),
 }
+_SUMMARY = ItemKind(
+    "reasoning",
+    "rs",
+    "reasoning_summary_text",
+    part_type="summary_text",
+    part_list="summary",
+    part_events="reasoning_summary_part",
+)
 
 
 class OutputItem:
-    def __init__(self, part: Part, tool: OfferedTool | None) -> None:
-        self.kind = _KINDS[tool.declared.type if tool else part.kind]
+    def __init__(self, part: Part, tool: OfferedTool | None, wants_summary: bool) -> None:
+        is_summary = wants_summary and part.kind == "reasoning"
+        self.kind = _SUMMARY if is_summary else _KINDS[tool.declared.type if tool else part.kind]
         self.id = f"{self.kind.id_prefix}_{part.key}"
         self.logprobs: list[Json] = []
         self.place: Json = {"item_id": self.id, "output_index": part.index}  # for its events
-        if self.kind.content_type:
-            self.place["content_index"] = 0
+        if self.kind.part_type:
+            self.place[f"{self.kind.part_list}_index"] = 0
         self._part = part
         self._tool = tool
 
     def content(self) -> Json:
-        content: Json = {"type": self.kind.content_type, "text": self._part.text}
+        content: Json = {"type": self.kind.part_type, "text": self._part.text}
         if self._part.kind == "text":
             content |= {"annotations": [], "logprobs": self.logprobs}
         return content
@@ -46,10 +58,11 @@ class OutputItem:
         item: Json = {"id": self.id, "type": self.kind.type, "status": status}
         if self._tool:
             return item | self._call(self._tool)
-        item["content"] = [] if status == "in_progress" else [self.content()]
         if self._part.kind == "text":
-            return item | {"role": "assistant"}
-        return item | {"summary": []}
+            item["role"] = "assistant"
+        else:
+            item["summary"] = []
+        return item | {self.kind.part_list: [] if status == "in_progress" else [self.content()]}
 
     def _call(self, tool: OfferedTool) -> Json:
         call: Json = {"call_id": f"call_{self._part.key}"}

@@ -32,7 +32,8 @@ class ResponseReply(TurnReply):
         super().__init__(body, context, chat, _NAMES, body.max_output_tokens)
         self._store, self._key = store, key
         self._inputs = for_store(items) if body.store else {}
-        self._encodes_reasoning = "reasoning.encrypted_content" in body.include
+        self._encodes_reasoning = not body.store or "reasoning.encrypted_content" in body.include
+        self._wants_summary = body.reasoning.summary is not None
         self._vocabulary = context.codec.vocabulary
         self._reports_logprobs = body.options.logprobs
         self._logprobs: list[Json] = []  # of the tokens whose text is still held back
@@ -51,7 +52,7 @@ class ResponseReply(TurnReply):
             "usage": None,
             "temperature": self.request.sampling.temperature,
             "top_p": self.request.sampling.top_p,
-            "reasoning": {"effort": chat.reasoning_effort, "summary": None},
+            "reasoning": {"effort": body.reasoning.effort, "summary": body.reasoning.summary},
             **_settings(body),
         }
 
@@ -76,11 +77,11 @@ class ResponseReply(TurnReply):
         return events
 
     def open_part(self, part: Part) -> None:
-        item = self._open = OutputItem(part, self._tools.get(part.name))
+        item = self._open = OutputItem(part, self._tools.get(part.name), self._wants_summary)
         added = item.to_json("in_progress")
         self.send("response.output_item.added", output_index=part.index, item=added)
-        if item.kind.content_type:
-            self.send("response.content_part.added", **item.place, part=item.content())
+        if item.kind.part_type:
+            self.send(f"response.{item.kind.part_events}.added", **item.place, part=item.content())
 
     def extend_part(self, part: Part, text: str) -> None:
         item, extra = self._open, {}
@@ -88,7 +89,7 @@ class ResponseReply(TurnReply):
             extra["logprobs"], self._logprobs = self._logprobs, []
             item.logprobs += extra["logprobs"]
         if item.kind.events:
-            self.send(f"{item.kind.events}.delta", **item.place, delta=text, **extra)
+            self.send(f"response.{item.kind.events}.delta", **item.place, delta=text, **extra)
 
     def close_part(self, part: Part) -> None:
         item, done = self._open, self._closed(part)
@@ -98,9 +99,9 @@ class ResponseReply(TurnReply):
                 fields["logprobs"] = item.logprobs
             elif part.kind == "call":
                 fields["name"] = done["name"]
-            self.send(f"{item.kind.events}.done", **item.place, **fields)
-        if item.kind.content_type:
-            self.send("response.content_part.done", **item.place, part=item.content())
+            self.send(f"response.{item.kind.events}.done", **item.place, **fields)
+        if item.kind.part_type:
+            self.send(f"response.{item.kind.part_events}.done", **item.place, part=item.content())
         self.send("response.output_item.done", output_index=part.index, item=done)
 
     def finish(self, last: Token) -> None:

@@ -73,6 +73,9 @@ class TextConfig(Fields):
 
 class ReasoningConfig(Fields):
     effort: Effort | None = None
+    summary: Literal["auto", "concise", "detailed"] | None = Field(
+        None, description="Any of them puts the whole reasoning in `summary`, not in `content`."
+    )
 
 
 class ItemPart(Typed):

@@ -47,6 +47,14 @@ test-modelopt: .venv/.dev
 	$(PIP) nvidia-modelopt
 	pytest -m long tests/shards/models/test_modelopt.py $(ARGS)
 
+test-agents: .venv/.dev
+	pytest -m "" -s integration-tests/test_agent_apis.py integration-tests/test_agent_clients.py $(ARGS)
+
+CODEX_PREFIX ?= $(HOME)/.cache/shardline/codex
+test-codex: .venv/.dev
+	npm install --no-audit --no-fund --prefix $(CODEX_PREFIX) @openai/codex@0.177.3
+	CODEX_PREFIX=$(CODEX_PREFIX) pytest -m long integration-tests/test_codex.py $(ARGS)
+
 lm-eval: .venv/.dev
 	$(PIP) "lm-eval[api]"
 	pytest -m long integration-tests/test_lm_eval.py $(ARGS)

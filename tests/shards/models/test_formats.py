@@ -13,6 +13,9 @@ from safetensors.torch import load_file, save_file
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.resolve import resolve
+from shardline_shards.models.transformers_backend.build import build
+from shardline_shards.weights.tensors import CheckpointTensors
 from tests import quantized
 from tests.checkpoints import edit_config, make_checkpoint, oracle
 from tests.quantized import awq, compressed, gptq, renamed, save_quantized, scheme
@@ -258,3 +261,13 @@ def test_a_float_head_is_quantised_beside_saved_layers(saved):
     sizes = [sum(model.weight_bytes for model in group.models) for group in groups]
     assert sizes[0] - sizes[1] == 301 * (256 * 3 - 4)
     assert_close(logprobs(groups[1].logits(steps=STEPS)), expected, within=0.3)
+
+
+def test_transformers_never_holds_a_quantised_matrix_in_floats(saved, tmp_path):
+    folder = changed(saved, "deepseek-fp8", tmp_path)
+    edit_config(folder, dtype="bfloat16")  # though its norms are float32
+    config = ModelConfig(folder=folder)
+    model, _ = build(config, resolve(config), CheckpointTensors.open(folder))
+    matrices = [p for name, p in model.named_parameters() if "_proj" in name]
+    assert len(matrices) == 10
+    assert all(matrix.untyped_storage().nbytes() == 4 for matrix in matrices)

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 from transformers import AutoConfig
@@ -7,6 +8,7 @@ from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
 from tests.checkpoints import edit_config, make_checkpoint, oracle
+from tests.quantized import awq, save_quantized
 from tests.shards.models.harness import Group, assert_close, cache_bytes_per_token, expected_logits
 
 REMOTE_CODE = """
@@ -120,6 +122,14 @@ def test_a_checkpoints_code_runs_only_when_trusted(homemade):
     assert not (folder / "ran").exists()
     assert_close(Group(folder, 2, trust_remote_code=True).logits(), expected)
     assert (folder / "ran").exists()
+
+
+def test_a_checkpoints_own_code_runs_on_quantised_weights(homemade, tmp_path):
+    source, packed, unpacked = homemade()[0], tmp_path / "packed", tmp_path / "unpacked"
+    shutil.copy(source / "homemade.py", save_quantized(source, packed, awq, unpacked))
+    edit_config(unpacked, model_type="llama", without=["auto_map"])
+    found = Group(packed, 2, trust_remote_code=True).logits()
+    assert_close(found, expected_logits(oracle(unpacked)))
 
 
 def test_a_head_that_does_more_than_multiply_keeps_doing_it(homemade):

@@ -47,6 +47,7 @@ def _card(registry: ModelRegistry, name: str) -> dict[str, object]:
         "model_device_type": None,
         "weights_fingerprint": None,
         "quantize": model.quantize,
+        "quantize_head": model.quantize_head,
         **({"sampling_defaults": model.sampling_defaults} if name in registry.contexts else {}),
         **_chat_form(registry, name),
         **card,

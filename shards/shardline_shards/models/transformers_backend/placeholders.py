@@ -72,9 +72,7 @@ def with_placeholders(
             continue
         taken.add(matrix)
 
-    state = {
-        name: torch.zeros((), dtype=shapes[name].dtype).expand_as(shapes[name]) for name in parts
-    }
+    state = {}
     found = Placeholders({name: [own[i] for i in sorted(own)] for name, own in parts.items()})
     for name, source in saved.items():
         own = name_in_expert(name)
@@ -87,7 +85,9 @@ def with_placeholders(
             state[name] = tensor.clone() if tensor.nbytes < _SMALL else tensor
         elif not withheld:
             state[name] = torch.empty(0)  # transformers says whether it is a leftover
-    return state, found
+    # In any other type than the model is loaded in, transformers would make them whole.
+    zero = torch.zeros((), dtype=CheckpointTensors.of(state).float_type())
+    return state | {name: zero.expand_as(shapes[name]) for name in parts}, found
 
 
 class _Renamer:

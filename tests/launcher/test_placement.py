@@ -96,6 +96,18 @@ def test_a_model_that_cannot_fit_is_refused_with_what_would(tmp_path):
     check(1, quantize="bitsandbytes-nf4")
 
 
+def test_an_8_bit_cache_is_advised_where_it_would_fit(tmp_path):
+    def check(**options):  # 66 GiB of weights on each GPU, and 16 GiB of cache in 16 bits
+        placement = Placement("cuda", 2, 1, tuple(FOUR.values()))
+        model = ModelConfig(folder=tmp_path, **options)
+        check_fit(model, placement, ShardFlags(), limits(), 104_000, 0)
+
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_70B))
+    with pytest.raises(SetupError, match="or with --kv-cache-dtype fp8_e4m3fn"):
+        check()
+    check(kv_cache_dtype="fp8_e4m3fn")
+
+
 def test_a_window_needs_only_what_a_full_batch_holds(tmp_path):
     def check(**config):
         (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_70B | config))

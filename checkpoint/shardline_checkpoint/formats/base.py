@@ -22,8 +22,6 @@ class WeightFormat:
     packages: tuple[str, ...] = ()
     group_size: int = 1  # inputs that no cut may part, since they share a scale
     alternative: str = "no quantisation"  # what to advise where the groups do not fit
-    tolerance: float = 0  # of the self-check, where a product may round its activations too
-    graphs_by_default: bool = True
     head: "WeightFormat | None" = None  # what a head that is saved in floats becomes as it loads
 
     def of(self, name: str, role: Role) -> "WeightFormat":

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shardline_checkpoint.formats.base import WeightFormat
+from shardline_checkpoint.formats.packed import PackedFormat
 from shardline_checkpoint.options import Options
 from shardline_checkpoint.packing import PackedLayout
 
@@ -11,28 +12,21 @@ Name = Literal["bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bitsandbytes(WeightFormat):
+class Bitsandbytes(PackedFormat):
     kind: Literal["int8", "nf4", "fp4"]
-    packages: tuple[str, ...] = ("bitsandbytes",)  # a saved checkpoint needs its CUDA kernels
-
-    @property
-    def layout(self) -> PackedLayout:
-        if self.kind == "int8":
-            return PackedLayout(bits=8, zero=128)
-        return PackedLayout(bits=4, values="codebook", group_size=self.group_size)
-
-    def matrix_bytes(self, rows: int, inputs: int, columns: range, float_size: int) -> int:
-        return self.layout.nbytes(rows, len(columns))
+    packages: tuple[str, ...] = ("bitsandbytes",)
+    saved: bool = False
 
 
-_INT8 = Bitsandbytes(  # TGI captures no graphs for it either
-    name="bitsandbytes", kind="int8", markers=(".SCB",), tolerance=0.03, graphs_by_default=False
+_INT8 = Bitsandbytes(
+    name="bitsandbytes", kind="int8", markers=(".SCB",), layout=PackedLayout(bits=8, zero=128)
 )
 _FOUR_BIT: dict[str, Bitsandbytes] = {
     kind: Bitsandbytes(
         name=f"bitsandbytes-{kind}",
         kind=kind,
         markers=(f".weight.quant_state.bitsandbytes__{kind}",),
+        layout=PackedLayout(bits=4, values="codebook", group_size=64),
         group_size=64,
         alternative="--quantize bitsandbytes (int8) or no quantisation",
     )

@@ -14,18 +14,20 @@ from typing import NamedTuple, get_args
 
 import torch
 
-from shardline_checkpoint.config import DType, ModelConfig
+from shardline_checkpoint.config import DType, KvCacheDType, ModelConfig
 from shardline_checkpoint.errors import SetupError
-from shardline_checkpoint.formats import PACKAGES, QUANTIZED
-from shardline_checkpoint.formats.base import FLOATS, WeightFormat
+from shardline_checkpoint.formats import PACKAGES
 from shardline_checkpoint.host import available_memory, usable_cores
+from shardline_checkpoint.packing import PLANES
 from shardline_proto.flags import Device
 from shardline_proto.shard_config import ShardConfig
+from shardline_shards.backends.base import AnyBackend
+from shardline_shards.backends.samples import LAYOUTS
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.hardware.base import Hardware
 from shardline_shards.worker.select import MISSING_KERNELS, choose_hardware, fast_backend
-from shardline_shards.worker.self_check import check
+from shardline_shards.worker.self_check import check, check_layouts
 
 _PACKAGES = ("shardline", "torch", "triton", "transformers", *PACKAGES, "grpcio")
 _PATIENCE_SECONDS = 300  # with no word from any rank; a cold kernel cache takes a minute or two
@@ -133,22 +135,25 @@ def _report(config: ShardConfig, pipe: Connection) -> None:
 
 
 def _check_kernels(config: ShardConfig, hardware: Hardware) -> Iterator[Line]:
-    trials: list[tuple[str, WeightFormat]] = [(dtype, FLOATS) for dtype in get_args(DType)]
-    trials += [
-        ("float16", form)
-        for form in QUANTIZED.values()
-        if form.packages and not form.missing_packages()
-    ]
-    for dtype, form in trials:
-        try:
-            backend = fast_backend(config, hardware.device, getattr(torch, dtype))
-        except ImportError:
-            yield Line(MISSING_KERNELS[config.device], False)
-            return
-        findings = dict(check(backend, form))
-        trial = f"{backend.name} backend, {form.name or dtype}"
-        yield from (Line(f"{trial}: {name} {f}", False) for name, f in findings.items() if f)
-        if matching := [name for name, fault in findings.items() if not fault]:
+    def backend(dtype: str, cache: KvCacheDType = "auto") -> AnyBackend:
+        own = replace(config, model=replace(config.model, kv_cache_dtype=cache))
+        return fast_backend(own, hardware.device, getattr(torch, dtype))
+
+    try:
+        half = backend("float16")
+    except ImportError:
+        yield Line(MISSING_KERNELS[config.device], False)
+        return
+    trials = {dtype: check(backend(dtype)) for dtype in get_args(DType)}
+    for cache in get_args(KvCacheDType)[1:]:
+        trials[f"{cache} cache"] = check(backend("float16", cache))
+    for bits in PLANES:  # a line for each, since all of them take minutes to compile
+        layouts = {name: layout for name, layout in LAYOUTS.items() if layout.bits == bits}
+        trials[f"{bits}-bit weights"] = check_layouts(half, layouts)
+    for subject, findings in trials.items():
+        trial, faults = f"{half.name} backend, {subject}", dict(findings)
+        yield from (Line(f"{trial}: {name} {f}", False) for name, f in faults.items() if f)
+        if matching := [name for name, fault in faults.items() if not fault]:
             yield Line(f"{trial}: {len(matching)} operations match the reference")
 
 

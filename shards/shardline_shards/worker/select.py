@@ -49,7 +49,7 @@ def choose_backend(
         return plain
     if config.backend not in ("auto", config.device):
         raise SetupError(f"--backend {config.backend} cannot run on --device {config.device}.")
-    graph_sizes = _graph_sizes(config, form, ranks, fallbacks)
+    graph_sizes = _graph_sizes(config, ranks, fallbacks)
     try:
         backend = fast_backend(config, device, dtype, graph_sizes)
     except ImportError as error:
@@ -108,12 +108,8 @@ def _self_check(backend: AnyBackend, form: WeightFormat, rank: int) -> str:
     return faults and f"The {backend.name} backend failed its self-check on rank {rank}: {faults}."
 
 
-def _graph_sizes(
-    config: ShardConfig, form: WeightFormat, ranks: Ranks, fallbacks: list[str]
-) -> tuple[int, ...]:
-    sizes = config.cuda_graphs
-    if sizes is None:
-        sizes = DEFAULT_SIZES if form.graphs_by_default else ()
+def _graph_sizes(config: ShardConfig, ranks: Ranks, fallbacks: list[str]) -> tuple[int, ...]:
+    sizes = DEFAULT_SIZES if config.cuda_graphs is None else config.cuda_graphs
     if config.device == "cuda" and sizes and not ranks.collectives.capturable:
         fallbacks.append(f"CUDA graphs are off: they cannot hold {ranks.collectives.name}'s sums.")
         return ()

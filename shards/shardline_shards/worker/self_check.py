@@ -1,8 +1,9 @@
 """Compares each operation of a backend with the reference, on this machine and a small input."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from math import sqrt
 
 import torch
 from torch import Tensor
@@ -11,14 +12,14 @@ from shardline_checkpoint.formats.base import FLOATS, WeightFormat
 from shardline_checkpoint.formats.packed import PackedFormat
 from shardline_checkpoint.packing import PackedLayout
 from shardline_shards.backends.base import Activation, AnyBackend, Attention, Norm, Rotary
-from shardline_shards.backends.packed import Packed, Weight
+from shardline_shards.backends.packed import Weight
 from shardline_shards.backends.reference import ReferenceBackend
+from shardline_shards.backends.samples import random_packed
 from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
-from shardline_shards.weights.formats import quantize
 
 log = logging.getLogger(__name__)
 
-_WIDTH = 192
+_WIDTH = 512  # whole groups and super-groups of every layout
 # The positions of two sequences in three steps. The first is long enough for a backend to split.
 _STEPS = (
     (range(560), range(15)),  # prompts
@@ -27,17 +28,51 @@ _STEPS = (
 )
 
 
-def check(backend: AnyBackend, form: WeightFormat = FLOATS) -> Iterator[tuple[str, str | None]]:
-    """Each operation's name, and its fault if it has one."""
+Findings = Iterator[tuple[str, str | None]]  # each operation's name, and its fault if it has one
+Operations = dict[str, Callable[["_Bench"], list[Tensor]]]
+
+
+def check(backend: AnyBackend, form: WeightFormat = FLOATS) -> Findings:
+    """Every operation, and those on the matrices that a model in `form` has."""
+    tables = form.of("embed_tokens", "embedding"), form.of("lm_head", "head")  # it may be tied
+    products = {
+        f"{name} product": partial(_Bench.linear, layouts=layouts)
+        for name, layouts in _layouts([*form.members, *tables]).items()
+    }
+    lookups = {
+        f"{name} lookup": partial(_Bench.embed, layouts=layouts)
+        for name, layouts in _layouts(tables).items()
+    }
+    return _compare(backend, _OPERATIONS | products | lookups)
+
+
+def check_layouts(backend: AnyBackend, layouts: Mapping[str, PackedLayout]) -> Findings:
+    for name, layout in layouts.items():
+        operations: Operations = {
+            f"{name} product": partial(_Bench.linear, layouts=[layout]),
+            f"{name} lookup": partial(_Bench.embed, layouts=[layout]),
+        }
+        yield from _compare(backend, operations)
+
+
+def _layouts(forms: Iterable[WeightFormat]) -> dict[str | None, list[PackedLayout]]:
+    """By the formats' names, which several may share."""
+    found: dict[str | None, list[PackedLayout]] = {}
+    for form in dict.fromkeys(forms):
+        if isinstance(form, PackedFormat):
+            found.setdefault(form.name, []).append(form.layout_for(_WIDTH))
+    return found
+
+
+def _compare(backend: AnyBackend, operations: Operations) -> Findings:
     reference = ReferenceBackend(torch.device("cpu"), backend.dtype, backend.cache_dtype)
     tolerance = max(4 * torch.finfo(backend.dtype).eps, 1e-4)
-    for name, operation in _operations(form).items():
-        allowed = form.tolerance if name == f"{form.name} product" else 0
+    for name, operation in operations.items():
         try:
             with torch.inference_mode():
                 found = operation(_Bench(backend, backend.activation_dtype))
                 expected = operation(_Bench(reference, backend.activation_dtype))
-                fault = _difference(found, expected, max(tolerance, allowed))
+                fault = _difference(found, expected, tolerance)
         except Exception as error:  # a kernel that does not compile can raise anything
             log.exception("The self-check could not run %s.", name)
             last_line = str(error).strip().rpartition("\n")[2]
@@ -63,10 +98,10 @@ class _Bench:
         self._activation_dtype = activation_dtype
         self._generator = torch.Generator().manual_seed(0)
 
-    def embed(self) -> list[Tensor]:
-        table = self._backend.matrix(self._random(37, _WIDTH))
+    def embed(self, layouts: Sequence[PackedLayout | None] = (None,)) -> list[Tensor]:
+        tables = (self._backend.matrix(self._weight(layout, 37)) for layout in layouts)
         ids = torch.tensor([0, 10, 25, 46, 47], dtype=torch.int32, device=self._backend.device)
-        return [self._backend.embed(ids, table, 10)]
+        return [self._backend.embed(ids, table, 10) for table in tables]
 
     def add_norm(self) -> list[Tensor]:
         rows = partial(self._activations, 3, _WIDTH)
@@ -74,20 +109,17 @@ class _Bench:
         return [*first, *self._backend.add_norm(rows(), rows(), self._norm(_WIDTH))]
 
     def linear(
-        self, activation: Activation | None = None, gated: bool = False, form: WeightFormat = FLOATS
+        self,
+        activation: Activation | None = None,
+        gated: bool = False,
+        layouts: Sequence[PackedLayout | None] = (None,),
     ) -> list[Tensor]:
-        dense, bias = self._random(128, _WIDTH) * _WIDTH**-0.5, self._random(128)
-        if isinstance(form, PackedFormat) and form.saved:
-            weight: Weight = self._packed(form.layout_for(_WIDTH), len(dense))
-        else:
-            host = ReferenceBackend(torch.device("cpu"), self._backend.dtype)
-            weight = quantize(form, dense, range(_WIDTH), host)
-        matrix = self._backend.matrix(weight, bias, gated=gated)
-        inputs = (self._activations(rows, _WIDTH) for rows in (1, 37))
-        return [self._backend.linear(x, matrix, activation) for x in inputs]
-
-    def linears(self, form: WeightFormat) -> list[Tensor]:
-        return [result for member in form.members for result in self.linear(form=member)]
+        results = []
+        for layout in layouts:
+            matrix = self._backend.matrix(self._weight(layout, 128), self._random(128), gated=gated)
+            inputs = (self._activations(rows, _WIDTH) for rows in (1, 37))
+            results += [self._backend.linear(x, matrix, activation) for x in inputs]
+        return results
 
     def attend(self, every_option: bool) -> list[Tensor]:
         size = 128 if every_option else 64
@@ -121,23 +153,10 @@ class _Bench:
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)
 
-    def _packed(self, layout: PackedLayout, rows: int) -> Packed:
-        """Random codes and factors, for a format that only its own library quantises to."""
-        below = {"zeros": 1 << layout.bits, "group_index": layout.indexed_groups}
-        tensors = {
-            name: (
-                torch.randint(below[name], shape, generator=self._generator)
-                if name in below
-                else (self._random(*shape).abs() + 1) * (4 if "int" in kind else 1 / 16)
-            ).to(getattr(torch, kind))
-            for name, (kind, shape) in layout.tensors(rows, _WIDTH).items()
-            if not name.endswith("codes")
-        }
-        if layout.values.startswith("float8"):
-            codes = self._random(rows, _WIDTH).to(getattr(torch, layout.values)).view(torch.uint8)
-        else:
-            codes = torch.randint(1 << layout.bits, (rows, _WIDTH), generator=self._generator)
-        return Packed.from_codes(layout, codes.to(torch.uint8), **tensors)
+    def _weight(self, layout: PackedLayout | None, rows: int) -> Weight:
+        if layout is None:
+            return self._random(rows, _WIDTH) / sqrt(_WIDTH)
+        return random_packed(layout, rows, _WIDTH, self._generator)
 
     def _activations(self, rows: int, width: int) -> Tensor:
         return self._random(rows, width).to(self._backend.device, self._activation_dtype)
@@ -147,16 +166,13 @@ class _Bench:
         return Norm(weight + 1, bias if centered else None, 1e-5, centered)
 
 
-def _operations(form: WeightFormat) -> dict[str, Callable[[_Bench], list[Tensor]]]:
-    return {
-        "embedding": _Bench.embed,
-        "norm": _Bench.add_norm,
-        "product": _Bench.linear,
-        "gated silu": partial(_Bench.linear, activation="silu", gated=True),
-        "gelu": partial(_Bench.linear, activation="gelu"),
-        "gated tanh gelu": partial(_Bench.linear, activation="gelu_tanh", gated=True),
-        **({f"{form.name} product": partial(_Bench.linears, form=form)} if form.name else {}),
-        **({"head": partial(_Bench.linear, form=form.head)} if form.head else {}),
-        "attention": partial(_Bench.attend, every_option=False),
-        "windowed attention": partial(_Bench.attend, every_option=True),
-    }
+_OPERATIONS: Operations = {
+    "embedding": _Bench.embed,
+    "norm": _Bench.add_norm,
+    "product": _Bench.linear,
+    "gated silu": partial(_Bench.linear, activation="silu", gated=True),
+    "gelu": partial(_Bench.linear, activation="gelu"),
+    "gated tanh gelu": partial(_Bench.linear, activation="gelu_tanh", gated=True),
+    "attention": partial(_Bench.attend, every_option=False),
+    "windowed attention": partial(_Bench.attend, every_option=True),
+}

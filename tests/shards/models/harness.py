@@ -41,21 +41,25 @@ class Threads(Collectives):
         return self.gather(x)[0]
 
 
-def make_backend(name="reference", dtype=torch.float32):
+def make_backend(name="reference", dtype=torch.float32, cache_dtype=None):
     if name == "reference":
-        return ReferenceBackend(torch.device("cpu"), dtype)
+        return ReferenceBackend(torch.device("cpu"), dtype, cache_dtype)
     from shardline_shards.backends.cpu import CpuBackend
 
-    return CpuBackend(dtype, threads=1)
+    return CpuBackend(dtype, threads=1, cache_dtype=cache_dtype)
 
 
 class Group:
     """A loaded model: `models` has each rank's share."""
 
-    def __init__(self, folder, ranks=1, backend="reference", dtype="float32", **flags):
+    def __init__(
+        self, folder, ranks=1, backend="reference", dtype="float32", cache_dtype=None, **flags
+    ):
         config = ModelConfig(folder=folder, dtype=dtype, **flags)
         board, self._barrier = [None] * ranks, threading.Barrier(ranks, timeout=120)
-        self.backends = [make_backend(backend, getattr(torch, dtype)) for _ in range(ranks)]
+        self.backends = [
+            make_backend(backend, getattr(torch, dtype), cache_dtype) for _ in range(ranks)
+        ]
         self.collectives = [Threads(rank, board, self._barrier) for rank in range(ranks)]
         self.models = self._on_every_rank(
             lambda rank: load_model(config, self.backends[rank], self.collectives[rank])

@@ -9,6 +9,7 @@ from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.formats import QUANTIZED
 from shardline_checkpoint.formats.base import FLOATS
 from shardline_shards.backends.cpu import CpuBackend
+from shardline_shards.backends.packed import Packed
 from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.collectives.base import Alone
 from shardline_shards.collectives.ranks import Ranks
@@ -67,6 +68,39 @@ def test_a_fault_is_found_in_its_operation_alone(broken, operation, fault):
     assert found[operation].startswith(fault)
 
 
+class ForgetsZeroPoints(ReferenceBackend):
+    def matrix(self, weight, bias=None, *, gated=False):
+        if isinstance(weight, Packed):
+            weight = replace(weight, layout=replace(weight.layout, zero=0))
+        return super().matrix(weight, bias, gated=gated)
+
+
+@pytest.mark.parametrize(
+    ("form", "wrong"),
+    [
+        (QUANTIZED["bitsandbytes"], ["bitsandbytes product"]),
+        (QUANTIZED["fp8"], []),
+        (replace(QUANTIZED["fp8"], head=QUANTIZED["int8"]), ["int8 product", "int8 lookup"]),
+    ],
+)
+def test_the_layouts_of_the_model_are_checked(form, wrong):
+    assert [name for name, f in check(ForgetsZeroPoints(CPU, torch.bfloat16), form) if f] == wrong
+
+
+class KeepsAWideCache(ReferenceBackend):
+    def cache(self, *shape):
+        return ReferenceBackend(CPU, self.dtype).cache(*shape)
+
+
+@pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_the_type_of_the_cache_is_checked(kind):
+    assert faults(ReferenceBackend(CPU, torch.float16, kind)) == {}
+    assert list(faults(KeepsAWideCache(CPU, torch.float16, kind))) == [
+        "attention",
+        "windowed attention",
+    ]
+
+
 def test_when_one_rank_fails_every_rank_falls_back(tmp_path, monkeypatch):
     def fast_backend(config, device, dtype, _):
         return DoesNotCompile(device, dtype) if config.rank else CpuBackend(dtype, threads=1)
@@ -85,20 +119,14 @@ def test_when_one_rank_fails_every_rank_falls_back(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("asked", "quantize", "capturable", "sizes"),
-    [
-        (None, "bitsandbytes-nf4", True, select.DEFAULT_SIZES),
-        (None, "bitsandbytes", True, ()),
-        ((3,), "bitsandbytes", True, (3,)),
-        ((3,), None, False, ()),
-    ],
+    ("asked", "capturable", "sizes"),
+    [(None, True, select.DEFAULT_SIZES), ((3,), True, (3,)), ((3,), False, ())],
 )
-def test_which_graphs_are_captured(asked, quantize, capturable, sizes, tmp_path):
+def test_which_graphs_are_captured(asked, capturable, sizes, tmp_path):
     collectives, fallbacks = Alone(), []
     collectives.capturable = capturable
     config = shard_config(tmp_path, tmp_path, device="cuda", cuda_graphs=asked)
-    form = QUANTIZED.get(quantize, FLOATS)
-    assert select._graph_sizes(config, form, Ranks(collectives), fallbacks) == sizes
+    assert select._graph_sizes(config, Ranks(collectives), fallbacks) == sizes
     assert len(fallbacks) == (not capturable)
 
 
@@ -109,7 +137,8 @@ def test_doctor_checks_every_rank_and_times_a_sum(kind, capsys, monkeypatch):
     assert doctor.run(None) == 0
     report, ranks = capsys.readouterr().out, torch.cuda.device_count() or 2
     assert f"torch {torch.__version__.split('+')[0]}" in report
-    assert f"rank {ranks - 1}: {kind} backend, bitsandbytes-nf4: 9 operations match" in report
+    assert f"rank {ranks - 1}: {kind} backend, 5-bit weights: 6 operations match" in report
+    assert "fp8_e5m2 cache: 8 operations match" in report
     assert report.count("all-reduce of") == (2 if ranks > 1 else 0)
 
 

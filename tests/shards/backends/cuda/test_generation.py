@@ -54,15 +54,15 @@ def generate(runner):
 
 
 @torch.inference_mode()
-def generate_on(folder, backend, hardware, collectives):
-    model = load_model(ModelConfig(folder=folder, dtype="float32"), backend, collectives)
+def generate_on(folder, backend, hardware, collectives, **flags):
+    model = load_model(ModelConfig(folder=folder, dtype="float32", **flags), backend, collectives)
     forward = accelerated(model, backend, BLOCKS, 64)
     return generate(Runner(model, forward, hardware, collectives, BOUNDS, backend.block_size))
 
 
-def assert_as_reference(folder, found):
+def assert_as_reference(folder, found, **flags):
     reference = ReferenceBackend(torch.device("cpu"), torch.float32)
-    ids, logprobs = generate_on(folder, reference, Cpu(), Alone())
+    ids, logprobs = generate_on(folder, reference, Cpu(), Alone(), **flags)
     assert len(ids) == 14
     assert found[0] == ids
     assert found[1] == pytest.approx(logprobs, abs=1e-4)
@@ -78,6 +78,14 @@ def test_one_rank(device, folders, family):
     backend = CudaBackend(device, torch.float32, (1, 4), record)
     found = generate_on(folders[family], backend, hardware_for(device), Alone())
     assert_as_reference(folders[family], found)
+
+
+def test_packed_weights_and_a_packed_table(device, folders):
+    record = None if device.type == "cuda" else record_eagerly
+    backend, folder = CudaBackend(device, torch.float32, (1, 4), record), folders["gemma3_text"]
+    flags = {"quantize": "fp8", "quantize_head": "int8"}
+    found = generate_on(folder, backend, hardware_for(device), Alone(), **flags)
+    assert_as_reference(folder, found, **flags)
 
 
 def test_two_ranks_over_gloo(device, folders):

@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
 .PHONY: serve test lint proto install docs test-gpu test-gpu-compile lm-eval chaos parity test-install test-dashboards test-example
-.PHONY: test-modelopt test-release bench bench-behaviour bench-router bench-rows bench-telemetry offline-kit
+.PHONY: test-gguf test-modelopt test-release bench bench-behaviour bench-router bench-rows bench-telemetry offline-kit
 
 serve: install
 	exec shardline serve $(ARGS)
@@ -30,6 +30,10 @@ chaos: .venv/.dev
 
 parity: .venv/.dev
 	pytest -m "" integration-tests/test_parity.py integration-tests/test_quantization.py $(ARGS)
+
+# LLAMA_CPP names a copy of llama.cpp's source, and its programs must be on PATH.
+test-gguf: .venv/.dev
+	pytest -m "" integration-tests/test_gguf_converter.py $(ARGS)
 
 test-release: .venv/.dev
 	pytest -m "" integration-tests/release $(ARGS)

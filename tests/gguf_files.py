@@ -8,10 +8,12 @@ import io
 import json
 import re
 import shutil
+import tempfile
 from pathlib import Path
 
 import gguf
 import numpy as np
+import pytest
 import sentencepiece
 import torch
 from gguf import GGMLQuantizationType as Type
@@ -60,6 +62,14 @@ FAMILIES = {
     "phi3": {**_WIDE, "rope_scaling": _LONGROPE, "original_max_position_embeddings": 4},
     "gpt2": {"n_inner": 1024, "n_ctx": 512},
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def scratch(tmp_path_factory):
+    """Serving a file leaves a folder in the temporary one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("scratch")))
+        yield
 
 
 def quantize(values, kind, random):
@@ -191,7 +201,10 @@ def add_metadata(writer, values):
     for key, value in values.items():
         if value is not None:
             writer.kv_data[0].pop(key, None)
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.get_type(value)
+            if kind == gguf.GGUFValueType.INT32:  # llama.cpp takes only unsigned ones
+                kind = gguf.GGUFValueType.UINT32
+            writer.add_key_value(key, value, kind)
 
 
 def bpe_metadata(folder):

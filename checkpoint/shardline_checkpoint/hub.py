@@ -67,7 +67,7 @@ class Checkpoint:
 
 def locate(model_id: str, revision: str | None, cache_dir: Path | None) -> Checkpoint:
     """`model_id` may end in a tag, such as `:Q4_K_M`, that chooses a GGUF file."""
-    model_id, tag = split_tag(model_id)
+    model_id, tag = _split_tag(model_id)
     path = Path(model_id).expanduser()
     if path.is_dir() or is_gguf(path):
         if revision is not None:
@@ -96,7 +96,12 @@ def locate(model_id: str, revision: str | None, cache_dir: Path | None) -> Check
         return Checkpoint(from_disk(cached, files) if files else cached, cached.name)
 
 
-def split_tag(model_id: str) -> tuple[str, str | None]:
+def is_on_disk(model_id: Path) -> bool:
+    path = Path(_split_tag(str(model_id))[0])
+    return path.is_dir() or is_gguf(path)
+
+
+def _split_tag(model_id: str) -> tuple[str, str | None]:
     """A path may have a colon of its own."""
     place, _, tag = model_id.rpartition(":")
     if not (place and tag) or Path(model_id).expanduser().exists():

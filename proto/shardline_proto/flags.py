@@ -98,7 +98,11 @@ class ModelFlags:
     """Model"""
 
     commands: ClassVar = EVERY
-    model_id: str = flag(TEXT, "A Hub id or a folder", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    model_id: str = flag(
+        TEXT,
+        "A Hub id, a folder or a GGUF file; `id:Q4_K_M` chooses among GGUF files",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    )
     revision: str | None = flag(TEXT, "A branch, tag or commit on the Hub")
     served_model_name: str | None = flag(
         TEXT, "The name that clients see; by default the id", of=ROUTING

@@ -17,12 +17,13 @@ from shardline_checkpoint.files import local_weight_files
 from shardline_checkpoint.gguf import header
 from shardline_checkpoint.gguf.names import choose
 from shardline_checkpoint.hub import download_weights, locate
+from tests import gguf_files
 from tests.checkpoint import test_hub
 from tests.checkpoint.test_hub import FILES, MAIN, Hub, fail, names_in
 from tests.checkpoints import make_checkpoint
 from tests.gguf_files import FAMILIES, write_gguf
 
-hub = test_hub.hub
+hub, scratch = test_hub.hub, gguf_files.scratch
 IQ4_NL = {"blk.0.attn_v.weight": ("IQ4_NL", np.zeros((128, 144), np.uint8))}
 PUBLISHED = [
     *("M-7B-Q4_K_M.gguf", "M-7B-Q4_K_S.gguf", "M-7B-Q2_K.gguf", "M-7B-Q2_K_L.gguf"),
@@ -169,6 +170,13 @@ def test_a_file_needs_no_suffix_and_its_path_may_have_a_colon(whole, tmp_path):
     assert (
         config_of(tmp_path / "sha256:0f") == config_of(whole) == config_of(f"{whole.parent}:q8_0")
     )
+
+
+def test_a_later_start_restores_what_was_cleared_away(whole):
+    before = {path: path.read_bytes() for path in folder_of(whole).iterdir()}
+    for path in before:
+        path.unlink()
+        assert {each: each.read_bytes() for each in folder_of(whole).iterdir()} == before
 
 
 def test_the_parts_of_a_split_file_must_all_be_its_own(original, tmp_path):

@@ -9,9 +9,11 @@ from shardline_launcher.config.config_file import ConfigFile
 from shardline_launcher.config.parsing import add_flags, read_flags
 from shardline_launcher.config.settings import settle_file
 from shardline_router.signature import TensorSpec
+from tests import gguf_files
 from tests.checkpoints import make_checkpoint
 from tests.encoder_checkpoints import make_embedder
 
+scratch = gguf_files.scratch
 EMBED = '[models.embed]\nmodel-id = "embedder"\n'
 FUNCTION = (
     '[pipelines.f]\nfunction = "code.py:f"\ninputs = { x = "FP32" }\noutputs = { y = "BYTES" }\n'
@@ -186,3 +188,11 @@ def test_models_get_their_own_gpus_or_must_say_how_to_share_one(load, monkeypatc
 def test_the_example_is_a_valid_file():
     file = ConfigFile(Path(__file__).parents[2] / "examples/rag/shardline.toml")
     assert file.models == ["embed", "rerank", "chat"]
+
+
+@pytest.mark.parametrize("model_id", ["files/m-Q8_0.gguf", "files:Q8_0"])
+def test_a_gguf_file_is_found_beside_the_config_file(folder, load, model_id):
+    (folder / "files").mkdir(exist_ok=True)
+    gguf_files.write_gguf(folder / "generator", folder / "files" / "m-Q8_0.gguf", ["Q8_0"])
+    served = load(f'[models.chat]\nmodel-id = "{model_id}"\n').models["chat"].router.model
+    assert (served.id, served.quantize) == (str(folder / model_id), "gguf")

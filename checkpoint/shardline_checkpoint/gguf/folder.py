@@ -13,26 +13,27 @@ from shardline_checkpoint.gguf.config import model_config
 from shardline_checkpoint.gguf.header import Source
 from shardline_checkpoint.gguf.model import GgufModel
 from shardline_checkpoint.gguf.names import SUFFIX
-from shardline_checkpoint.gguf.tokenizer import tokenizer_files
+from shardline_checkpoint.gguf.tokenizer import TOKENIZER_FILES, tokenizer_files
 
 
 def write_folder(sources: Mapping[Path, Source]) -> Path:
     """The folder links to each file's place on the disk, where it need not have arrived yet.
 
-    Every start with the same files writes the same folder, so none has to clear it away.
+    Its name follows from all that goes into it, so a later start can use it again.
     """
     model = GgufModel(list(sources.values()))
+    config = model_config(model)
+    code = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    key = sha256(repr([config, code, *sources]).encode()).hexdigest()[:16]
     links = {path.name.removesuffix(SUFFIX) + SUFFIX: path for path in sources}
-    files = {
-        "config.json": model_config(model),
-        # By part and not by tensor, since the first part may hold only metadata.
-        GGUF_INDEX: {"weight_map": dict(enumerate(links))},
-        **tokenizer_files(model.metadata),
-    }
-    key = sha256(repr([model.digest, files["config.json"], *sources]).encode()).hexdigest()[:16]
+    # The index goes by part and not by tensor, since the first part may hold only metadata.
+    files = {"config.json": config, GGUF_INDEX: {"weight_map": dict(enumerate(links))}}
     try:
         home = private_folder(Path(tempfile.gettempdir(), f"shardline.gguf-{os.getuid()}"))
-        (folder := home / key).mkdir(exist_ok=True)
+        folder = home / key
+        if not all((folder / name).is_file() for name in TOKENIZER_FILES):
+            files |= tokenizer_files(model.metadata)  # this takes seconds for Gemma
+        folder.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=home) as draft:  # another server may be reading
             for name, values in files.items():
                 Path(draft, name).write_text(json.dumps(values))

@@ -1,6 +1,7 @@
 """A GGUF file's vocabulary, as tokenizer.json and the files beside it would spell it."""
 
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 from gguf.constants import TokenType
@@ -12,6 +13,7 @@ from shardline_checkpoint.options import Options
 
 Json = dict[str, Any]
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 _KEY = "tokenizer.ggml."
 _SPACE = "▁"
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
@@ -31,7 +33,7 @@ _SAMPLING = {
 
 
 def tokenizer_files(metadata: Options) -> dict[str, Json]:
-    """The contents of each file, by its name."""
+    """The contents of each of TOKENIZER_FILES."""
     vocabulary = _Vocabulary(metadata)
     kinds = {"gpt2": _byte_level, "llama": _sentencepiece}
     if (kind := metadata.get(_KEY + "model", str)) not in kinds:
@@ -190,16 +192,20 @@ def _sentencepiece(metadata: Options, vocabulary: _Vocabulary) -> Json:
     }
 
 
-def _merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+def _merges(scores: Mapping[str, float]) -> list[str]:
     """SentencePiece joins the neighbours that make the best piece, and of equals the leftmost.
     Ranks cannot say that, but it comes to the same if the pair with the longer left half wins."""
-    found = [
-        (-score, -cut, -len(piece), left, right)
-        for piece, score in scores.items()
-        for cut in range(1, len(piece))
-        if (left := piece[:cut]) in scores and (right := piece[cut:]) in scores
-    ]
-    return [merge[3:] for merge in sorted(found)]
+    merges = []
+    pieces = sorted((piece for piece in scores if " " not in piece), key=scores.__getitem__)
+    for _, equals in groupby(reversed(pieces), scores.__getitem__):
+        found = [
+            (cut, len(piece), f"{piece[:cut]} {piece[cut:]}")
+            for piece in equals
+            for cut in range(1, len(piece))
+            if piece[:cut] in scores and piece[cut:] in scores
+        ]
+        merges += [merge for _, _, merge in sorted(found, reverse=True)]
+    return merges
 
 
 def _chat_template(metadata: Options) -> str | list[Json] | None:

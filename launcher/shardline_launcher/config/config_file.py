@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.hub import is_on_disk
 from shardline_launcher.config.files import read_text
 from shardline_launcher.config.parsing import option, sections
 from shardline_proto.flag_values import PATH, SIZES, TEXT
@@ -132,7 +133,7 @@ class ConfigFile:
                 self.refuse(place, f"it {error}")
             if flag.kind is PATH:
                 parsed = self.beside(parsed)
-            elif name == "model_id" and (parsed[0] == "." or self.beside(Path(parsed)).is_dir()):
+            elif name == "model_id" and (parsed[0] == "." or is_on_disk(self.beside(Path(parsed)))):
                 parsed = str(self.beside(Path(parsed)))
             values.append(parsed)
         return tuple(values) if flag.repeats else values[0]

@@ -12,6 +12,7 @@ from shardline_checkpoint.formats.gguf import FLOAT_TYPES, marker
 from shardline_checkpoint.gguf.header import Source, Stored
 from shardline_checkpoint.gguf.model import GgufModel
 from shardline_checkpoint.options import Options
+from shardline_shards.weights.interleaving import in_halves
 from shardline_shards.weights.mapping import mapped
 
 
@@ -34,11 +35,6 @@ def gguf_tensors(paths: Sequence[Path]) -> Iterator[tuple[str, Callable[[], Tens
         for i in range(count):
             matrix = Stored(stored.type, stored.shape[-2:], stored.span[i * size : (i + 1) * size])
             yield renamed.format(i), partial(_view, paths[part], matrix)
-
-
-def in_halves(rows: Tensor, head_size: int) -> Tensor:
-    """Undo llama.cpp's order: in each head, the even rows and then the odd ones."""
-    return torch.unflatten(rows, 0, (-1, head_size // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _view(path: Path, stored: Stored) -> Tensor:

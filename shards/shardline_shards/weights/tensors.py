@@ -17,7 +17,6 @@ from torch import Tensor
 from shardline_checkpoint.errors import SetupError, first_line
 from shardline_checkpoint.files import local_weight_files, tensor_places
 from shardline_checkpoint.gguf.names import SUFFIX
-from shardline_shards.weights.gguf_tensors import gguf_tensors
 from shardline_shards.weights.mapping import mapped
 
 # A checkpoint may have been saved from the bare decoder, or from a class around it.
@@ -85,6 +84,8 @@ class CheckpointTensors:
 def saved_tensors(folder: Path) -> tuple[dict[str, Callable[[], Tensor]], set[str]]:
     """The tensors under their saved names, and the names of which some file has a stale copy."""
     if (paths := local_weight_files(folder))[0].suffix == SUFFIX:
+        from shardline_shards.weights.gguf_tensors import gguf_tensors  # and so the gguf package
+
         return dict(gguf_tensors(paths)), set()
     copies: dict[str, dict[str, Callable[[], Tensor]]] = {}  # by tensor, then by file
     for path in paths:

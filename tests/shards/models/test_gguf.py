@@ -17,6 +17,7 @@ from shardline_checkpoint.options import Options
 from shardline_shards.backends.packed import dequantize
 from shardline_shards.weights import formats
 from shardline_shards.weights.tensors import CheckpointTensors
+from tests import gguf_files
 from tests.checkpoints import make_checkpoint, oracle
 from tests.gguf_files import FAMILIES, quantize, unpacked, write_gguf
 from tests.shards.models.harness import (
@@ -25,6 +26,7 @@ from tests.shards.models.harness import (
     expected_logits,
 )
 
+scratch = gguf_files.scratch
 BLOCK_TYPES = [kind for kind in TYPES if kind not in FLOAT_TYPES]
 
 

@@ -10,7 +10,7 @@ from shardline_checkpoint.formats.gguf import GgufBlocks, GgufMatrix
 from shardline_checkpoint.layout import Piece, Projection
 from shardline_checkpoint.split import as_slice, shifted
 from shardline_shards.backends.packed import Packed, Weight, stack, unpack_bits
-from shardline_shards.weights.gguf_tensors import in_halves
+from shardline_shards.weights.interleaving import in_halves
 from shardline_shards.weights.tensors import CheckpointTensors
 
 _WEIGHTS_AT_ONCE = 1 << 22  # each takes a few bytes while it is rearranged

@@ -95,6 +95,13 @@ def test_codex_searches_for_a_tool(codex, scripted, monkeypatch):
     assert '"goal":null' in prompt_of(scripted)
 
 
+def test_codex_offers_its_tools_in_an_item_and_runs_a_script(codex, scripted, monkeypatch):
+    turn = call("exec", input="text(1200 + 34)")
+    play(scripted, monkeypatch, turn, "Done.")
+    assert said(codex(scripted, "Add the numbers.", "model=gpt-5.6-sol")) == ["Done."]
+    assert "1234" in prompt_of(scripted).split(turn)[1]
+
+
 def test_codex_applies_a_patch(codex, scripted, monkeypatch, tmp_path):
     play(scripted, monkeypatch, call("apply_patch", input=PATCH), "Done.")
     assert said(codex(scripted, "Write hello.py.", f"model={KNOWN_MODEL}")) == ["Done."]

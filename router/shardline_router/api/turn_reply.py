@@ -63,6 +63,7 @@ class TurnReply(Reply):
         self.parts: list[Part] = []
         self.output_tokens = 0
         self.cached_tokens = 0
+        self._includes_reasoning = body.options.include_reasoning
         self._unsent: list[bytes] = []
 
     @abstractmethod
@@ -114,7 +115,7 @@ class TurnReply(Reply):
                 if delta.name is not None:
                     self._begin(Part("call", len(self.parts), delta.name))
                 self._add(delta.arguments)
-            elif delta.text:
+            elif delta.text and (self._includes_reasoning or isinstance(delta, TextDelta)):
                 kind: Kind = "text" if isinstance(delta, TextDelta) else "reasoning"
                 if not self.parts or self.parts[-1].kind != kind:
                     self._begin(Part(kind, len(self.parts)))

@@ -160,6 +160,12 @@ def test_a_client_that_asks_for_a_summary_gets_the_reasoning_there(agent):
     assert "".join(deltas) == events[-1].response.output[0].summary[0].text == "Hm, so."
 
 
+def test_chats_fields_can_hide_the_reasoning_or_leave_it_in_the_text(agent):
+    agent.engine.script = "<think>Hm.</think>Yes."
+    assert [item.type for item in respond(agent, include_reasoning=False).output] == ["message"]
+    assert respond(agent, separate_reasoning=False).output_text == agent.engine.script
+
+
 def test_reasoning_effort_reaches_the_template(agent):
     respond(agent, reasoning={"effort": "none"})
     assert prompt_of(agent).endswith("<think></think>")
@@ -285,6 +291,11 @@ def test_a_failed_stream_says_so_and_finishes_no_call(agent, client):
     assert agent.engine.outcomes[-1] == "generation"
     with pytest.raises(openai.APIError, match="the model failed"):
         list(client.responses.create(model="any", input="Hi", tools=[WEATHER], stream=True))
+
+
+def test_compaction_is_refused_by_name(client):
+    with pytest.raises(openai.NotFoundError, match="compaction is not supported"):
+        client.responses.compact(model="any", input="Hi")
 
 
 def test_a_queue_timeout_is_a_status(agent):

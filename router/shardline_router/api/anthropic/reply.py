@@ -32,6 +32,7 @@ class MessageReply(TurnReply):
         self._hides_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._blocks: list[Json] = []
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
+        self._ending |= {"stop_details": None, "container": None}
 
     def read(self, token: Token) -> list[Event]:
         events = super().read(token)
@@ -65,7 +66,7 @@ class MessageReply(TurnReply):
     def finish(self, last: Token) -> None:
         reason = self._stop_reason(last)
         stop = last.stop if reason == "stop_sequence" else None
-        self._ending = {"stop_reason": reason, "stop_sequence": stop}
+        self._ending |= {"stop_reason": reason, "stop_sequence": stop}
         self.send("message_delta", delta=self._ending, usage=self._usage())
         self.send("message_stop")
 
@@ -99,12 +100,14 @@ class MessageReply(TurnReply):
             "cache_creation_input_tokens": 0,
             "output_tokens": self.output_tokens,
             "output_tokens_details": {"thinking_tokens": self.reader.reasoning_tokens},
+            **dict.fromkeys(("cache_creation", "inference_geo", "server_tool_use", "service_tier")),
         }
 
 
 def _empty_block(part: Part) -> Json:
     if part.kind == "call":
-        return {"type": "tool_use", "id": f"toolu_{part.key}", "name": part.name, "input": {}}
+        use = {"id": f"toolu_{part.key}", "name": part.name, "caller": {"type": "direct"}}
+        return {"type": "tool_use", **use, "input": {}}
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": "", "signature": ""}
-    return {"type": "text", "text": ""}
+    return {"type": "text", "text": "", "citations": None}

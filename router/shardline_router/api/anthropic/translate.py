@@ -13,7 +13,7 @@ from shardline_router.api.anthropic.schema import (
 )
 from shardline_router.api.context import refuse_if
 from shardline_router.api.turn_body import assistant_turn, decode_reasoning
-from shardline_router.chat.conversation import Conversation, Effort, Json, joined, past_call
+from shardline_router.chat.conversation import Conversation, Json, joined, past_call
 from shardline_router.errors import InvalidRequest
 from shardline_router.http.body import given
 
@@ -46,12 +46,12 @@ def to_conversation(body: CountTokensBody) -> Conversation:
         parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
         reasoning_effort=_effort(body, chat),
         thinking_budget=chat.thinking_budget if budget is None else budget,
-        separates_reasoning=True,
+        separates_reasoning=chat.separates_reasoning is not False,
         continue_final_message=bool(is_prefilled),
     )
 
 
-def _effort(body: CountTokensBody, chat: Conversation) -> Effort | None:
+def _effort(body: CountTokensBody, chat: Conversation) -> str | None:
     """Thinking is off unless it is asked for: programs read `content[0].text`."""
     effort = body.output_config.effort or chat.reasoning_effort
     if body.thinking:

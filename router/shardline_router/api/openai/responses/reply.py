@@ -8,7 +8,12 @@ from shardline_router.api.context import Context
 from shardline_router.api.openai.common import finite
 from shardline_router.api.openai.responses.history import for_store, gather_items
 from shardline_router.api.openai.responses.output import OutputItem
-from shardline_router.api.openai.responses.schema import ResponseBody
+from shardline_router.api.openai.responses.schema import (
+    ResponseBody,
+    ResponseTool,
+    ResponseToolChoice,
+    TextFormat,
+)
 from shardline_router.api.openai.responses.store import ResponseStore, StoredResponse
 from shardline_router.api.openai.responses.tools import offered_tools, without_idle_search
 from shardline_router.api.openai.responses.translate import to_conversation
@@ -20,6 +25,18 @@ from shardline_router.events import Token
 from shardline_router.http.wire import Dialect, dump
 
 _NAMES = FieldNames("input", "max_output_tokens", "text.format")
+_REPEATED = {
+    "instructions",
+    "max_output_tokens",
+    "max_tool_calls",
+    "metadata",
+    "parallel_tool_calls",
+    "previous_response_id",
+    "prompt_cache_key",
+    "safety_identifier",
+    "store",
+    "top_logprobs",
+}
 
 
 class ResponseReply(TurnReply):
@@ -52,7 +69,9 @@ class ResponseReply(TurnReply):
             "usage": None,
             "temperature": self.request.sampling.temperature,
             "top_p": self.request.sampling.top_p,
-            "reasoning": {"effort": body.reasoning.effort, "summary": body.reasoning.summary},
+            "presence_penalty": self.request.sampling.presence_penalty,
+            "frequency_penalty": self.request.sampling.frequency_penalty,
+            "reasoning": body.reasoning.model_dump(),
             **_settings(body),
         }
 
@@ -159,20 +178,31 @@ class ResponseReply(TurnReply):
 
 def _settings(body: ResponseBody) -> Json:
     """A response repeats its request's settings, as they were applied."""
-    names = {"instructions", "previous_response_id", "store", "max_output_tokens", "metadata"}
-    choice, form = body.tool_choice, body.text.format
-    if not isinstance(choice, str):
-        mode = {"mode": choice.mode} if choice.type == "allowed_tools" else {}
-        chosen: object = choice.model_dump(exclude_unset=True) | mode
-    else:
-        chosen = choice
-    has_schema = form is not None and form.type == "json_schema"
-    shown = form.model_dump(include=None if has_schema else {"type"}) if form else {"type": "text"}
-    return body.model_dump(include={*names, "parallel_tool_calls", "top_logprobs"}) | {
-        "tools": [tool.model_dump(exclude_unset=True) for tool in without_idle_search(body.tools)],
-        "tool_choice": chosen,
-        "text": {"format": shown},
+    return body.model_dump(include=_REPEATED) | {
+        "tools": [_described(tool) for tool in without_idle_search(body.tools)],
+        "tool_choice": _choice(body.tool_choice),
+        "text": {"format": _format(body.text.format)},
         "truncation": "disabled",
         "background": False,
         "service_tier": "default",
     }
+
+
+def _described(tool: ResponseTool) -> Json:
+    sent = tool.model_dump(exclude_unset=True)
+    if tool.type == "function":
+        return {"description": None, "parameters": None, "strict": False} | sent
+    return {"description": ""} | sent if tool.type == "namespace" else sent
+
+
+def _choice(choice: str | ResponseToolChoice) -> object:
+    if isinstance(choice, str):
+        return choice
+    mode = {"mode": choice.mode} if choice.type == "allowed_tools" else {}
+    return choice.model_dump(exclude_unset=True) | mode
+
+
+def _format(form: TextFormat | None) -> Json:
+    if form and form.type == "json_schema":
+        return form.model_dump()
+    return {"type": form.type if form else "text"}

@@ -44,6 +44,11 @@ async def input_tokens(store: ResponseStore, call: Call) -> Response:
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 
+async def compact(call: Call) -> Response:
+    """Without it, this path would be taken for a response's."""
+    raise HttpError(404, "not_found", "compaction is not supported: ask the model for a summary")
+
+
 async def retrieve(store: ResponseStore, call: Call) -> Response:
     streams = call.http.query_params.get("stream", "false").lower() != "false"
     refuse_if(streams, "stream", "is not supported here: a response's events are not stored")
@@ -103,6 +108,7 @@ def operations_for(api: ApiConfig) -> tuple[Operation, ...]:
             partial(input_tokens, store),
             (ResponseBody,),
         ),
+        Operation("POST", "/v1/responses/compact", "Not supported: refused", DIALECT, compact),
         Operation("GET", _ONE, "A stored response", DIALECT, partial(retrieve, store)),
         Operation("DELETE", _ONE, "Forget a stored response", DIALECT, partial(delete, store)),
         Operation("GET", f"{_ONE}/input_items", "Its input", DIALECT, partial(input_items, store)),

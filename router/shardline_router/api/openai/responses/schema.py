@@ -74,7 +74,8 @@ class TextConfig(Fields):
 class ReasoningConfig(Fields):
     effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed"] | None = Field(
-        None, description="Any of them puts the whole reasoning in `summary`, not in `content`."
+        default=None,
+        description="Any value puts the whole reasoning in `summary`.",
     )
 
 
@@ -157,6 +158,9 @@ class ResponseBody(TurnBody):
         [], description="`reasoning.encrypted_content` or `message.output_text.logprobs`."
     )
     top_logprobs: Integer = Field(0, ge=0)
+    max_tool_calls: Integer | None = Field(None, description="It counts only hosted tools.")
+    prompt_cache_key: str | None = Field(None, description="Not needed. See `cache_salt`.")
+    safety_identifier: str | None = Field(None, description="Returned as it is.")
     metadata: dict[str, str] = Field({}, description="Returned as it is.")
 
     def chat_fields(self) -> Json:

@@ -42,7 +42,7 @@ def to_conversation(
         requires_call=mode in ("required", "named"),
         parallel_calls=body.parallel_tool_calls and mode != "named",
         reasoning_effort=next(filter(None, reversed(efforts)), None),
-        separates_reasoning=True,
+        separates_reasoning=chat.separates_reasoning is not False,
     )
 
 

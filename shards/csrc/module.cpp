@@ -1,6 +1,7 @@
 // The Python face of the kernels; shardline_shards/_kernels.pyi describes it.
 // Memory is passed by address, and its owner keeps it alive.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -33,6 +34,12 @@ struct Operation {
   std::function<void(Index rows, const Batch* batch)> run;
 };
 
+struct Parts {
+  std::vector<Matrix> parts;
+  bool gated;
+  Stack stack() const { return {parts.data(), static_cast<Index>(parts.size()), gated}; }
+};
+
 class Kernels {
  public:
   Kernels(const std::string& instruction_set, int threads, double spin_seconds)
@@ -43,9 +50,9 @@ class Kernels {
     if (!set_) throw std::invalid_argument("this processor cannot run " + instruction_set);
   }
 
-  Operation embed(const Matrix& table, Index first_id, uintptr_t ids, uintptr_t out) const {
+  Operation embed(const Parts& table, Index first_id, uintptr_t ids, uintptr_t out) const {
     return {[=, *this](Index rows, const Batch*) {
-      set_->embed(*pool_, table, first_id, at(ids), at(out), rows);
+      set_->embed(*pool_, table.stack(), first_id, at(ids), at(out), rows);
     }};
   }
 
@@ -56,9 +63,9 @@ class Kernels {
     }};
   }
 
-  Operation linear(const Matrix& matrix, Activation activation, uintptr_t x, uintptr_t out) const {
+  Operation linear(const Parts& matrix, Activation activation, uintptr_t x, uintptr_t out) const {
     return {[=, *this](Index rows, const Batch*) {
-      set_->linear(*pool_, matrix, activation, at(x), at(out), rows);
+      set_->linear(*pool_, matrix.stack(), activation, at(x), at(out), rows);
     }};
   }
 
@@ -74,6 +81,13 @@ class Kernels {
   void pack_fixed_bfloat16(uintptr_t rows, Index panels, Index inputs, uintptr_t out) const {
     if (!has_fixed_point()) throw std::invalid_argument("these kernels have no fixed point");
     set_->pack_fixed_bfloat16(at(rows), panels, inputs, at(out));
+  }
+
+  void pack_codes(const Grouping& grouping, uintptr_t codes, uintptr_t high_codes, uintptr_t rows,
+                  Index panels, Index inputs, uintptr_t order, uintptr_t out) const {
+    for (Index panel = 0; panel < panels; ++panel) {
+      set_->pack_codes(grouping, at(codes), at(high_codes), at(rows + panel * kPanelWidth * sizeof(int64_t)), inputs, at(order), at(out + panel * grouping.panel_bytes));
+    }
   }
 
   void read_memory(uintptr_t data, Index bytes) const {
@@ -94,18 +108,40 @@ void bind_arguments(nb::module_& m) {
       .value("int8", Format::int8)
       .value("four_bit", Format::four_bit)
       .value("fixed_bfloat16", Format::fixed_bfloat16)
-      .value("fixed_four_bit", Format::fixed_four_bit);
+      .value("fixed_four_bit", Format::fixed_four_bit)
+      .value("float8_e4m3fn", Format::float8_e4m3fn)
+      .value("float8_e5m2", Format::float8_e5m2)
+      .value("grouped", Format::grouped)
+      .value("fixed_grouped", Format::fixed_grouped);
+  nb::enum_<Values>(m, "Values")
+      .value("integer", Values::integer)
+      .value("codebook", Values::codebook)
+      .value("float8_e4m3fn", Values::float8_e4m3fn)
+      .value("float8_e5m2", Values::float8_e5m2);
+  nb::enum_<Scale>(m, "Scale")
+      .value("float32", Scale::float32)
+      .value("float16", Scale::float16)
+      .value("bfloat16", Scale::bfloat16)
+      .value("float8_e4m3fn", Scale::float8_e4m3fn)
+      .value("float8_e8m0fnu", Scale::float8_e8m0fnu)
+      .value("int8", Scale::int8)
+      .value("uint4", Scale::uint4);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh);
 
+  nb::class_<Grouping>(m, "Grouping")
+      .def("__init__", [](Grouping* self, Values values, int bits, int zero, Scale scale_type, Scale super_type, bool super_divides, Index panel_bytes, std::array<Index, 5> starts, Index run_count, Index steps, uintptr_t runs, uintptr_t order) {
+        *self = {values, bits, zero, scale_type, super_type, super_divides, panel_bytes, starts[0], starts[1], starts[2], starts[3], starts[4], run_count, steps, at(runs), at(order)};
+      });
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__", [](Matrix* self, Format format, Index outputs, Index inputs, bool gated,
-                          uintptr_t panels, uintptr_t bias, uintptr_t scales, uintptr_t codebook) {
-        *self = {format, outputs, inputs, gated, at(panels), at(bias), at(scales), at(codebook)};
-      });
+                          uintptr_t panels, uintptr_t bias, uintptr_t scales, uintptr_t codebook, const Grouping* grouping) {
+        *self = {format, outputs, inputs, gated, at(panels), at(bias), at(scales), at(codebook), grouping};
+      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  nb::class_<Parts>(m, "Stack").def(nb::init<std::vector<Matrix>, bool>());
   nb::class_<Norm>(m, "Norm").def(
       "__init__", [](Norm* self, uintptr_t weight, uintptr_t bias, float eps, bool centered) {
         *self = {at(weight), at(bias), eps, centered};
@@ -152,6 +188,7 @@ void bind_kernels(nb::module_& m) {
       .def("attend", &Kernels::attend)
       .def_prop_ro("has_fixed_point", &Kernels::has_fixed_point)
       .def("pack_fixed_bfloat16", &Kernels::pack_fixed_bfloat16)
+      .def("pack_codes", &Kernels::pack_codes)
       .def("read_memory", &Kernels::read_memory, nb::call_guard<nb::gil_scoped_release>())
       .def("do_arithmetic", &Kernels::do_arithmetic, nb::call_guard<nb::gil_scoped_release>());
 }

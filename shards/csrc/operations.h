@@ -15,9 +15,53 @@ using Index = std::ptrdiff_t;
 
 constexpr Index kPanelWidth = 16;  // outputs in a panel, and tokens in a cache block
 constexpr Index kScaleBlock = 64;  // inputs that share a scale
+constexpr Index kGroupStep = 16;   // inputs whose codes are read together, in a grouped matrix
 
-enum class Format { float32, bfloat16, float16, int8, four_bit, fixed_bfloat16, fixed_four_bit };
+enum class Format {
+  float32,
+  bfloat16,
+  float16,
+  int8,
+  four_bit,
+  fixed_bfloat16,
+  fixed_four_bit,
+  float8_e4m3fn,  // these two are for caches
+  float8_e5m2,
+  grouped,
+  fixed_grouped,
+};
 enum class Activation { none, silu, gelu, gelu_tanh };
+
+// shardline_checkpoint/packing.py says what these mean.
+enum class Values { integer, codebook, float8_e4m3fn, float8_e5m2 };
+enum class Scale { float32, float16, bfloat16, float8_e4m3fn, float8_e8m0fnu, int8, uint4 };
+
+// Up to 64 inputs of one group. A step that holds inputs of two groups is in a run of each.
+struct Run {
+  int32_t first_step;
+  int32_t steps;
+  int32_t group;
+  int32_t super_group;
+};
+
+// Any PackedLayout. A panel has its codes (kernels/codes.h), and then a strip for each group or
+// super-group of each kind of factor.
+struct Grouping {
+  Values values;
+  int bits;
+  int zero;
+  Scale scale_type;
+  Scale super_type;
+  bool super_divides;
+  Index panel_bytes;
+  // Where each kind starts in a panel, or 0 if there is none.
+  Index scales, zeros, minimums, super_scales, super_minimums;
+  Index run_count;
+  Index steps;  // of all runs
+  const Run* runs;
+  // The input at each place of each run, or -1 for none. Null if the inputs are in order.
+  const int32_t* order;
+};
 
 // A weight matrix cut into panels of 16 outputs, each stored input by input (kernels/formats.h).
 // Panels come in pairs: 32 neighbouring outputs, or in a gated matrix 16 gates and their `up`s.
@@ -30,6 +74,14 @@ struct Matrix {
   const float* bias;      // null, or in the order of the panels
   const float* scales;    // int8: a factor for each output, in the same order
   const float* codebook;  // 4-bit formats: 16 values
+  const Grouping* grouping = nullptr;
+};
+
+// The outputs of matrices, side by side. If `gated`, no part is, and the first half are gates.
+struct Stack {
+  const Matrix* parts;
+  Index count;
+  bool gated;
 };
 
 struct Norm {
@@ -79,17 +131,21 @@ struct Batch {
 
 // The kernels as compiled for one instruction set. backends/base.py says what each computes.
 struct InstructionSet {
-  void (*embed)(Pool&, const Matrix& table, Index first_id, const int32_t* ids, float* out,
+  void (*embed)(Pool&, const Stack& table, Index first_id, const int32_t* ids, float* out,
                 Index rows);
   // Leaves x + residual in `residual`. If that is null, x stands for the sum. `out` may be x.
   void (*add_norm)(Pool&, const Norm&, Index width, const float* x, float* residual, float* out,
                    Index rows);
-  void (*linear)(Pool&, const Matrix&, Activation, const float* x, float* out, Index rows);
+  void (*linear)(Pool&, const Stack&, Activation, const float* x, float* out, Index rows);
   void (*attend)(Pool&, const Attention&, const Cache&, const Batch&, float* qkv, float* out,
                  Index rows);
 
   // Rows of bfloat16, 16 to a panel. Null if this instruction set has no fixed-point formats.
   void (*pack_fixed_bfloat16)(const uint16_t* rows, Index panels, Index inputs, std::byte* out);
+  // The codes of one panel, from its 16 `rows` of the planes of a Packed. `order` lists the inputs
+  // as the panel is to hold them, or is null.
+  void (*pack_codes)(const Grouping&, const uint8_t* codes, const uint8_t* high_codes,
+                     const int64_t* rows, Index inputs, const int32_t* order, std::byte* out);
 
   // Loops that do nothing else, to find the machine's limits by.
   void (*read_memory)(Pool&, const std::byte* data, Index bytes);

@@ -17,12 +17,49 @@ class Format(enum.Enum):
     four_bit = 4
     fixed_bfloat16 = 5
     fixed_four_bit = 6
+    float8_e4m3fn = 7
+    float8_e5m2 = 8
+    grouped = 9
+    fixed_grouped = 10
+
+class Values(enum.Enum):
+    integer = 0
+    codebook = 1
+    float8_e4m3fn = 2
+    float8_e5m2 = 3
+
+class Scale(enum.Enum):
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
+    float8_e4m3fn = 3
+    float8_e8m0fnu = 4
+    int8 = 5
+    uint4 = 6
 
 class Activation(enum.Enum):
     none = 0
     silu = 1
     gelu = 2
     gelu_tanh = 3
+
+class Grouping:
+    def __init__(
+        self,
+        values: Values,
+        bits: int,
+        zero: int,
+        scale_type: Scale,
+        super_type: Scale,
+        super_divides: bool,
+        panel_bytes: int,
+        starts: Sequence[int],
+        run_count: int,
+        steps: int,
+        runs: _Address,
+        order: _Address,
+        /,
+    ) -> None: ...
 
 class Matrix:
     def __init__(
@@ -35,8 +72,12 @@ class Matrix:
         bias: _Address,
         scales: _Address,
         codebook: _Address,
+        grouping: Grouping | None,  # its owner must keep it alive too
         /,
     ) -> None: ...
+
+class Stack:
+    def __init__(self, parts: Sequence[Matrix], gated: bool, /) -> None: ...
 
 class Norm:
     def __init__(self, weight: _Address, bias: _Address, eps: float, centered: bool, /) -> None: ...
@@ -93,12 +134,12 @@ class Kernels:
     """One build of the kernels, with a pool of threads."""
 
     def __init__(self, instruction_set: str, threads: int, spin_seconds: float, /) -> None: ...
-    def embed(self, table: Matrix, first_id: int, ids: _Address, out: _Address, /) -> Operation: ...
+    def embed(self, table: Stack, first_id: int, ids: _Address, out: _Address, /) -> Operation: ...
     def add_norm(
         self, norm: Norm, width: int, x: _Address, residual: _Address, out: _Address, /
     ) -> Operation: ...
     def linear(
-        self, matrix: Matrix, activation: Activation, x: _Address, out: _Address, /
+        self, matrix: Stack, activation: Activation, x: _Address, out: _Address, /
     ) -> Operation: ...
     def attend(
         self, attention: Attention, cache: Cache, qkv: _Address, out: _Address, /
@@ -107,6 +148,18 @@ class Kernels:
     def has_fixed_point(self) -> bool: ...
     def pack_fixed_bfloat16(
         self, rows: _Address, panels: int, inputs: int, out: _Address, /
+    ) -> None: ...
+    def pack_codes(
+        self,
+        grouping: Grouping,
+        codes: _Address,
+        high_codes: _Address,
+        rows: _Address,
+        panels: int,
+        inputs: int,
+        order: _Address,
+        out: _Address,
+        /,
     ) -> None: ...
     def read_memory(self, data: _Address, bytes: int, /) -> None:
         """Read whole MiB as fast as the machine can, for a benchmark to time."""

@@ -5,6 +5,7 @@
 // queries that share its tile.
 #include <stdexcept>
 
+#include "float8.h"
 #include "functions.h"
 #include "reductions.h"
 #include "table.h"
@@ -310,7 +311,7 @@ class Layer {
 void attend(Pool& pool, const Attention& attention, const Cache& cache, const Batch& batch,
             float* qkv, float* out, Index rows) {
   const Index longest_context = check(batch, rows, cache, attention.rotary);
-  with_float_format(cache.format, [&](auto layout) {
+  with_cache_format(cache.format, [&](auto layout) {
     Layer<decltype(layout)>(attention, cache, batch, qkv, out).run(pool, rows, longest_context);
   });
 }

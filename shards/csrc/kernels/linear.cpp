@@ -1,23 +1,9 @@
-// activation(x @ weight.T + bias). A task is one pair of panels and one band of rows.
-#include <algorithm>
-
-#include "functions.h"
+// Products with the formats that have one scale for every 64 inputs, or none.
 #include "matrix.h"
-#include "table.h"
-#include "tile.h"
+#include "pairs.h"
 
 namespace shardline::ISA {
 namespace {
-
-constexpr Index kBandBytes = 256 << 10;  // of x, which stays in the L2 cache while weights pass
-constexpr Index kFewestBandRows = 24 * kTilePanels, kMostBandRows = 96;
-// Of decoded weights, which stay in the L1 cache.
-constexpr Index kCopyBytes = (kTilePanels == 1 ? 20 : 16) << 10;
-constexpr Index kPanelCopyBytes = kCopyBytes / kTilePanels;
-
-// Rows of floats often lie a multiple of 4 KiB apart, and an L1 cache may hold only 8 such lines.
-template <class Factor>
-constexpr int kMostRows = std::is_same_v<Factor, float> ? std::min(kTileRows, 8) : kTileRows;
 
 // Weights that are slow to decode are decoded by the first tile, and copied for the others.
 template <class Layout, class = void>
@@ -150,92 +136,23 @@ void multiply_pair(const Layout& layout, const Operands<Factor>& pair, Index row
   }
 }
 
-Index outputs_of_pair(const Matrix& matrix) { return matrix.gated ? kPanelWidth : kPairWidth; }
-
-// Another core often holds these lines, and can give them up while the pair is multiplied.
-void claim_outputs(const Matrix& matrix, Index pair, Index rows, float* out) {
-  const Index width = outputs_of_pair(matrix);
-  for (Index row = 0; row < rows; ++row) {
-    for (Index at = pair * width; at < (pair + 1) * width; at += kPanelWidth) {
-      __builtin_prefetch(out + row * matrix.outputs + at, 1);
-    }
-  }
-}
-
-// Turns a pair's sums into outputs. Each pass is a plain loop, so that neighbouring rows overlap.
-void finish(const Matrix& matrix, Activation activation, Index pair, float* sums, Index rows,
-            float* out) {
-  const Index width = outputs_of_pair(matrix), outputs = matrix.outputs;
-  const auto update = [&](Index columns, auto change) INLINE_LAMBDA {
-    for (float* row = sums; row < sums + rows * kPairWidth; row += kPairWidth) {
-      UNROLL for (Index at = 0; at < columns; at += kLanes) {
-        store(row + at, change(load<Floats>(row + at), row, at));
-      }
-    }
-  };
-  if (const float* scales = matrix.scales) {
-    update(kPairWidth, [&](Floats sum, float*, Index at) {
-      return sum * load<Floats>(scales + pair * kPairWidth + at);
-    });
-  }
-  if (const float* bias = matrix.bias) {
-    update(kPairWidth, [&](Floats sum, float*, Index at) {
-      return sum + load<Floats>(bias + pair * kPairWidth + at);
-    });
-  }
-  if (matrix.gated) {
-    update(kPanelWidth, [&](Floats sum, float* row, Index at) INLINE_LAMBDA {
-      return activate(activation, sum) * load<Floats>(row + kPanelWidth + at);
-    });
-  } else if (activation != Activation::none) {
-    update(kPairWidth,
-           [&](Floats sum, float*, Index) INLINE_LAMBDA { return activate(activation, sum); });
-  }
-
-  const Index count = min(width, outputs - pair * width);
-  for (Index row = 0; row < rows; ++row) {
-    const float* from = sums + row * kPairWidth;
-    float* to = out + row * outputs + pair * width;
-    Index at = 0;
-    for (; at + kPanelWidth <= count; at += kPanelWidth) {
-      UNROLL for (Index i = at; i < at + kPanelWidth; i += kLanes)
-          store(to + i, load<Floats>(from + i));
-    }
-    for (; at < count; ++at) to[at] = from[at];
-  }
-}
-
 template <class Layout, class Factor>
 void multiply(Pool& pool, const Layout& layout, const Matrix& matrix, Activation activation,
-              const Factor* x, float* out, Index rows) {
+              const Factor* x, Outputs out, Index rows) {
   const Index inputs = matrix.inputs, panel_bytes = bytes_of<Layout>(inputs);
-  const Index pairs = ceil_div(matrix.outputs, outputs_of_pair(matrix));
   const Index x_stride = factors_for<Factor>(inputs);
-  const Index fitting = kBandBytes / max<Index>(x_stride * sizeof(Factor), 1);
-  const Index bands = ceil_div(rows, max(kFewestBandRows, min(fitting, kMostBandRows)));
-  const Index band_rows = ceil_div(ceil_div(rows, bands), kMostRows<Factor>) * kMostRows<Factor>;
-  constexpr Index kCopyFloats = kCopyBytes / sizeof(float);
-
-  const auto body = [&](Index task, float* scratch) {
-    const Index pair = task % pairs, first = task / pairs * band_rows;
-    const Index height = min(band_rows, rows - first);
+  const auto add = [&](Index pair, Index first, Index height, float* sums, std::byte* copy) {
     const std::byte* weights = matrix.panels + 2 * pair * panel_bytes;
-    float* sums = scratch + kCopyFloats;
-    claim_outputs(matrix, pair, height, out + first * matrix.outputs);
-    std::memset(sums, 0, height * kPairWidth * sizeof(float));
     const Operands<Factor> operands{x + first * x_stride, x_stride, sums, inputs, weights, weights,
                                     panel_bytes};
-    multiply_pair(layout, operands, height, reinterpret_cast<std::byte*>(scratch));
-    finish(matrix, activation, pair, sums, height, out + first * matrix.outputs);
+    multiply_pair(layout, operands, height, copy);
   };
-  pool.run(ceil_div(rows, band_rows) * pairs, kCopyFloats + band_rows * kPairWidth, body);
+  for_each_pair<Factor, kCopyBytes>(pool, matrix, activation, x_stride * sizeof(Factor), out, rows, add);
 }
 
 }  // namespace
 
-void linear(Pool& pool, const Matrix& matrix, Activation activation, const float* x, float* out,
-            Index rows) {
-  if (rows == 0) return;
+void multiply_uniform(Pool& pool, const Matrix& matrix, Activation activation, const float* x, Outputs out, Index rows) {
   with_format_of(matrix, [&](auto layout) {
     if constexpr (std::is_same_v<typename decltype(layout)::Sum, Floats>) {
       multiply(pool, layout, matrix, activation, x, out, rows);

@@ -11,6 +11,34 @@ INLINE Bytes load_codes(const std::byte* from, int half) {
   return (Bytes)(load<Words>(from) >> 4 * half) & 15;
 }
 
+// `table` repeats its 16 entries, and the codes are below 16.
+INLINE Bytes look_up_bytes(Bytes table, Bytes codes) {
+#if defined(__AVX512F__)
+  return (Bytes)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+#elif defined(__AVX2__)
+  return (Bytes)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
+#elif defined(__aarch64__)
+  return vqtbl1q_u8(table, codes);
+#else
+  for (int i = 0; i < 16; ++i) codes[i] = table[codes[i]];
+  return codes;
+#endif
+}
+
+// By the low 4 bits of each lane.
+INLINE Floats look_up_floats(const float* table, Words codes) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps((__m512i)codes, load<Floats>(table));
+#elif defined(__AVX2__)
+  const Floats low = _mm256_permutevar8x32_ps(load<Floats>(table), (__m256i)codes);
+  const Floats high = _mm256_permutevar8x32_ps(load<Floats>(table + 8), (__m256i)codes);
+  return _mm256_blendv_ps(low, high, (Floats)(codes << 28));
+#else
+  codes &= 15;
+  return Floats{table[codes[0]], table[codes[1]], table[codes[2]], table[codes[3]]};
+#endif
+}
+
 #if defined(__AVX512F__)
 
 // A step's codes, with an output's in each lane: those of inputs 0 to 3 at bits 0, 16, 4 and 20.

@@ -18,15 +18,15 @@ struct VectorOf {
 using SumVector = VectorOf<float, kSumLanes>::Type;
 
 // Combines the upper half of the lanes with the lower half, until one is left.
-template <int kCount, class Combine>
-INLINE float fold(const void* lanes, Combine combine) {
+template <int kCount, class Element = float, class Combine>
+INLINE Element fold(const void* lanes, Combine combine) {
   if constexpr (kCount == 1) {
-    return load<float>(lanes);
+    return load<Element>(lanes);
   } else {
-    using Half = typename VectorOf<float, kCount / 2>::Type;
+    using Half = typename VectorOf<Element, kCount / 2>::Type;
     const auto* from = static_cast<const std::byte*>(lanes);
     const Half half = combine(load<Half>(from), load<Half>(from + sizeof(Half)));
-    return fold<kCount / 2>(&half, combine);
+    return fold<kCount / 2, Element>(&half, combine);
   }
 }
 

@@ -38,6 +38,9 @@ void read_output(Layout layout, const Matrix& matrix, Index output, float* out) 
       for (Index i = first; i < first + kScaleBlock; ++i) out[i] *= scales.part[part][lane];
     }
   }
+  if (matrix.scales) {
+    for (Index i = 0; i < matrix.inputs; ++i) out[i] *= matrix.scales[output];
+  }
 }
 
 }  // namespace
@@ -63,15 +66,20 @@ void add_norm(Pool& pool, const Norm& norm, Index width, const float* x, float* 
   });
 }
 
-void embed(Pool& pool, const Matrix& table, Index first_id, const int32_t* ids, float* out,
+void embed(Pool& pool, const Stack& table, Index first_id, const int32_t* ids, float* out,
            Index rows) {
-  for_each_row(pool, rows, table.inputs, [&](Index row) {
-    const Index output = ids[row] - first_id;
-    float* to = out + row * table.inputs;
-    if (output < 0 || output >= table.outputs) {
-      std::memset(to, 0, table.inputs * sizeof(float));
+  const Index width = table.parts->inputs;
+  for_each_row(pool, rows, width, [&](Index row) {
+    const Matrix *part = table.parts, *end = part + table.count;
+    Index output = ids[row] - first_id;
+    while (part < end && output >= part->outputs) output -= part++->outputs;
+    float* to = out + row * width;
+    if (output < 0 || part == end) {
+      std::memset(to, 0, width * sizeof(float));
+    } else if (part->grouping) {
+      read_grouped(*part, output, to);
     } else {
-      with_format_of(table, [&](auto layout) { read_output(layout, table, output, to); });
+      with_format_of(*part, [&](auto layout) { read_output(layout, *part, output, to); });
     }
   });
 }

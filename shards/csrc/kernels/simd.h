@@ -114,18 +114,21 @@ INLINE void add_product(Floats& sum, Floats a, Floats b) {
 #endif
 }
 
-INLINE Floats load_int8(const void* from) {
+INLINE Ints widen_int8(const void* from) {
 #if defined(__AVX512F__)
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+  return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
 #elif defined(__AVX2__)
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+  return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from));
 #elif defined(__aarch64__)
-  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from))))));
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
 #else
   const auto* codes = static_cast<const int8_t*>(from);
-  return __builtin_convertvector(Ints{codes[0], codes[1], codes[2], codes[3]}, Floats);
+  return Ints{codes[0], codes[1], codes[2], codes[3]};
 #endif
 }
+
+INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+INLINE Floats load_int8(const void* from) { return to_floats(widen_int8(from)); }
 
 INLINE Floats load_float16(const void* from) {
 #if defined(__AVX512F__)

@@ -11,6 +11,6 @@ constexpr auto kPackFixed = nullptr;
 #endif
 
 const InstructionSet kernels = {embed,      add_norm,    linear,       attend,
-                                kPackFixed, read_memory, do_arithmetic};
+                                kPackFixed, pack_codes, read_memory, do_arithmetic};
 
 }  // namespace shardline::ISA

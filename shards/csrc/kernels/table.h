@@ -5,18 +5,31 @@
 
 namespace shardline::ISA {
 
-void embed(Pool&, const Matrix& table, Index first_id, const int32_t* ids, float* out, Index rows);
+void embed(Pool&, const Stack& table, Index first_id, const int32_t* ids, float* out, Index rows);
 void add_norm(Pool&, const Norm&, Index width, const float* x, float* residual, float* out,
               Index rows);
-void linear(Pool&, const Matrix&, Activation, const float* x, float* out, Index rows);
+void linear(Pool&, const Stack&, Activation, const float* x, float* out, Index rows);
 void attend(Pool&, const Attention&, const Cache&, const Batch&, float* qkv, float* out,
             Index rows);
 void pack_fixed_bfloat16(const uint16_t* rows, Index panels, Index inputs, std::byte* out);
+void pack_codes(const Grouping&, const uint8_t* codes, const uint8_t* high_codes,
+                const int64_t* rows, Index inputs, const int32_t* order, std::byte* out);
 
 void read_memory(Pool&, const std::byte* data, Index bytes);
 void do_arithmetic(Pool&, Index operations);
 
 extern const InstructionSet kernels;
+
+// The products with one matrix, into rows that lie `stride` floats apart.
+struct Outputs {
+  float* data;
+  Index stride;
+};
+void multiply_uniform(Pool&, const Matrix&, Activation, const float* x, Outputs, Index rows);
+void multiply_grouped(Pool&, const Matrix&, Activation, const float* x, Outputs, Index rows);
+
+// The weights of one output.
+void read_grouped(const Matrix&, Index output, float* out);
 
 // One row. `out` may be `x`.
 void normalise(const Norm&, const float* x, float* out, Index width);

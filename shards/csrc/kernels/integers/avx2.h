@@ -19,6 +19,9 @@ INLINE Shorts to_shorts(Ints low, Ints high) {
 // Two neighbouring activations.
 INLINE Ints factor_at(const int16_t* x) { return load<int32_t>(x) - Ints{}; }
 
+// From lanes that each hold an output's two weights.
+INLINE StripOf<Ints> strip_of_pairs(const StripOf<Ints>& pairs) { return pairs; }
+
 // `input` is 0 or 1.
 INLINE int16_t weight_of(const StripOf<Ints>& weights, Index output, int input) {
   return weights.part[output / kLanes][output % kLanes] >> 16 * input;

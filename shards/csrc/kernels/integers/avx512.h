@@ -16,6 +16,8 @@ INLINE Shorts to_shorts(Ints low, Ints high) {
 
 INLINE Ints factor_at(const int16_t* x) { return load<int32_t>(x) - Ints{}; }
 
+INLINE StripOf<Ints> strip_of_pairs(const StripOf<Ints>& pairs) { return pairs; }
+
 INLINE int16_t weight_of(const StripOf<Ints>& weights, Index output, int input) {
   return weights.part[0][output] >> 16 * input;
 }

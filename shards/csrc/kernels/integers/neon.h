@@ -16,6 +16,12 @@ INLINE Shorts to_shorts(Ints low, Ints high) { return vqmovn_high_s32(vqmovn_s32
 
 INLINE int16x4_t factor_at(const int16_t* x) { return (int16x4_t)vdup_n_s32(load<int32_t>(x)); }
 
+INLINE StripOf<Ints> strip_of_pairs(const StripOf<Ints>& pairs) {
+  const int16x8x2_t low = vuzpq_s16((int16x8_t)pairs.part[0], (int16x8_t)pairs.part[1]);
+  const int16x8x2_t high = vuzpq_s16((int16x8_t)pairs.part[2], (int16x8_t)pairs.part[3]);
+  return {{(Ints)low.val[0], (Ints)high.val[0], (Ints)low.val[1], (Ints)high.val[1]}};
+}
+
 INLINE int16_t weight_of(const StripOf<Ints>& weights, Index output, int input) {
   return ((Shorts)weights.part[2 * input + output / 8])[output % 8];
 }

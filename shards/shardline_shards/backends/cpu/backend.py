@@ -11,7 +11,8 @@ from shardline_shards import _kernels
 from shardline_shards.backends.base import Activation, Attention, Backend, Forward, Norm, Rotary
 from shardline_shards.backends.cpu.cache import PagedCache, new_cache
 from shardline_shards.backends.cpu.memory import Arena
-from shardline_shards.backends.cpu.packing import PANEL, PackedMatrix, address, pack
+from shardline_shards.backends.cpu.packing import PackedMatrix, pack
+from shardline_shards.backends.cpu.panels import PANEL, address
 from shardline_shards.backends.cpu.replay import new_rows, replaying, submit
 from shardline_shards.backends.packed import Weight
 from shardline_shards.inputs.batch import Batch, Padding
@@ -51,7 +52,7 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
 
     def embed(self, ids: Tensor, table: PackedMatrix, first_id: int = 0) -> Tensor:
         if not table.is_table:
-            raise ValueError("rows cannot be looked up in a quantised or gated matrix")
+            raise ValueError("rows cannot be looked up in a gated matrix")
         if ids.dtype != torch.int32 or not ids.is_contiguous():
             ids = ids.int().contiguous()
         out = new_rows(ids, table.inputs)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shardline_shards import _kernels
 from shardline_shards.backends.cpu.memory import untouched
-from shardline_shards.backends.cpu.packing import FLOAT_FORMATS, PANEL
+from shardline_shards.backends.cpu.panels import PANEL
 
 
 @dataclass(frozen=True)
@@ -21,5 +21,6 @@ class PagedCache:
 def new_cache(blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> PagedCache:
     strips = head_size + head_size + -head_size % PANEL  # of keys, and of padded values
     data = untouched(blocks * kv_heads * strips * PANEL * dtype.itemsize)
-    handle = _kernels.Cache(FLOAT_FORMATS[dtype], blocks, kv_heads, head_size, data.data_ptr())
+    form = _kernels.Format[str(dtype).removeprefix("torch.")]
+    handle = _kernels.Cache(form, blocks, kv_heads, head_size, data.data_ptr())
     return PagedCache(handle, kv_heads, head_size, data)

@@ -8,20 +8,27 @@ from itertools import chain
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from shardline_checkpoint.packing import PackedLayout
 from shardline_shards import _kernels
+from shardline_shards.backends.cpu.grouped import lay_out_grouped
 from shardline_shards.backends.cpu.memory import Arena
-from shardline_shards.backends.packed import Packed, Stacked, Weight
+from shardline_shards.backends.cpu.panels import (
+    PANEL,
+    Panels,
+    address,
+    by_input,
+    in_strip_order,
+    row_order,
+)
+from shardline_shards.backends.packed import Packed, Part, Weight, parts_of
 
-PANEL = 16  # outputs in a panel, and tokens in a cache block
 _SCALE_BLOCK = 64  # inputs to a scale, where the kernels read one
 _WEIGHTS_AT_ONCE = 1 << 18  # packing needs little memory beside its result, and stays in cache
 _FOUR_BIT = PackedLayout(bits=4, values="codebook", group_size=_SCALE_BLOCK)
 _INT8 = PackedLayout(bits=8, zero=128)
 
-FLOAT_FORMATS = {
+_FLOAT_FORMATS = {
     torch.float32: _kernels.Format.float32,
     torch.bfloat16: _kernels.Format.bfloat16,
     torch.float16: _kernels.Format.float16,
@@ -30,11 +37,12 @@ FLOAT_FORMATS = {
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    handle: _kernels.Matrix
+    handle: _kernels.Stack
     outputs: int  # after gating
     inputs: int
     is_table: bool  # its rows can be looked up
     held: tuple[Tensor, ...]  # what the handle points into
+    groupings: tuple[_kernels.Grouping | None, ...]  # and these too
 
 
 @contextmanager
@@ -59,55 +67,65 @@ def pack(
     arena: Arena,
     kernels: _kernels.Kernels,
 ) -> PackedMatrix:
-    if isinstance(weight, Stacked) and any(isinstance(part, Tensor) for part in weight.parts):
-        weight = weight.unpack()
     rows, inputs = weight.shape
     if gated and rows % 2:
         raise ValueError(f"a gated matrix needs an even number of rows, not {rows}")
     if bias is not None and bias.shape != (rows,):
         raise ValueError(f"a matrix of {rows} rows cannot have a bias of shape {tuple(bias.shape)}")
-    order = _row_order(rows, gated)
-    scales = codebook = None
+    parts = parts_of(weight)
+    heights = [part.shape[0] for part in parts]
+    biases = [None] * len(parts) if bias is None else bias.float().split(heights)
+    # Gates lie beside their `up`s only within one part. Otherwise gating is a pass of its own.
+    paired = gated and len(parts) == 1
+    handles, held, groupings = [], list[Tensor](), []
+    for part, height, part_bias in zip(parts, heights, biases, strict=True):
+        order = row_order(height, paired)
+        laid = _lay_out(part, order, dtype, arena, kernels)
+        tensors = (
+            laid.panels,
+            None if part_bias is None else part_bias[order],
+            laid.scales,
+            laid.codebook,
+        )
+        outputs = height // 2 if paired else height
+        panels, biased, scales, codebook = map(address, tensors)
+        handles.append(
+            _kernels.Matrix(
+                laid.form, outputs, inputs, paired, panels, biased, scales, codebook, laid.grouping
+            )
+        )
+        held += [tensor for tensor in (*tensors, *laid.tables) if tensor is not None]
+        groupings.append(laid.grouping)
+    handle = _kernels.Stack(handles, gated and not paired)
+    outputs = rows // 2 if gated else rows
+    return PackedMatrix(handle, outputs, inputs, not gated, tuple(held), tuple(groupings))
+
+
+def _lay_out(
+    weight: Part, order: Tensor, dtype: torch.dtype, arena: Arena, kernels: _kernels.Kernels
+) -> Panels:
+    inputs = weight.shape[1]
     # Fixed point rounds activations to 16 bits, which only a 16-bit --dtype allows.
     fixed = kernels.has_fixed_point and dtype != torch.float32
-    if isinstance(weight, Packed) and weight.layout == _FOUR_BIT:
+    in_blocks = inputs % _SCALE_BLOCK == 0
+    fill = partial(_fill, arena, order, inputs)
+    if isinstance(weight, Tensor):
+        if fixed and dtype == torch.bfloat16 and in_blocks:
+            return Panels(
+                _kernels.Format.fixed_bfloat16, fill(partial(_fixed_panels, kernels, weight))
+            )
+        return Panels(_FLOAT_FORMATS[dtype], fill(lambda rows: _float_panels(weight, rows, dtype)))
+    if weight.layout == _FOUR_BIT and in_blocks:
         assert weight.codebook is not None
         fixed = fixed and bool(weight.codebook.abs().max() <= 1)
         form = _kernels.Format.fixed_four_bit if fixed else _kernels.Format.four_bit
-        if inputs != weight.scales.shape[1] * _SCALE_BLOCK:
-            raise ValueError(f"4-bit rows of {inputs} weights are not whole blocks with one scale")
-        panels = _fill(arena, order, inputs, lambda part: _four_bit_panels(weight, part))
-        codebook = weight.codebook.to(torch.float32, copy=True)
-    elif isinstance(weight, Packed) and weight.layout == _INT8:
-        form = _kernels.Format.int8
-        panels = _fill(arena, order, inputs, lambda part: _panels(weight.codes[part] ^ 128))
-        scales = weight.scales[order, 0]
-    elif not isinstance(weight, Tensor):
-        raise TypeError(f"the kernels have no product for {getattr(weight, 'layout', 'parts')}")
-    elif fixed and dtype == torch.bfloat16 and inputs % _SCALE_BLOCK == 0:
-        form = _kernels.Format.fixed_bfloat16
-        panels = _fill(arena, order, inputs, partial(_fixed_panels, kernels, weight))
-    else:
-        form = FLOAT_FORMATS[dtype]
-        panels = _fill(arena, order, inputs, lambda part: _float_panels(weight, part, dtype))
-
-    bias = None if bias is None else bias.float()[order]
-    parts = (panels, bias, scales, codebook)
-    outputs = rows // 2 if gated else rows
-    handle = _kernels.Matrix(form, outputs, inputs, gated, *map(address, parts))
-    held = tuple(part for part in parts if part is not None)
-    return PackedMatrix(handle, outputs, inputs, isinstance(weight, Tensor) and not gated, held)
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _row_order(rows: int, gated: bool) -> Tensor:
-    """The source row of each packed output. Padding repeats row 0; its results are dropped."""
-    halves = torch.arange(rows).view(2 if gated else 1, rows // 2 if gated else rows)
-    halves = functional.pad(halves, (0, -halves.shape[1] % (PANEL if gated else 2 * PANEL)))
-    return halves.view(len(halves), halves.shape[1] // PANEL, PANEL).transpose(0, 1).flatten()
+        return Panels(
+            form, fill(partial(_four_bit_panels, weight)), codebook=weight.codebook.clone()
+        )
+    if weight.layout == _INT8:
+        panels = fill(lambda rows: by_input(weight.codes[rows] ^ 128))
+        return Panels(_kernels.Format.int8, panels, scales=weight.scales[order, 0])
+    return lay_out_grouped(weight, order, fixed, arena, kernels)
 
 
 def _fill(arena: Arena, order: Tensor, inputs: int, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
@@ -123,15 +141,8 @@ def _fill(arena: Arena, order: Tensor, inputs: int, lay_out: Callable[[Tensor], 
     return packed
 
 
-def _panels(rows: Tensor) -> Tensor:
-    """[panels * 16, inputs] as [panels, inputs, 16]."""
-    return rows.view(-1, PANEL, rows.shape[1]).transpose(1, 2)
-
-
 def _float_panels(weight: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype == torch.bfloat16:  # outputs i and i + 8 are neighbours
-        rows = rows.view(-1, 2, PANEL // 2).transpose(1, 2).flatten()
-    return _panels(weight.detach().index_select(0, rows).to(dtype))
+    return by_input(weight.detach().index_select(0, in_strip_order(rows, dtype)).to(dtype))
 
 
 def _fixed_panels(kernels: _kernels.Kernels, weight: Tensor, rows: Tensor) -> Tensor:
@@ -153,5 +164,5 @@ def _four_bit_panels(weight: Packed, rows: Tensor) -> Tensor:
     odd, even = (early >> 4) | (late & 0xF0), (early & 0x0F) | (late << 4)
     codes = torch.stack([even, odd])  # [b, panel, c, a, d, step]
     codes = codes.permute(1, 5, 3, 0, 2, 4).reshape(panels, blocks, -1)
-    scales = _panels(weight.scales[rows].float()).contiguous().view(torch.uint8)
+    scales = by_input(weight.scales[rows].float()).contiguous().view(torch.uint8)
     return torch.cat([codes, scales], dim=-1)

@@ -14,6 +14,7 @@ INSTRUCTION_SETS = _kernels.instruction_sets()
 SAME_BITS = [name for name in INSTRUCTION_SETS if name != "portable" or machine() != "x86_64"]
 ROW_COUNTS = [*range(14), 19, 25, 32, 199]  # every height of tile, and several bands
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+CACHE_DTYPES = DTYPES | {"e4m3fn": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 FORMS = [*DTYPES, "int8", "4-bit"]
 FIXED_FORMS = ["fixed bfloat16", "fixed 4-bit"]  # on a build with fixed point, in whole blocks
 BLOCK = 16

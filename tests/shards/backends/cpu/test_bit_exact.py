@@ -10,7 +10,7 @@ import torch
 from shardline_shards.backends.cpu import CpuBackend
 from shardline_shards.backends.cpu.replay import MOST_ROWS
 from tests.shards.backends.cpu.cases import (
-    DTYPES,
+    CACHE_DTYPES,
     FIXED_FORMS,
     FORMS,
     INSTRUCTION_SETS,
@@ -47,7 +47,7 @@ def test_linear_and_norm(build, form, gated):
 
 
 @on_every_build
-@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize("dtype", CACHE_DTYPES.values(), ids=CACHE_DTYPES)
 @pytest.mark.parametrize(
     "options",
     [
@@ -62,7 +62,7 @@ def test_attention(build, dtype, options):
 
     def in_random_steps(seed, sizes):
         rng = random.Random(seed)
-        cpu = CpuBackend(dtype, threads=1 + seed % 3, instruction_set=build)
+        cpu = CpuBackend(torch.float32, 1 + seed % 3, build, cache_dtype=dtype)
         cache, blocks = poisoned_cache(cpu, 30, attention), rng.sample(range(30), 30)
         results = [[] for _ in lengths]
         while waiting := [i for i, length in enumerate(lengths) if len(results[i]) < length]:

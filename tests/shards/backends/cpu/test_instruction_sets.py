@@ -12,7 +12,7 @@ from shardline_shards import _kernels
 from shardline_shards.backends.cpu import CpuBackend
 from tests.checkpoints import NATIVE_FAMILIES, make_checkpoint
 from tests.shards.backends.cpu.cases import (
-    DTYPES,
+    CACHE_DTYPES,
     FIXED_FORMS,
     FORMS,
     INSTRUCTION_SETS,
@@ -119,10 +119,10 @@ def test_add_norm(centered):
 
 
 @on_several_builds
-@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize("dtype", CACHE_DTYPES.values(), ids=CACHE_DTYPES)
 def test_attention_and_its_cache(dtype):
     def results(build):
-        cpu, rng = CpuBackend(dtype, threads=2, instruction_set=build), random.Random(0)
+        cpu, rng = CpuBackend(torch.float32, 2, build, cache_dtype=dtype), random.Random(0)
         for size, group in itertools.product([2, 21, 48, 64, 80, 112, 256], [1, 3, 7]):
             attention = random_attention(
                 2 * group,

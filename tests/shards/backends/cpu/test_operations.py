@@ -10,6 +10,7 @@ import torch
 from shardline_shards.backends.cpu import CpuBackend
 from shardline_shards.backends.reference import ReferenceBackend, activate
 from tests.shards.backends.cpu.cases import (
+    CACHE_DTYPES,
     DTYPES,
     FIXED_FORMS,
     FORMS,
@@ -30,9 +31,9 @@ ACTIVATIONS = [None, "silu", "gelu", "gelu_tanh"]
 @pytest.fixture(params=INSTRUCTION_SETS)
 def backends(request):
     """Makes the backend under test, and its oracle."""
-    return lambda dtype=torch.float32: (
-        CpuBackend(dtype, threads=2, instruction_set=request.param),
-        ReferenceBackend(torch.device("cpu"), dtype),
+    return lambda dtype=torch.float32, cache_dtype=None: (
+        CpuBackend(dtype, threads=2, instruction_set=request.param, cache_dtype=cache_dtype),
+        ReferenceBackend(torch.device("cpu"), dtype, cache_dtype),
     )
 
 
@@ -100,6 +101,21 @@ def test_the_cache_rounds_as_torch_does(backends, dtype):
     assert torch.equal(actual, values.to(dtype).float())
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_an_8_bit_cache_saturates_and_rounds_as_torch_does(backends, dtype):
+    cpu, _ = backends(cache_dtype=dtype)
+    halves = torch.arange(-(2**15), 2**15).short().view(torch.float16).float()  # every tie is one
+    values = torch.cat([halves, halves * 1.000001, halves * 0.999999]).view(-1, 256)
+    qkv = torch.cat([torch.zeros(len(values), 512), values], dim=1)
+    batch = batch_of([([block], 0, 1) for block in range(len(values))])
+    cache = cpu.cache(len(values), 1, 256)
+    actual = cpu.attend(qkv, cache, batch, random_attention(1, 1, 256, rotated=0))
+    largest = torch.finfo(dtype).max
+    expected = values.clamp(-largest, largest).to(dtype).float()
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
+    assert cache.held.nbytes == len(values) * 16 * 2 * 256
+
+
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 def test_embed_gives_zeros_for_the_ids_of_other_ranks(backends, dtype):
     table, ids = torch.randn(37, 21), torch.arange(200, dtype=torch.int32) % 60
@@ -132,10 +148,10 @@ ATTENTIONS = {
 }
 
 
-@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize("dtype", CACHE_DTYPES.values(), ids=CACHE_DTYPES)
 @pytest.mark.parametrize("case", ATTENTIONS)
 def test_attend_through_prefill_chunks_and_decode(backends, dtype, case):
-    cpu, reference = backends(dtype)
+    cpu, reference = backends(cache_dtype=dtype)
     attention = random_attention(**ATTENTIONS[case])
     cache = poisoned_cache(cpu, 24, attention)
     reference_cache = reference.cache(24, attention.kv_heads, attention.head_size)

@@ -33,6 +33,28 @@ constexpr Layout kLayouts[] = {
     {"fixed_four_bit", Format::fixed_four_bit, true},
 };
 
+// Between them, these have every kind of code and of factor.
+struct Grouped {
+  const char* name;
+  Values values;
+  int bits, zero, group_steps;
+  Scale scale_type;
+  bool zeros, minimums, supers;
+};
+constexpr Grouped kGrouped[] = {
+    {"2 bits", Values::integer, 2, 0, 1, Scale::uint4, false, true, true},
+    {"3 bits", Values::integer, 3, 4, 1, Scale::int8, false, false, true},
+    {"4 bits", Values::integer, 4, 0, 4, Scale::float16, true, false, false},
+    {"5 bits", Values::integer, 5, 0, 2, Scale::int8, false, true, true},
+    {"6 bits", Values::integer, 6, 32, 1, Scale::int8, false, false, true},
+    {"8 bits", Values::integer, 8, 128, 2, Scale::bfloat16, false, false, false},
+    {"mxfp4", Values::codebook, 4, 0, 2, Scale::float8_e8m0fnu, false, false, false},
+    {"nvfp4", Values::codebook, 4, 0, 1, Scale::float8_e4m3fn, false, false, true},
+    {"codebook", Values::codebook, 4, 0, 3, Scale::float32, false, false, false},
+    {"float8_e4m3fn", Values::float8_e4m3fn, 8, 0, 4, Scale::float32, false, false, false},
+    {"float8_e5m2", Values::float8_e5m2, 8, 0, 4, Scale::float32, false, false, false},
+};
+
 class Digests {
  public:
   explicit Digests(const InstructionSet& kernels) : kernels_(kernels) {}
@@ -42,6 +64,11 @@ class Digests {
     for (int i = 0; i < 3; ++i) attention(kLayouts[i]);
     activations();
     norms();
+    attention({"float8_e4m3fn", Format::float8_e4m3fn, false});
+    attention({"float8_e5m2", Format::float8_e5m2, false});
+    for (const Grouped& layout : kGrouped) {
+      for (const bool indexed : {false, true}) grouped_products(layout, indexed);
+    }
     for (const auto& [name, digest] : digests_) std::printf("%016llx %s\n", digest, name.c_str());
   }
 
@@ -111,7 +138,10 @@ class Digests {
         bytes.resize(blocks * kPanelWidth * (kScaleBlock * 12 / 8 + 2));
         kernels_.pack_fixed_bfloat16(rows.data(), panels, inputs, bytes.data());
         record("pack fixed_bfloat16", bytes.data(), bytes.size());
+        break;
       }
+      default:
+        break;
     }
     return bytes;
   }
@@ -141,16 +171,78 @@ class Digests {
           if (rows > 4) x[random_() % x.size()] = unusual[rows % 5];
           if (rows > 8) std::fill_n(&x[inputs], inputs, rows % 2 ? 0 : 1e-39f);
           const auto activation = static_cast<Activation>((rows + turn) % 4);
-          kernels_.linear(pool_, matrix, activation, x.data(), out.data(), rows);
+          kernels_.linear(pool_, {&matrix, 1, false}, activation, x.data(), out.data(), rows);
           record(std::string("linear ") + layout.name, out);
         }
         std::vector<int32_t> ids(outputs + 4);
         std::iota(ids.begin(), ids.end(), 0);
         Floats out(ids.size() * inputs);
-        kernels_.embed(pool_, matrix, 2, ids.data(), out.data(), ids.size());
+        kernels_.embed(pool_, {&matrix, 1, false}, 2, ids.data(), out.data(), ids.size());
         record(std::string("embed ") + layout.name, out);
       }
     }
+  }
+
+  // Moderate numbers of that type.
+  void fill_factors(Scale type, std::byte* to, Index count) {
+    if (type == Scale::float32) {
+      std::memcpy(to, floats(count).data(), count * sizeof(float));
+    } else if (type == Scale::float16 || type == Scale::bfloat16) {
+      std::memcpy(to, bfloat16s(count).data(), count * sizeof(uint16_t));
+    } else {
+      const bool is_float = type == Scale::float8_e4m3fn || type == Scale::float8_e8m0fnu;
+      while (count--) *to++ = static_cast<std::byte>(is_float ? 110 + random_() % 16 : random_());
+    }
+  }
+
+  void grouped_products(const Grouped& layout, bool indexed) {
+    constexpr Index kPanels = 4, kOutputs = 50, kSteps = 41, kInputs = kSteps * kGroupStep - 8;
+    constexpr Index kRoom = kSteps * kPanelWidth * sizeof(float);  // for one kind of factor
+    std::vector<Run> runs;
+    for (int32_t step = 0, group = 0; step < kSteps; step += layout.group_steps, ++group) {
+      runs.push_back({step, std::min<int32_t>(layout.group_steps, kSteps - step), group, group / 8});
+    }
+    std::vector<int32_t> order(kSteps * kGroupStep, -1);
+    for (Index i = 0; i < kInputs; ++i) order[i] = i * 5 % kInputs;
+    const Index start = kSteps * kGroupStep * kPanelWidth * layout.bits / 8;
+    const auto place = [&](bool present, int kind) { return present ? start + kind * kRoom : 0; };
+    const Grouping grouping{layout.values, layout.bits, layout.zero, layout.scale_type, Scale::float16, layout.supers && indexed, start + 5 * kRoom, start, place(layout.zeros, 1), place(layout.minimums, 2), place(layout.supers, 3), place(layout.supers && layout.minimums, 4), static_cast<Index>(runs.size()), kSteps, runs.data(), indexed ? order.data() : nullptr};
+
+    std::vector<std::byte> panels(kPanels * grouping.panel_bytes);
+    std::vector<uint8_t> codes(2 * kPanelWidth * kInputs);
+    int64_t source_rows[kPanelWidth];
+    std::iota(source_rows, source_rows + kPanelWidth, 0);
+    const bool floats8 = layout.bits == 8 && layout.values != Values::integer;
+    for (Index panel = 0; panel < kPanels; ++panel) {
+      std::byte* to = &panels[panel * grouping.panel_bytes];
+      for (uint8_t& code : codes) code = random_() & (floats8 ? 0xbf : 0xff);  // finite
+      kernels_.pack_codes(grouping, codes.data(), &codes[codes.size() / 2], source_rows, kInputs, grouping.order, to);
+      to += start;
+      for (const Scale type : {layout.scale_type, Scale::int8, layout.scale_type, Scale::float16, Scale::float16}) {
+        fill_factors(type, to, kSteps * kPanelWidth);
+        to += kRoom;
+      }
+    }
+    record("pack grouped", panels.data(), panels.size());
+
+    const Floats fp4 = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    const Floats codebook = layout.scale_type == Scale::float32 ? floats(16) : fp4;
+    const Matrix exact{Format::grouped, kOutputs, kInputs, false, panels.data(), nullptr, nullptr, codebook.data(), &grouping};
+    Matrix parts[] = {exact, exact};
+    parts[1].format = Format::fixed_grouped;
+    for (const Index rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 32}) {
+      Floats x = floats(rows * kInputs), out(rows * 2 * kOutputs);
+      const float unusual[] = {300, 1e-41f, 3e38f, kInfinity, NAN};
+      if (rows > 4) x[random_() % x.size()] = unusual[rows % 5];
+      if (rows > 8) std::fill_n(&x[kInputs], kInputs, rows % 2 ? 0 : 1e-39f);
+      const bool gated = rows == 32;
+      kernels_.linear(pool_, {parts, 2, gated}, gated ? Activation::silu : Activation::none, x.data(), out.data(), rows);
+      record(std::string("linear grouped ") + layout.name, out);
+    }
+    const int32_t ids[] = {0, 7, 29, 49, 50, 99, 100};
+    Floats out(std::size(ids) * kInputs);
+    kernels_.embed(pool_, {parts, 2, false}, 0, ids, out.data(), std::size(ids));
+    record("embed grouped", out);
   }
 
   void activations() {
@@ -159,7 +251,7 @@ class Digests {
     const auto* panels = reinterpret_cast<const std::byte*>(weights.data());
     const Matrix matrix{Format::float32, 1, 1, false, panels, nullptr, nullptr, nullptr};
     for (const auto activation : {Activation::silu, Activation::gelu, Activation::gelu_tanh}) {
-      kernels_.linear(pool_, matrix, activation, x.data(), out.data(), x.size());
+      kernels_.linear(pool_, {&matrix, 1, false}, activation, x.data(), out.data(), x.size());
       record("activations", out);
     }
   }

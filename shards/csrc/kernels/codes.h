@@ -1,0 +1,185 @@
+// The codes of a grouped matrix. A step holds 16 inputs of a panel, as four quads of four inputs.
+//
+// Decoded, a quad has a byte for each code, and a 32-bit lane for each output. Stored, the quads of
+// a step share bytes: a plane of b bits has 8 / b quads in each 64 bytes, the first lowest. A plane
+// of one bit is 32 bytes, with outputs 8 to 15 in their high halves. The low plane comes first.
+//
+// 8-bit floats are stored as in a cache instead: input by input.
+#pragma once
+
+#include "fixed_point.h"
+#include "float8.h"
+
+namespace shardline::ISA {
+
+constexpr int kQuads = kGroupStep / 4;
+using Quad = StripOf<Words>;
+
+// The byte of a lane that holds a quad's input. A mask then gives inputs 0 and 1, a shift 2 and 3.
+constexpr int byte_of(int input) { return input % 2 * 2 + input / 2; }
+
+constexpr int low_bits_of(int bits) { return bits == 8 ? 8 : bits >= 4 ? 4 : 2; }
+constexpr Index step_bytes_of(int bits) { return kGroupStep * kPanelWidth * bits / 8; }
+
+// Part `i` of a quad's bits in one plane, moved to bit kPlace of each byte.
+template <int kBits, int kPlace>
+INLINE Words load_plane(const std::byte* from, int quad, int i) {
+  int shift = quad * kBits % 8 - kPlace;
+  Words words;
+  if constexpr (kBits > 1) {
+    words = load<Words>(from + quad * kBits / 8 * sizeof(Quad) + i * sizeof(Words));
+  } else {
+#if defined(__AVX512F__)
+    words = (Words)load_twice(from) >> Words{0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4};
+#else
+    words = load<Words>(from + i % (kParts / 2) * sizeof(Words));
+    shift += i / (kParts / 2) * 4;
+#endif
+  }
+  return (shift < 0 ? words << -shift : words >> shift) & 0x01010101u * ((1 << kBits) - 1) << kPlace;
+}
+
+// Codes that are, or stand for, integers from 0 to kLargest.
+template <int kBits>
+struct IntegerCodes {
+  static constexpr Index kStepBytes = step_bytes_of(kBits);
+  static constexpr int kLargest = (1 << kBits) - 1;
+
+  INLINE Words quad_part(const std::byte* step, int quad, int i) const {
+    constexpr int kLow = low_bits_of(kBits);
+    Words codes = load_plane<kLow, 0>(step, quad, i);
+    if constexpr (kBits > kLow) {
+      codes |= load_plane<kBits - kLow, kLow>(step + step_bytes_of(kLow), quad, i);
+    }
+    return codes;
+  }
+};
+
+// A codebook of small multiples of a half, such as FP4's, turns codes into other integers.
+struct SmallCodebook {
+  static constexpr Index kStepBytes = step_bytes_of(4);
+  static constexpr int kZero = 15, kLargest = 31;
+  static constexpr float kUnit = 0.5f;
+
+  static bool holds(const float* values) {
+    for (int code = 0; code < 16; ++code) {
+      const float entry = values[code] / kUnit;
+      if (!(__builtin_fabsf(entry) <= kZero) || entry != static_cast<int>(entry)) return false;
+    }
+    return true;
+  }
+
+  explicit SmallCodebook(const float* values) {
+    uint8_t entries[16];
+    for (int code = 0; code < 16; ++code) entries[code] = values[code] / kUnit + kZero;
+    for (std::size_t i = 0; i < sizeof table; ++i) table[i] = entries[i % 16];
+  }
+
+  INLINE Words quad_part(const std::byte* step, int quad, int i) const {
+    return (Words)look_up_bytes(table, (Bytes)load_plane<4, 0>(step, quad, i));
+  }
+
+  Bytes table{};
+};
+
+// A reader gives the strip of each input of a step.
+template <class Codes>
+struct AsFloats {
+  using Sum = Floats;
+  static constexpr Index kStepBytes = Codes::kStepBytes;
+
+  INLINE Strip strip(const std::byte* step, int input) const {
+    Strip values;
+    UNROLL for (int i = 0; i < kParts; ++i) {
+      const Words quad = codes.quad_part(step, input / 4, i);
+      values.part[i] = to_floats((Ints)(quad >> 8 * byte_of(input % 4) & 255));
+    }
+    return values;
+  }
+
+  Codes codes;
+};
+
+struct AnyCodebook {
+  using Sum = Floats;
+  static constexpr Index kStepBytes = step_bytes_of(4);
+
+  INLINE Strip strip(const std::byte* step, int input) const {
+    Strip values;
+    UNROLL for (int i = 0; i < kParts; ++i) {
+      const auto words = load<Words>(step + input / 8 * sizeof(Quad) + i * sizeof(Words));
+      values.part[i] = look_up_floats(table, words >> (8 * byte_of(input % 4) + input / 4 % 2 * 4));
+    }
+    return values;
+  }
+
+  const float* table;
+};
+
+template <class Float8>
+struct Float8Codes {
+  using Sum = Floats;
+  static constexpr Index kStepBytes = step_bytes_of(8);
+
+  INLINE Strip strip(const std::byte* step, int input) const {
+    return Float8::in_units(step + input * kPanelWidth);
+  }
+};
+
+#ifdef HAVE_FIXED_POINT
+// `input` is even, and a strip holds the next one too.
+template <class Codes>
+struct AsShorts {
+  using Sum = Ints;
+  static constexpr Index kStepBytes = Codes::kStepBytes;
+
+  INLINE StripOf<Ints> strip(const std::byte* step, int input) const {
+    using Pairs = uint16_t __attribute__((vector_size(sizeof(Words))));
+    StripOf<Ints> pairs;
+    UNROLL for (int i = 0; i < kParts; ++i) {
+      const auto quad = (Pairs)codes.quad_part(step, input / 4, i);
+      pairs.part[i] = (Ints)(input % 4 ? quad >> 8 : quad & 255);
+    }
+    return strip_of_pairs(pairs);
+  }
+
+  Codes codes;
+};
+#endif
+
+// A code's value is (what its reader gives - zero) * unit.
+struct Meaning {
+  int zero;
+  float unit;
+};
+
+// Calls `use(reader, meaning)`. Only codes that are integers can be read in fixed point.
+template <class Use>
+void with_reader(const Matrix& matrix, [[maybe_unused]] bool fixed, Use use) {
+  const Grouping& grouping = *matrix.grouping;
+  const auto use_integers = [&](auto codes, Meaning meaning) {
+#ifdef HAVE_FIXED_POINT
+    if (fixed) return use(AsShorts<decltype(codes)>{codes}, meaning);
+#endif
+    use(AsFloats<decltype(codes)>{codes}, meaning);
+  };
+  switch (grouping.values) {
+    case Values::float8_e4m3fn:
+      return use(Float8Codes<Float8E4M3>{}, Meaning{0, Float8E4M3::kUnit});
+    case Values::float8_e5m2:
+      return use(Float8Codes<Float8E5M2>{}, Meaning{0, Float8E5M2::kUnit});
+    case Values::codebook:
+      if (!SmallCodebook::holds(matrix.codebook)) return use(AnyCodebook{matrix.codebook}, Meaning{0, 1});
+      return use_integers(SmallCodebook(matrix.codebook), {SmallCodebook::kZero, SmallCodebook::kUnit});
+    case Values::integer:
+      const Meaning meaning{grouping.zero, 1};
+      if (grouping.bits == 2) return use_integers(IntegerCodes<2>{}, meaning);
+      if (grouping.bits == 3) return use_integers(IntegerCodes<3>{}, meaning);
+      if (grouping.bits == 4) return use_integers(IntegerCodes<4>{}, meaning);
+      if (grouping.bits == 5) return use_integers(IntegerCodes<5>{}, meaning);
+      if (grouping.bits == 6) return use_integers(IntegerCodes<6>{}, meaning);
+      return use_integers(IntegerCodes<8>{}, meaning);
+  }
+}
+
+}  // namespace shardline::ISA

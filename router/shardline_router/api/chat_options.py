@@ -168,8 +168,11 @@ class ChatOptions(GenerationOptions):
 
     def _with_choice(self, chat: Conversation) -> Conversation:
         choice = self.tool_choice
-        if choice in ("auto", "none"):
-            return chat if choice == "auto" else replace(chat, tools=())
+        if choice == "auto" or (choice == "none" and not chat.tools):
+            return chat
+        if choice == "none":  # an agent's last turn, which it reads as it read the others
+            separates = chat.separates_reasoning is not False
+            return replace(chat, tools=(), separates_reasoning=separates)
         refuse_if(not chat.tools, "tool_choice", "needs `tools`")
         if choice == "required":
             return replace(chat, requires_call=True)

@@ -14,9 +14,14 @@ from shardline_router.text.grammar import json_rule
 _TRACKED_KEYS = 64  # the bits of a rule's parameter. Further keys are optional, and may repeat
 _MOST_DEPTH = 24
 _OBJECT_KEYWORDS = frozenset({"type", "properties", "required", "additionalProperties"})
-_PAD = r"/ |\n {0,16}/?"
-_JSON_STRING = r'/"(?:[^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/'
-_PYTHON_STRING = r"/'(?:[^'\\\x00-\x1f]|\\['\x22\\nrt]|\\x[0-9a-f]{2}|\\u[0-9a-f]{4})*'/"
+_PAD = r"/ |\n {0,16}/?"  # where JSON may have whitespace
+_HEX = "[0-9a-fA-F]"
+_CHARACTER = (  # half of a surrogate pair is no text
+    rf"\\u[0-9a-cA-CefEF]{_HEX}{{3}}|\\u[dD][0-7]{_HEX}{{2}}"
+    rf"|\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
+)
+_JSON_STRING = rf'/"(?:[^"\\\x00-\x1f]|\\["\\\/bfnrt]|{_CHARACTER})*"/'
+_PYTHON_STRING = rf"/'(?:[^'\\\x00-\x1f]|\\['\x22\\nrt]|\\x{_HEX}{{2}}|{_CHARACTER})*'/"
 # Unescaped: it ends at a quote before `,` or `)`, unless that closes a quotation inside it.
 _INNER = r"'[^,)'][^']*'"
 _LETTER = "0-9A-Za-z_"

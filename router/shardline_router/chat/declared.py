@@ -5,6 +5,7 @@ parser then judges whether a form agrees with them.
 """
 
 import json
+import logging
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -16,13 +17,22 @@ from shardline_router.chat.samples import NAME, WORDS, Writer, learn_calls
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
+logger = logging.getLogger(__name__)
+
+_CALL = {"name": NAME, "arguments": WORDS}
 _SYNTAX = re.compile(r"\(\?P<(\w+)>(?:\\.|[^\\)])*\)|\\s[*+?]?|\\(.)")
 
 
 class Declared:
     def __init__(self, tokenizer: "TokenizersBackend") -> None:
         self._tokenizer = tokenizer
-        self._fields: dict[str, Json] = (tokenizer.response_template or {}).get("fields", {})
+        self._fields: dict[str, Json] = {}
+        if declared := tokenizer.response_template:
+            try:
+                tokenizer.get_response_parser(prefix="")
+                self._fields = declared["fields"]
+            except ValueError as error:
+                logger.warning("The checkpoint's response_template is not used: %s", error)
 
     def reasoning(self) -> Reasoning | None:
         for name in ("reasoning_content", "reasoning", "thinking"):
@@ -62,9 +72,6 @@ class Declared:
             return dict(self._tokenizer.parse_response(reply, prefix=""))
         except Exception:  # the template is the checkpoint's, and so are its faults
             return {}
-
-
-_CALL = {"name": NAME, "arguments": WORDS}
 
 
 def _anchor(field: Json, key: str, **groups: str) -> str:

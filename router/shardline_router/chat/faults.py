@@ -8,6 +8,7 @@ from shardline_router.chat.conversation import CustomTool, FunctionTool, Json, T
 from shardline_router.chat.custom_input import as_lark
 from shardline_router.chat.forms import Pairs
 from shardline_router.chat.lark import Rules
+from shardline_router.chat.parameters import Parameters
 from shardline_router.errors import InvalidRequest
 from shardline_router.text.grammar import json_rule
 
@@ -20,32 +21,39 @@ def check_custom(tool: CustomTool, compile: Compile) -> None:
         raise _refusal(tool, "", reason)
 
 
-def enforceable(tool: Tool, pairs: Pairs | None, compile: Compile) -> Tool:
-    """The tool, or as much of it as compiles. Raises InvalidRequest for a strict one."""
+def loosenings(tools: list[Tool], pairs: Pairs | None, compile: Compile) -> list[list[Tool]]:
+    """Ever simpler versions of tools that do not compile. Raises InvalidRequest for a strict one.
 
-    def fault(tool: Tool) -> str | None:
-        rules = Rules()
-        return _fault(lambda: rules.text(Arguments(rules, tool, pairs).rule() or '"."'), compile)
+    First only those at fault are simplified. Then all are, since together they may be too large.
+    """
+    return [
+        [_enforceable(tool, pairs, compile) for tool in tools],
+        [_outline(tool) for tool in tools],
+        [_outline(tool, keeps_arguments=False) for tool in tools],
+    ]
 
-    if not (reason := fault(tool)):
-        return tool
-    if isinstance(tool, CustomTool):
+
+def _enforceable(tool: Tool, pairs: Pairs | None, compile: Compile) -> Tool:
+    rules = Rules()
+    reason = _fault(lambda: rules.text(Arguments(rules, tool, pairs).rule() or '"."'), compile)
+    if reason and isinstance(tool, CustomTool):
         raise _refusal(tool, "", reason)
-    if tool.strict:
+    if reason and isinstance(tool, FunctionTool) and tool.strict:
         raise _refusal(tool, f" at {_place(tool.parameters, compile)}", reason)
-    simpler = outline(tool)
-    return replace(tool, parameters={}) if fault(simpler) else simpler
+    return _outline(tool) if reason else tool
 
 
-def outline(tool: FunctionTool) -> FunctionTool:
-    """With only the names and the types of its arguments."""
-    properties = tool.parameters.get("properties")
-    kept = {
-        key: {"type": node["type"]} if isinstance(node, dict) and "type" in node else {}
-        for key, node in (properties.items() if isinstance(properties, dict) else ())
-    }
-    schema = {"properties": kept, "required": tool.parameters.get("required", [])}
-    return replace(tool, parameters=schema if kept else {})
+def _outline(tool: Tool, keeps_arguments: bool = True) -> Tool:
+    """With only the names and the types of its arguments, unless it is strict."""
+    if isinstance(tool, CustomTool) or tool.strict:
+        return tool
+    schema = Parameters(tool)
+    top = schema.top()
+    properties = top.get("properties")
+    if not (keeps_arguments and properties and isinstance(properties, dict)):
+        return replace(tool, parameters={})
+    kept = {key: {"type": sorted(schema.types(node))} for key, node in properties.items()}
+    return replace(tool, parameters={"properties": kept, "required": top.get("required", [])})
 
 
 def _fault(lark: Callable[[], str], compile: Compile) -> str | None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from shardline_router.chat.conversation import Conversation, CustomTool, FunctionTool, Tool
+from shardline_router.chat.conversation import Conversation, CustomTool, Tool
 from shardline_router.chat.declared import Declared
-from shardline_router.chat.faults import check_custom, enforceable
+from shardline_router.chat.faults import check_custom, loosenings
 from shardline_router.chat.forms import Reasoning
 from shardline_router.chat.grammar import Thinking, reply_grammar
 from shardline_router.chat.guide import Budget, ReplyGrammar
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 Compile = Callable[[str, str], CompiledGrammar]  # Lark, and the field to blame
 _MOST_PROSE_TAGS = 32  # each costs a look at every step. The model can spell out the others
+_REMEMBERED = 16  # sets of tools that had to be loosened: an agent sends the same in each turn
 _EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # as templates know
 
 
@@ -52,6 +53,7 @@ class ChatFormat:
     ) -> None:
         self._template = ChatTemplate(tokenizer)
         self._vocabulary = vocabulary
+        self._loosened: dict[str, list[Tool]] = {}  # replaced, never changed: threads share it
         self._always_separates = reasoning_parser is not None
         probes = Probes(self._template, [vocabulary.label(end) for end in end_ids])
         assumed = Reasoning() if reasoning_parser not in (None, "auto") else None
@@ -121,6 +123,10 @@ class ChatFormat:
             watcher = partial(ReplyParser, form, (), thinking)
             budget = Budget(chat.thinking_budget, self._closing, self._vocabulary, watcher)
 
+        is_free = not (answer or chat.requires_call or form.text_header)
+        if thinking == "over" and is_free and _opens_turn(chat):  # some models think even so
+            thinking = "possible"
+
         grammar: Grammar | None = None
         if answer:  # by itself first, so that its faults are not laid to the tools
             grammar = compile(f"start: {answer}", format_name)
@@ -144,22 +150,24 @@ class ChatFormat:
         self, lark: Callable[[Sequence[Tool]], str], tools: list[Tool], compile: Compile
     ) -> tuple[CompiledGrammar, list[Tool]]:
         """The grammar, and the tools as it has them: one that is not strict may be loosened."""
-        param = "tools" if tools else "thinking_budget"
+        param, key = "tools" if tools else "thinking_budget", repr(tools)
+        if loosened := self._loosened.get(key):
+            return compile(lark(loosened), param), loosened
         for tool in tools:
             if isinstance(tool, CustomTool):
                 check_custom(tool, compile)
         with suppress(InvalidRequest, ValueError):
             return compile(lark(tools), param), tools
         compile('start: "."', param)  # grammars may be off altogether
-        tools = [enforceable(tool, self.form.calls.pairs, compile) for tool in tools]
-        with suppress(InvalidRequest):
-            return compile(lark(tools), param), tools
-        # Each compiles, but together they are too much.
-        tools = [
-            replace(t, parameters={}) if isinstance(t, FunctionTool) and not t.strict else t
-            for t in tools
-        ]
-        return compile(lark(tools), param), tools
+        *attempts, last = loosenings(tools, self.form.calls.pairs, compile)
+        for attempt in attempts:
+            with suppress(InvalidRequest):
+                compiled = compile(lark(attempt), param)
+                break
+        else:
+            compiled, attempt = compile(lark(last), param), last
+        self._loosened = dict([*self._loosened.items(), (key, attempt)][-_REMEMBERED:])
+        return compiled, attempt
 
 
 def _opens_turn(chat: Conversation) -> bool:

@@ -26,6 +26,7 @@ class Abilities:
     several_calls: bool = False  # in one message
     text_with_calls: bool = False
     writes_reasoning: bool = False
+    keeps_inline_reasoning: bool = False  # in a message's text
     first_system: bool = False
     system_in_any_turn: bool = False  # and not only when a user spoke last
     later_system: bool = False
@@ -44,7 +45,7 @@ class Abilities:
 
 def fitted(chat: Conversation, form: Form, can: Abilities) -> Conversation:
     messages = _place_system(chat, can)
-    if form.reasoning and not can.writes_reasoning:
+    if can.keeps_inline_reasoning and not can.writes_reasoning:
         messages = _reasoning_inline(messages, form)
     messages = list(_place_calls(messages, form, can))
     if chat.tools:

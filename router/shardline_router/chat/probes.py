@@ -180,6 +180,8 @@ class Probes:
         call = self._calling(_ONE) if writes_calls else _ANSWER
         talk = self._calling(_ONE, content=_TEXT, reasoning_content=_THOUGHT)
         two = self._calling([*_ONE, (OTHER_NAME, {"key_a": "value_c"})])
+        reasoning = form.reasoning
+        inline = reasoning.before + _THOUGHT + reasoning.after + _TEXT if reasoning else _TEXT
         shows_results = shows([_USER, call, result], _RESULT)
         return replace(
             self._abilities,
@@ -189,6 +191,7 @@ class Probes:
             several_calls=shows([_USER, two], "value_a", "value_c"),
             text_with_calls=_TEXT in self._reply(talk).partition(NAME)[0],
             writes_reasoning=shows([_USER, call | {"reasoning_content": _THOUGHT}], _THOUGHT),
+            keeps_inline_reasoning=shows([_USER, _ANSWER | {"content": inline}], _THOUGHT),
             first_system=shows([system, _USER], _RULE),
             system_in_any_turn=shows([system, _USER, call], _RULE),
             lone_system=shows([system], _RULE),

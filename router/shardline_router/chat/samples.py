@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from shardline_router.chat.conversation import Json
-from shardline_router.chat.forms import ID, Calls, Pairs
+from shardline_router.chat.forms import ID, Calls, Pairs, marker
 
 NAME, OTHER_NAME = "probe_one", "probe_two"
 WORDS = {"key_a": "value_a", "key_b": "value_b"}
@@ -27,7 +27,8 @@ def learn_calls(write: Writer) -> Calls | None:
             middle, end, pairs = _learn_pairs(write)
     except ValueError:
         return None
-    if not start.strip():  # nothing would tell a call from prose
+    is_marked = marker(start.lstrip())
+    if not is_marked and (not start.strip() or ID in start + middle):  # it could not be found
         return None
     calls = Calls((start.lstrip(),), (middle,), (), (end.rstrip(),), pairs)
     two = write([(NAME, WORDS), (OTHER_NAME, WORDS)])

@@ -255,6 +255,7 @@ SUMS = 'start: sum\nsum: INT | "(" sum "+" sum ")"\n%import common.INT\n%ignore 
     [
         ("text", "", 'a "b" \\n\n🦊', None),
         ("regex", r'\d+ "[^a]*"\s\w', '12 "\\\n"\tx', '12 "a" x'),
+        ("regex", r"^(?i:a/b)\.\p{L}+$", "A/B.é", "a/b.1"),
         ("lark", PATCH, '*** Begin\n*** Add: a\n+f("\\n")\n-\n*** End', "*** Begin\n+a\n*** End"),
         ("lark", SUMS, "(1 + (2+3))", "(1 + 2"),
     ],
@@ -266,7 +267,7 @@ def test_custom_tools(chatter, name, syntax, definition, good, bad):
         reply = written(model, Turn(calls=[("run", {"input": text})]))
         if model.chat.form.calls.syntax == "python" and syntax != "text":  # it has to be as in JSON
             head, _, tail = written(model, Turn(calls=[("run", {"input": "?"})])).partition("'?'")
-            reply = head + json.dumps(text) + tail
+            reply = head + json.dumps(text, ensure_ascii=False) + tail
         return model.reply(chat, reply)
 
     assert reply(good) == Turn(calls=[("run", good)])
@@ -304,3 +305,21 @@ def test_a_response_template_wins_over_the_chat_template(calls, text):
     model = Chatter("own-json", response_template={"start_anchor": "assistant\n", "fields": fields})
     assert model.chat.form.summary()["tool_calls"]["source"] == "response_template"
     assert model.reply(CHAT, f"<mull>Hm.</mull>So.{text}") == Turn("So.", "Hm.", _PATH)
+
+
+@pytest.mark.parametrize(
+    ("name", "family"), [("Qwen3", "qwen3"), ("Qwen3.5", "qwen3_5"), ("Gemma-4", "gemma4")]
+)
+def test_transformers_own_response_templates_agree(name, family):
+    from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS as declared
+
+    (response_template,) = (each for families, each in declared.items() if family in families)
+    model = Chatter(name, response_template=response_template)
+    assert model.chat.form.source == "response_template"
+    check(model, Turn(reasoning="Hm.", calls=[READ, READ]))
+
+
+def test_a_faulty_response_template_is_passed_over(caplog):
+    model = Chatter("own-json", response_template={"fields": {"tool_calls": "<act>"}})
+    assert model.chat.form.source == "chat_template"
+    assert "response_template is not used" in caplog.text

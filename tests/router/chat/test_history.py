@@ -7,6 +7,7 @@ from itertools import count
 
 import pytest
 
+from shardline_router.api.context import refuse_if
 from shardline_router.chat.conversation import Conversation, FunctionTool, past_call
 from tests.router.chat.models import Turn, names
 from tests.router.chat.test_forms import CHAT, HI, TOOLS, written
@@ -124,3 +125,20 @@ def test_text_parts_and_both_kinds_of_instruction_are_kept_apart(server):
     messages = [{"role": role, "content": parts} for role in ("system", "developer")]
     prompt = server.ok("/chat_tokenize", messages=[*messages, *HI])["templated_text"]
     assert prompt.count("First.\nSecond.") == 2
+
+
+def test_tools_that_are_too_large_together_keep_their_arguments_types(chatter):
+    model, compiled = chatter("own-tagged"), []
+
+    def compile(lark, param):
+        compiled.append(lark)
+        refuse_if(len(lark) > 3000, param, "is too large")
+        return model.codec.grammars.compile(lark, param)
+
+    schemas = [{"properties": {"a": {"enum": [f"{n}{m}" for m in range(50)]}}} for n in range(9)]
+    chat = Conversation(HI, [FunctionTool(f"f{n}", "", schema) for n, schema in enumerate(schemas)])
+    model.chat.plan(chat, "", compile, "format")
+    compiled.clear()
+    plan, turn = model.chat.plan(chat, "", compile, "format"), Turn(calls=[("f1", {"a": "12"})])
+    assert model.reply(chat, written(model, turn), plan=plan) == turn
+    assert len(compiled) == 1

@@ -8,7 +8,7 @@ from openai.types.chat import ChatCompletion
 
 from shardline_router.api.constraint import Constraint
 from shardline_router.chat.codec import Codec
-from shardline_router.chat.conversation import Conversation
+from shardline_router.chat.conversation import Conversation, FunctionTool
 from tests.router.chat.models import Forbidden, Turn, names
 from tests.router.fake_engine import FakeServer, allowed_ids
 from tests.router.tokenizers_for_tests import PLAIN_TEMPLATE, byte_level, write_model
@@ -57,6 +57,11 @@ def test_effort_none_leaves_no_thinking_open(chatter, name):
     assert model.reply(chat, header + "{}") == Turn("{}")
     with pytest.raises(Forbidden):
         model.reply(chat, f"{before}Hm.{after}{{}}")
+
+
+def test_a_model_that_thinks_although_the_prompt_closed_the_thinking(chatter):
+    chat = Conversation(HI, [FunctionTool("f")])
+    assert chatter("Gemma-4").reply(chat, "<|channel>thought\nHm.<channel|>So") == Turn("So", "Hm.")
 
 
 def test_effort_reaches_the_template(chatter):
@@ -120,7 +125,12 @@ def texts(server, script=SCRIPT, **body):
 
 @pytest.mark.parametrize(
     "body",
-    [{"separate_reasoning": True}, {"tools": TOOLS}, {"response_format": {"type": "json_object"}}],
+    [
+        {"separate_reasoning": True},
+        {"tools": TOOLS},
+        {"tools": TOOLS, "tool_choice": "none"},
+        {"response_format": {"type": "json_object"}},
+    ],
 )
 def test_reasoning_is_kept_apart(thinker, body):
     server = thinker[1]

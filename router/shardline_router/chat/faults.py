@@ -1,16 +1,16 @@
 """Finds the tools that keep a reply's grammar from compiling."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 from shardline_router.chat.arguments import Arguments
-from shardline_router.chat.conversation import CustomTool, FunctionTool, Json, Tool
+from shardline_router.chat.conversation import CustomTool, FunctionTool, Tool
 from shardline_router.chat.custom_input import as_lark
 from shardline_router.chat.forms import Pairs
 from shardline_router.chat.lark import Rules
 from shardline_router.chat.parameters import Parameters
 from shardline_router.errors import InvalidRequest
-from shardline_router.text.grammar import json_rule
+from shardline_router.text.schema_faults import find_fault
 
 Compile = Callable[[str, str], object]  # Lark, and the field to blame. Raises InvalidRequest
 
@@ -39,7 +39,8 @@ def _enforceable(tool: Tool, pairs: Pairs | None, compile: Compile) -> Tool:
     if reason and isinstance(tool, CustomTool):
         raise _refusal(tool, "", reason)
     if reason and isinstance(tool, FunctionTool) and tool.strict:
-        raise _refusal(tool, f" at {_place(tool.parameters, compile)}", reason)
+        place, reason = find_fault(tool.parameters) or ("", reason)
+        raise _refusal(tool, place and f" at `{place}`", reason)
     return _outline(tool) if reason else tool
 
 
@@ -66,27 +67,3 @@ def _fault(lark: Callable[[], str], compile: Compile) -> str | None:
 
 def _refusal(tool: Tool, place: str, reason: str) -> InvalidRequest:
     return InvalidRequest(f"`tools`: {tool.name} cannot be enforced{place}: {reason}", "tools")
-
-
-def _place(root: Json, compile: Compile) -> str:
-    """The path of the innermost schema that fails by itself."""
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-
-    def fails(node: Json) -> bool:
-        return _fault(lambda: f"start: {json_rule(definitions | node)}", compile) is not None
-
-    path, node = "parameters", root
-    while inner := next(((step, n) for step, n in _children(node) if fails(n)), None):
-        path, node = path + inner[0], inner[1]
-    return path
-
-
-def _children(node: Json) -> Iterator[tuple[str, Json]]:
-    children = [(f".{keyword}", node.get(keyword)) for keyword in ("items", "additionalProperties")]
-    for keyword in ("$defs", "definitions", "properties", "anyOf", "oneOf", "allOf", "prefixItems"):
-        inner = node.get(keyword)
-        if isinstance(inner, dict):
-            children += [(f".{keyword}.{key}", child) for key, child in inner.items()]
-        elif isinstance(inner, list):
-            children += [(f".{keyword}[{place}]", child) for place, child in enumerate(inner)]
-    return ((step, child) for step, child in children if isinstance(child, dict))

@@ -89,9 +89,17 @@ class Parameters:
         """Whether a string is written unescaped. Strict limits need it written as JSON."""
         if pairs is None or pairs.quote is None:
             return False
-        strings = [branch for branch in self.branches(node) if "string" in types_of(branch)]
-        simple = all(keywords(branch) <= {"type", "enum", "const"} for branch in strings)
-        return bool(strings) and (simple or not self.is_strict)
+        branches = self.branches(node)
+        # Where a string is free, so is whatever else its text may be read as.
+        is_simple = all(keywords(branch) <= {"type", "enum", "const"} for branch in branches)
+        return "string" in self.types(node) and (is_simple or not self.is_strict)
+
+    def admits(self, node: object, value: object) -> bool:
+        """By its type, and by the choices if there are any."""
+        return any(
+            type_of(value) in types_of(branch) and value in (choices(branch) or [value])
+            for branch in self.branches(node)
+        )
 
 
 def choices(node: Json) -> list[Any] | None:

@@ -19,7 +19,7 @@ from shardline_router.chat.conversation import (
 )
 from shardline_router.chat.forms import Form, Pairs, marker
 from shardline_router.chat.grammar import Thinking
-from shardline_router.chat.parameters import Parameters, type_of
+from shardline_router.chat.parameters import Parameters
 from shardline_router.chat.source import Ended, Reading, Sink, Source
 from shardline_router.chat.values import (
     Unescaper,
@@ -259,7 +259,7 @@ class ReplyParser:
         if is_raw and not pairs.quote and types != {"string"}:  # only the whole of it can tell
             text = yield from source.collect(pairs.after_value)
             value = whole_value(text)
-            is_other = value is not None and type_of(json.loads(value)) in types - {"string"}
+            is_other = value and value[0] != '"' and schema.admits(node, json.loads(value))
             self._argue(value if value and is_other else f'"{escaped(text)}"')
             return
         first = yield from source.peek()

@@ -151,11 +151,11 @@ STRICT = {
     "properties": {
         "code": {"type": "string", "pattern": "^[a-c]{2}$"},
         "size": {"type": "integer", "minimum": 3, "maximum": 12},
-        "kind": {"enum": ["x", 1, None]},
+        "kind": {"enum": ["x", "2", 1, None]},
         "flags": {"type": "array", "items": {"type": "boolean"}, "minItems": 1, "maxItems": 2},
         "inner": {"$ref": "#/$defs/inner"},
     },
-    "required": ["code", "size", "inner"],
+    "required": ["code", "size", "kind", "inner"],
     "$defs": {"inner": {"type": "object", "properties": {"a": {"const": "b"}}, "required": ["a"]}},
 }
 

@@ -205,11 +205,12 @@ def test_bad_tools_are_refused(server, body, param):
         (
             {
                 "type": "array",
-                "items": {"type": "integer", "minimum": 2, "maximum": 1},
+                "items": {"type": "string", "format": "odd"},
                 "minItems": 1,
             },
             ".items",
         ),
+        ({"type": "integer", "minimum": 2, "maximum": 1}, ""),
         ({"$ref": "other.json"}, ""),
         ({"type": "text"}, ""),
     ],
@@ -222,7 +223,7 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(server, schem
 
     assert post(False).status_code == 200
     message = post(True).json()["error"]["message"]
-    assert f"mail cannot be enforced at parameters.properties.to{place}: " in message
+    assert f"mail cannot be enforced at `properties.to{place}" in message
 
 
 @pytest.mark.parametrize(("mode", "finish"), [("auto", "stop"), ("required", "tool_calls")])

@@ -182,7 +182,11 @@ class Probes:
         two = self._calling([*_ONE, (OTHER_NAME, {"key_a": "value_c"})])
         reasoning = form.reasoning
         inline = reasoning.before + _THOUGHT + reasoning.after + _TEXT if reasoning else _TEXT
-        shows_results = shows([_USER, call, result], _RESULT)
+        # One that passes for the user's words leaves a model unaware that its call was answered.
+        as_result, as_user = (
+            self._render([_USER, call, result | {"role": role}], True) for role in ("tool", "user")
+        )
+        shows_results = _RESULT in as_result and as_result != as_user
         return replace(
             self._abilities,
             lists_tools=form.source != "prompt" and shows([_USER], _DESCRIPTION),

@@ -9,7 +9,7 @@ import pytest
 
 from shardline_router.api.context import refuse_if
 from shardline_router.chat.conversation import Conversation, FunctionTool, past_call
-from tests.router.chat.models import Turn, names
+from tests.router.chat.models import OWN, Chatter, Model, Turn, names
 from tests.router.chat.test_forms import CHAT, HI, TOOLS, written
 
 WORD = re.compile(r"word\d+x")
@@ -142,3 +142,9 @@ def test_tools_that_are_too_large_together_keep_their_arguments_types(chatter):
     plan, turn = model.chat.plan(chat, "", compile, "format"), Turn(calls=[("f1", {"a": "12"})])
     assert model.reply(chat, written(model, turn), plan=plan) == turn
     assert len(compiled) == 1
+
+
+def test_a_result_is_introduced_where_the_template_would_pass_it_off_as_the_users():
+    template = OWN["own-json"].template.replace("m.role }}", "m.role | replace('tool', 'user') }}")
+    prompt = Chatter("", Model("</s>", template=template)).chat.prompt(Conversation(history("ucr")))
+    assert "read_file returned: word2x" in prompt

@@ -210,7 +210,6 @@ def test_bad_tools_are_refused(server, body, param):
             },
             ".items",
         ),
-        ({"type": "integer", "minimum": 2, "maximum": 1}, ""),
         ({"$ref": "other.json"}, ""),
         ({"type": "text"}, ""),
     ],

@@ -79,12 +79,12 @@ def smollm3():
 
 def assert_thought_called_and_answered(thought, arguments, answer):
     print(f"\nthought: {thought!r}\narguments: {arguments}\nanswer: {answer!r}")
-    assert thought.strip() and "think>" not in thought + answer
+    assert thought.strip() and "think>" not in thought + answer and "tool_call" not in answer
     assert arguments == {"city": "Paris"}
     assert "17" in answer
 
 
-# A system prompt of our own and a budget keep these short: the model is slow on a CPU.
+# The model is slow on a CPU. So it thinks briefly before its call, and not before its answer.
 BRIEF, BUDGET, MOST = "Use the tools. Answer in one sentence.", 24, 80
 
 
@@ -98,7 +98,9 @@ def test_smollm3_through_chat_completions(smollm3):
     first = smollm3[0].chat.completions.create(messages=messages, **ask).choices[0].message
     (made,) = first.tool_calls
     messages += [first, {"role": "tool", "tool_call_id": made.id, "content": RESULT}]
-    answer = smollm3[0].chat.completions.create(messages=messages, **ask).choices[0].message.content
+    second = smollm3[0].chat.completions.create(messages=messages, reasoning_effort="none", **ask)
+    assert second.choices[0].finish_reason == "stop"
+    answer = second.choices[0].message.content
     assert_thought_called_and_answered(first.reasoning, json.loads(made.function.arguments), answer)
 
 
@@ -112,7 +114,9 @@ def test_smollm3_through_responses(smollm3):
         first = stream.get_final_response()
     thought, made = first.output[0].content[0].text, first.output[-1]
     result = {"type": "function_call_output", "call_id": made.call_id, "output": RESULT}
-    second = smollm3[0].responses.create(input=[result], previous_response_id=first.id, **ask)
+    ask |= {"previous_response_id": first.id, "reasoning": {"effort": "none"}}
+    second = smollm3[0].responses.create(input=[result], **ask)
+    assert second.status == "completed"
     assert_thought_called_and_answered(thought, json.loads(made.arguments), second.output_text)
 
 
@@ -126,5 +130,6 @@ def test_smollm3_through_messages(smollm3):
     thought, use = first.content[0].thinking, first.content[-1]
     result = {"type": "tool_result", "tool_use_id": use.id, "content": RESULT}
     messages = [*QUESTION, first.to_param(), {"role": "user", "content": [result]}]
-    second = smollm3[1].messages.create(messages=messages, **ask)
+    second = smollm3[1].messages.create(messages=messages, **ask | {"thinking": anthropic.omit})
+    assert second.stop_reason == "end_turn"
     assert_thought_called_and_answered(thought, use.input, second.content[-1].text)

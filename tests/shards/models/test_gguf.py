@@ -17,13 +17,17 @@ from shardline_checkpoint.options import Options
 from shardline_shards.backends.packed import dequantize
 from shardline_shards.weights import formats
 from shardline_shards.weights.tensors import CheckpointTensors
+from shardline_shards.worker.self_check import check
 from tests import gguf_files
 from tests.checkpoints import make_checkpoint, oracle
 from tests.gguf_files import FAMILIES, quantize, unpacked, write_gguf
 from tests.shards.models.harness import (
+    BACKENDS,
+    PROMPTS,
     Group,
     assert_close,
     expected_logits,
+    make_backend,
 )
 
 scratch = gguf_files.scratch
@@ -75,16 +79,23 @@ def test_any_slice_of_any_blocks_has_the_bits_that_gguf_unpacks(kind, columns):
         assert found.nbytes <= 1.15 * blocks[1:5].nbytes * len(columns) / 768
 
 
-@pytest.mark.parametrize(
-    ("backend", "ranks"), [("reference", 1), ("reference", 3), ("reference", 2)]
-)
+@pytest.mark.parametrize("ranks", [1, 2, 3])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_gives_transformers_logprobs(mixed, family, backend, ranks):
+def test_each_family_gives_transformers_logprobs(mixed, family, ranks):
+    backend = BACKENDS[(ranks + list(FAMILIES).index(family)) % 2]  # each family has both
     folder, expected = mixed(family)
     assert_close(logprobs(Group(folder, ranks, backend).logits()), expected, within=1e-3)
 
 
-@pytest.mark.parametrize("backend", ["reference"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_load_does_not_change_a_bit(mixed, family):
+    group = Group(mixed(family)[0], 2, "cpu")
+    together = group.logits()[1]
+    alone = group.logits([PROMPTS[1]], [(60,)] + [(1,)] * 10)[0]
+    assert torch.equal(together, alone)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_weights_stay_packed_and_the_launcher_knows_their_size(original, tmp_path, backend):
     path = write_gguf(original("mistral"), tmp_path / "m.gguf", BLOCK_TYPES)
     on_disk = sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
@@ -101,6 +112,13 @@ def test_a_split_file_is_the_same_model(original, mixed, tmp_path):
     assert last.name == "m-00004-of-00004.gguf"
     assert served(first) == served(last) == served(tmp_path)
     assert_close(Group(served(last)).logits(), Group(mixed("llama")[0]).logits(), within=0)
+
+
+def test_the_self_check_tries_each_type_of_the_file(mixed):
+    form = describe_model(ModelConfig(folder=mixed("llama")[0]), 1).format
+    faults = dict(check(make_backend("cpu"), form))
+    assert {f"{kind} product" for kind in BLOCK_TYPES} <= faults.keys()
+    assert not any(faults.values())
 
 
 def test_a_file_that_changes_before_it_loads_is_refused(original, tmp_path):

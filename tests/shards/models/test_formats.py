@@ -19,7 +19,7 @@ from shardline_shards.weights.tensors import CheckpointTensors
 from tests import quantized
 from tests.checkpoints import edit_config, make_checkpoint, oracle
 from tests.quantized import awq, compressed, gptq, renamed, save_quantized, scheme
-from tests.shards.models.harness import Group, assert_close, expected_logits
+from tests.shards.models.harness import PROMPTS, Group, assert_close, expected_logits
 
 _NARROW = {"num_hidden_layers": 1}
 _EXPERTS = {"num_local_experts": 3, "intermediate_size": 256, **_NARROW}
@@ -147,7 +147,7 @@ def check(group, expected):
     assert_close(logprobs(group.logits(steps=STEPS)), expected, within=1e-3)
 
 
-@pytest.mark.parametrize("backend", ["reference"])
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize("case", NATIVE)
 def test_logprobs_on_one_two_and_three_shards(saved, case, backend):
     folder, expected = saved(case)
@@ -163,16 +163,25 @@ def test_the_transformers_backend_has_the_formats_too(saved, case):
     check(Group(folder, 2, impl="transformers"), expected)
 
 
+@pytest.mark.parametrize("case", ["awq", "gptq-desc-act", "fp8-ragged-blocks", "nvfp4"])
+def test_load_does_not_change_a_bit_on_cpu(saved, case):
+    group = Group(saved(case)[0], 2, "cpu", dtype="bfloat16")
+    alone = group.logits(PROMPTS[:1], [(45,)])
+    assert torch.equal(alone[0], group.logits()[0])
+
+
 @pytest.mark.parametrize("case", NATIVE)
 def test_weights_stay_packed_and_their_size_is_known_beforehand(saved, case):
     folder, _ = saved(case)
     # Unquantised matrices are float32 in these files, and would hide a difference.
     tensors = load_file(folder / "model.safetensors")
-    floats = sum(t.nbytes for t in tensors.values() if t.dtype == torch.float32 and t.numel() > 2e4)
-    on_disk = sum(tensor.nbytes for tensor in tensors.values()) - floats
-    for backend in ("reference",):
+    floats = [t for n, t in tensors.items() if n.endswith("weight") and t.dtype == torch.float32]
+    float_bytes = sum(tensor.nbytes for tensor in floats)
+    on_disk = sum(tensor.nbytes for tensor in tensors.values()) - float_bytes
+    padding = sum(-len(t) % 32 * t[0].nbytes for t in floats if t.ndim == 2)  # to whole panels
+    for backend, spare in [("reference", 0), ("cpu", padding)]:
         held = Group(folder, 1, backend).models[0].weight_bytes
-        assert held - floats < 1.15 * on_disk + 20 * 1024 * (backend == "cpu")  # padded to panels
+        assert held - float_bytes - spare < 1.15 * on_disk
     if MODELS[CASES[case][0]] != MODELS["fused"]:  # whose config does not list all that is floats
         facts = describe_model(ModelConfig(folder=folder, dtype="float32"), 3)
         found = [model.weight_bytes for model in Group(folder, 3).models]

@@ -44,7 +44,7 @@ def test_every_shard_count_holds_the_weights_of_the_whole_matrix(tiny, family, i
     if head:
         model.lm_head.weight.data = rounded(head, model.lm_head.weight.data)
     expected, flags = expected_logits(model), {"quantize": layers, "quantize_head": head}
-    for ranks, backend in [(1, "reference"), (2, "reference"), (3, "reference")]:
+    for ranks, backend in [(1, "cpu"), (2, "cpu"), (3, "reference")]:
         group = Group(folder, ranks, backend, impl=impl, **flags)
         assert_close(group.logits(), expected)
     facts = describe_model(ModelConfig(folder=folder, dtype="float32", **flags), 3)

@@ -13,8 +13,14 @@ def dump(value: object) -> bytes:
     return to_json(value, inf_nan_mode="null")
 
 
+def dump_line(value: object) -> bytes:
+    """JSON in ASCII. Line readers take a stream for Latin-1, or break it at U+2028 and U+0085."""
+    data = to_json(value, inf_nan_mode="null")  # faster than escaping, which few tokens need
+    return data if data.isascii() else to_json(value, inf_nan_mode="null", ensure_ascii=True)
+
+
 def event(value: object) -> bytes:
-    return b"data: %b\n\n" % to_json(value, inf_nan_mode="null")
+    return b"data: %b\n\n" % dump_line(value)
 
 
 def json_response(

@@ -11,7 +11,7 @@ from shardline_router.api.options import GenerationOptions
 from shardline_router.api.version import system_fingerprint
 from shardline_router.chat.conversation import Json
 from shardline_router.events import Token
-from shardline_router.http.wire import dump, event
+from shardline_router.http.wire import dump_line, event
 
 FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}
 _LOWEST_LOGPROB = -9999.0  # OpenAI's, since JSON has no -inf
@@ -40,7 +40,7 @@ class ChoicesReply(Reply):
             "system_fingerprint": system_fingerprint(context.engine.facts),
         }
         # Most of a chunk never changes, so it is written once.
-        self._chunk_head = b"data: " + dump(self._envelope)[:-1] + b',"choices":['
+        self._chunk_head = b"data: " + dump_line(self._envelope)[:-1] + b',"choices":['
         self._chunk_tail = b'],"usage":null}\n\n' if self._options.include_usage else b"]}\n\n"
         self._generated = 0
         self._cached = 0
@@ -56,7 +56,7 @@ class ChoicesReply(Reply):
         choice = self.chunk_choice(token)
         if self._options.continuous_usage_stats:
             return event({**self._envelope, "choices": [choice], "usage": self._usage()})
-        return self._chunk_head + dump(choice) + self._chunk_tail
+        return self._chunk_head + dump_line(choice) + self._chunk_tail
 
     def last_events(self) -> bytes:
         if not self._options.include_usage:

@@ -4,6 +4,7 @@ In a file, a line is `subject: fact fact ...`. A later version may add subjects 
 """
 
 import operator
+import re
 from collections import defaultdict
 
 # Clients branch on these fields, so their values are facts too.
@@ -17,6 +18,11 @@ _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", int: "i
 _AS_LOOSE = dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems"), operator.le)
 _AS_LOOSE |= dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems"), operator.ge)
 BOUNDS = tuple(_AS_LOOSE)
+# Beyond these a request is only refused, so a higher default breaks no client. The limits on load
+# are not among them, and TGI's command has to keep TGI's defaults.
+_REQUEST_LIMIT = re.compile(
+    r"(?!text-generation-launcher ).* --max-(stop-sequences|top-n-tokens|client-batch-size)"
+)
 
 
 class Surface(defaultdict):
@@ -58,7 +64,7 @@ class Surface(defaultdict):
         for subject, facts in sorted(self.items()):
             if subject not in now:
                 lines.append(f"{subject} is gone")
-            elif lost := sorted(fact for fact in facts if not _holds(fact, now[subject])):
+            elif lost := sorted(f for f in facts if not _holds(subject, f, now[subject])):
                 gained = " ".join(sorted(now[subject] - facts))
                 lines.append(f"{subject} lost {' '.join(lost)}" + (gained and f" (new: {gained})"))
         return lines
@@ -70,7 +76,7 @@ def _types(value):
     return {":null" if value is None else f":{_TYPES.get(type(value), 'number')}"}
 
 
-def _holds(fact, facts):
+def _holds(subject, fact, facts):
     """A bound may widen, a null or an empty array may fill, and an integer is a number."""
     if fact in facts:
         return True
@@ -78,6 +84,9 @@ def _holds(fact, facts):
     if name in _AS_LOOSE:
         bounds = [float(each.partition("=")[2]) for each in facts if each.startswith(f"{name}=")]
         return not bounds or any(_AS_LOOSE[name](each, float(bound)) for each in bounds)
+    if name == "default" and _REQUEST_LIMIT.fullmatch(subject):
+        defaults = (each.removeprefix("default=") for each in facts if each.startswith("default="))
+        return any(int(each) >= int(bound) for each in defaults)
     field, _, kind = fact.rpartition(":")
     starts = {"null": (f"{field}:", f"{field}[]"), "array": f"{field}[]"}
     starts["number"] = f"{field}:integer"

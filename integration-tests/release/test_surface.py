@@ -93,3 +93,19 @@ def test_a_bound_may_only_widen():
     recorded.add("n", "minimum=1", "maximum=8")
     assert not recorded.losses({"n": {"maximum=9"}})
     assert recorded.losses({"n": {"minimum=2"}}) == ["n lost minimum=1 (new: minimum=2)"]
+
+
+@pytest.mark.parametrize(
+    ("subject", "now", "holds"),
+    [
+        ("shardline serve --max-stop-sequences", "default=32", True),
+        ("shardline serve --max-stop-sequences", "default=3", False),
+        ("shardline serve --max-stop-sequences", "optional", False),
+        ("text-generation-launcher --max-stop-sequences", "default=32", False),
+        ("shardline serve --max-waiting-tokens", "default=32", False),
+    ],
+)
+def test_only_the_default_of_a_limit_on_a_request_may_rise(subject, now, holds):
+    recorded = Surface()
+    recorded.add(subject, "default=4")
+    assert (not recorded.losses({subject: {now}})) == holds

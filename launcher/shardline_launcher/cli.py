@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.metadata import version
 from typing import NoReturn
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 Run = Callable[[argparse.Namespace], int | None]  # returns the exit status, if it is not 0
 
 ENVIRONMENT_HELP = "Each flag is also read from the environment: --port from PORT."
+TGI_DEFAULTS = {"max_stop_sequences": 4, "max_top_n_tokens": 5, "max_client_batch_size": 4}
 SERVING: dict[Command, tuple[Run, str]] = {
     "serve": (commands.serve, "Serve a model from this host"),
     "shard": (commands.shard, "Run one rank of a replica that spans hosts, under torchrun"),
@@ -49,10 +50,10 @@ def shardline_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def serve_parser(name: str, run: Run) -> argparse.ArgumentParser:
+def serve_parser(name: str, run: Run, defaults: Mapping[str, int] = {}) -> argparse.ArgumentParser:
     """For a command that is `shardline serve` with a difference."""
     parser = _parser(name, f"Serve a model. {ENVIRONMENT_HELP}")
-    add_flags(parser, "serve")
+    add_flags(parser, "serve", defaults)
     parser.set_defaults(run=run)
     return parser
 
@@ -63,7 +64,7 @@ def main() -> NoReturn:
 
 def main_as_tgi() -> NoReturn:
     open_to_the_network = partial(commands.serve, default_host="0.0.0.0")  # as TGI is
-    execute(serve_parser("text-generation-launcher", open_to_the_network))
+    execute(serve_parser("text-generation-launcher", open_to_the_network, TGI_DEFAULTS))
 
 
 def execute(parser: argparse.ArgumentParser) -> NoReturn:

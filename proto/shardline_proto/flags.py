@@ -205,9 +205,9 @@ class ServerFlags:
     api_key_file: Path | None = flag(PATH, "A file of such tokens, one a line")
     cors_allow_origin: tuple[str, ...] = repeated(TEXT, "An allowed origin; by default any")
     max_best_of: int = flag(whole(1), "The largest best_of", 2)
-    max_stop_sequences: int = flag(whole(0), "Stop strings in a request", 4)
-    max_top_n_tokens: int = flag(whole(0, 1024), "Alternatives reported for each token", 5)
-    max_client_batch_size: int = flag(whole(1), "Prompts in one /v1/completions request", 4)
+    max_stop_sequences: int = flag(whole(0), "Stop strings in a request", 32)
+    max_top_n_tokens: int = flag(whole(0, 1024), "Alternatives reported for each token", 20)
+    max_client_batch_size: int = flag(whole(1), "Prompts in one /v1/completions request", 128)
     disable_grammar_support: bool = switch("Refuse requests for structured output")
     validation_workers: int = flag(whole(1, 1024), "Threads that tokenize", 2)
     payload_limit: int = flag(whole(1), "Bytes in a request body", 2_000_000)
@@ -226,7 +226,9 @@ class ServerFlags:
     )
     compute_type: str | None = flag(TEXT, "The value of the x-compute-type header")
     otlp_endpoint: str | None = flag(TEXT, "An OpenTelemetry collector to send traces to")
-    otlp_service_name: str = flag(TEXT, "The name in them", "text-generation-inference.router")
+    otlp_service_name: str = flag(
+        TEXT, "The name in them; else OTEL_SERVICE_NAME", "text-generation-inference.router"
+    )
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import pytest
 
 from shardline_checkpoint.errors import SetupError
 from shardline_launcher import logs
+from shardline_launcher.cli import TGI_DEFAULTS, serve_parser
 from shardline_launcher.config import manual
 from shardline_launcher.config.files import read_pem
 from shardline_launcher.config.hardware import place
@@ -240,3 +241,24 @@ def test_an_empty_certificate_file_is_refused(tmp_path):
     (tmp_path / "ca.pem").touch()
     with pytest.raises(SetupError, match=r"--shard-tls-ca .*ca.pem is not in PEM form"):
         read_pem("--shard-tls-ca", tmp_path / "ca.pem")
+
+
+def test_the_standard_variable_names_the_service_unless_a_flag_does():
+    def name(line="", **environment):
+        return parse(line, **environment).server.otlp_service_name
+
+    assert name(OTEL_SERVICE_NAME="") == "text-generation-inference.router"
+    assert name(OTEL_SERVICE_NAME="a") == "a"
+    assert name(OTEL_SERVICE_NAME="a", OTLP_SERVICE_NAME="b") == "b"
+    assert name("--otlp-service-name c", OTEL_SERVICE_NAME="a") == "c"
+
+
+def test_only_tgis_command_keeps_tgis_limits_on_a_request():
+    def limits(api):
+        return api.max_stop_sequences, api.max_top_n_tokens, api.max_client_batch_size
+
+    arguments = serve_parser("tgi", print, TGI_DEFAULTS).parse_args([])
+    assert limits(read_flags(arguments, {}).server) == (4, 5, 4)
+    assert limits(read_flags(arguments, {}, {"max_top_n_tokens": 9}).server) == (4, 9, 4)
+    assert limits(parse().server) == (32, 20, 128)
+    assert parse().server.max_client_batch_size <= parse().limits.max_concurrent_requests

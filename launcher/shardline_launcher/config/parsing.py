@@ -4,7 +4,7 @@ import argparse
 import inspect
 import ipaddress
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, TypeVar, get_type_hints
 
 from shardline_checkpoint.errors import SetupError
@@ -12,6 +12,9 @@ from shardline_proto.flag_values import PORT, SWITCH
 from shardline_proto.flags import Command, Flag, Flags, declared
 
 Config = TypeVar("Config")
+
+# Other programs read these too, so any setting of our own wins over them.
+_STANDARD_VARIABLES = {"otlp_service_name": "OTEL_SERVICE_NAME"}
 
 
 def sections() -> dict[str, type]:
@@ -27,12 +30,17 @@ def variable(name: str) -> str | None:
     return None if name in ("env", "config") else name.upper()
 
 
-def add_flags(parser: argparse.ArgumentParser, command: Command) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, command: Command, defaults: Mapping[str, Any] = {}
+) -> None:
+    """`defaults` take the place of the declared ones."""
+    parser.set_defaults(flag_defaults=defaults)
     for section in sections().values():
         group = parser.add_argument_group(section.__doc__)
         for name, flag in declared(section).items():
             if command not in flag.commands:
                 continue
+            flag = replace(flag, default=defaults.get(name, flag.default))
             names = [*filter(None, [flag.short]), option(name)]
             help = flag.help + (f" (default: {flag.shown_default})" if flag.shown_default else "")
             if flag.kind is SWITCH:
@@ -45,6 +53,8 @@ def read_flags(
     arguments: argparse.Namespace, environment: Mapping[str, str], saved: Mapping[str, Any] = {}
 ) -> Flags:
     """`saved` are the values in a config file, which give way to both."""
+    standard = {name: environment.get(key) for name, key in _STANDARD_VARIABLES.items()}
+    saved = {**arguments.flag_defaults, **{k: v for k, v in standard.items() if v}, **saved}
     return Flags(
         **{
             key: section(

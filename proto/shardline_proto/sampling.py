@@ -18,8 +18,12 @@ class Sampling:
     frequency_penalty: float = 0.0  # OpenAI's: times the occurrences in the output
     presence_penalty: float = 0.0  # OpenAI's: once for any token in the output
     share_penalty: float = 0.0  # TGI's frequency penalty: times the token's share of the sequence
+    penalty_window: int = 0  # the penalties count only this many of the latest tokens
     min_new_tokens: int = 0  # end_ids cannot be sampled until the output is this long
     end_ids: frozenset[int] = frozenset()  # any of these ends a sequence
+    # The last token of each cannot be sampled while the output ends with the others.
+    banned_sequences: tuple[tuple[int, ...], ...] = ()
+    allowed_mask: bytes = b""  # the only tokens that can be sampled: bit id % 8 of byte id // 8
     temperature: float = 0.0  # 0 takes the best token
     top_k: int = 0  # ties with the k-th logit survive
     top_p: float = 1.0
@@ -30,11 +34,14 @@ class Sampling:
     top_n: int = 0  # alternatives to report beside each sampled or scored token
 
     def encode(self) -> str:
-        return json.dumps({name: getattr(self, name) for name in self.__slots__}, default=list)
+        values = {name: getattr(self, name) for name in self.__slots__}
+        return json.dumps(values | {"allowed_mask": self.allowed_mask.hex()}, default=list)
 
     @classmethod
     def decode(cls, text: str) -> Self:
         values = json.loads(text)
         values["logit_bias"] = {int(id): bias for id, bias in values["logit_bias"].items()}
         values["end_ids"] = frozenset(values["end_ids"])
+        values["banned_sequences"] = tuple(map(tuple, values["banned_sequences"]))
+        values["allowed_mask"] = bytes.fromhex(values["allowed_mask"])
         return cls(**values)

@@ -1,4 +1,4 @@
-"""What changes the logits before the temperature: biases, penalties and masks."""
+"""What changes the logits before the temperature: biases, penalties, bans and masks."""
 
 from collections.abc import Mapping
 
@@ -9,6 +9,7 @@ from torch import Tensor
 from shardline_shards.hardware.base import Array, Hardware
 from shardline_shards.inputs.chunks import Points
 from shardline_shards.inputs.slots import Slots
+from shardline_shards.sampling.bans import ban
 from shardline_shards.sampling.settings import Settings
 from shardline_shards.sampling.subset import Subset
 
@@ -37,6 +38,12 @@ class Adjuster:
         if rows := Subset(self._hardware, points.positions < records["endless_below"]):
             cells = _cells(logits, rows, self._settings.end_ids[points.slots[rows.indices]])
             logits.view(-1).index_fill_(0, cells, -np.inf)
+        if rows := Subset(self._hardware, records["has_bans"]):
+            bans = {row: self._settings.bans[points.slots[row]] for row in rows.indices.tolist()}
+            ban(self._hardware, self._slots, logits, points, records, bans)
+        if rows := Subset(self._hardware, records["has_allowed_mask"]):
+            allowed = self._settings.allowed_masks[points.slots[rows.indices]].tolist()
+            logits = rows.put(logits, self._mask(rows.take(logits), allowed))
         if masks and (rows := Subset(self._hardware, np.isin(points.chunks, list(masks)))):
             allowed = [masks[chunk] for chunk in points.chunks[rows.indices].tolist()]
             logits = rows.put(logits, self._mask(rows.take(logits), allowed))
@@ -48,9 +55,11 @@ class Adjuster:
         history = self._slots.tokens_at(points.slots[rows.indices], slice(longest))
         lengths = rows.column(points.positions + 1)
         positions = torch.arange(longest, device=logits.device)
-        present = positions < lengths
+        windows = records["penalty_window"]
+        starts = rows.column(np.where(windows > 0, points.positions + 1 - windows, 0))
+        present = (positions < lengths) & (positions >= starts)
         generated = present & (positions >= rows.column(records["prompt_length"]))
-        ids = torch.where(present, history, history[:, :1]).long()
+        ids = torch.where(present, history, history.gather(1, lengths.long() - 1)).long()
 
         def occurrences(counted: Tensor) -> Tensor:
             return torch.zeros_like(logits).scatter_add_(1, ids, counted.float()).gather(1, ids)

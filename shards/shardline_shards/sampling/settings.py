@@ -7,6 +7,7 @@ import numpy as np
 from shardline_proto import shard_pb2
 from shardline_proto.sampling import Sampling
 from shardline_shards.hardware.base import Array
+from shardline_shards.sampling.bans import Bans
 
 _LARGEST = float(np.finfo(np.float32).max)
 _FLOATS = [each.name for each in fields(Sampling) if each.type is float]
@@ -23,6 +24,8 @@ _RECORD = np.dtype(
         ("processed_logprobs", np.bool_),
         ("biased", np.bool_),
         ("penalised", np.bool_),
+        ("has_bans", np.bool_),
+        ("has_allowed_mask", np.bool_),
         ("plain", np.bool_),  # wants the model's best token and nothing else
     ],
     align=True,
@@ -37,6 +40,8 @@ class Settings:
         self.bias_ids: Array = np.empty(slots, object)
         self.biases: Array = np.empty(slots, object)
         self.end_ids: Array = np.empty(slots, object)
+        self.allowed_masks: Array = np.empty(slots, object)  # bytes
+        self.bans: dict[int, Bans] = {}  # by slot
 
     def join(self, join: shard_pb2.Join) -> None:
         sampling, slot, size = Sampling.decode(join.sampling), join.slot, self._vocab_size
@@ -44,6 +49,9 @@ class Settings:
         self.bias_ids[slot] = np.array(list(bias), np.int64)
         self.biases[slot] = np.array(list(bias.values()), np.float32)
         self.end_ids[slot] = np.array([id for id in sampling.end_ids if id < size], np.int64)
+        self.allowed_masks[slot] = sampling.allowed_mask
+        if banned := [ids for ids in sampling.banned_sequences if ids[-1] < size]:
+            self.bans[slot] = Bans.of(banned)
 
         top_k, top_n = sampling.top_k if sampling.top_k < size else 0, min(sampling.top_n, size)
         sampling = replace(sampling, end_ids=frozenset(), top_k=top_k, top_n=top_n)
@@ -59,5 +67,7 @@ class Settings:
             sampling.logprobs == "processed",
             bool(bias),
             sampling.repetition_penalty != 1 or any(subtracted),
+            bool(banned),
+            bool(sampling.allowed_mask),
             sampling == Sampling(),
         )

@@ -43,6 +43,7 @@ def distribution(hardware, last=0, allowed=None, table=TABLE, **fields):
     return logprobs
 
 
+BANNED = ((7,), (2, 8), (41, 3, 8), (41, 41, 1, 600), (9, 41, 41, 41, 4, 11), (40, 0, 12))
 WARPED = {"temperature": 1.0}
 PROCESSORS = {
     "none": ({}, []),
@@ -59,6 +60,18 @@ PROCESSORS = {
     "long enough to end": (
         {"min_new_tokens": 5, "end_ids": [2, 77]},
         [hf.MinNewTokensLengthLogitsProcessor(len(PROMPT), 5, [2, 77])],
+    ),
+    "bad words": (
+        {"banned_sequences": BANNED},
+        [hf.NoBadWordsLogitsProcessor([list(ids) for ids in BANNED])],
+    ),
+    "allowed ids": (
+        {"allowed_mask": bytes([0b1001, 0, 0b10])},
+        [hf.PrefixConstrainedLogitsProcessor(lambda *_: [0, 3, 17], num_beams=1)],
+    ),
+    "repetition in a window": (
+        {"repetition_penalty": 1.7, "penalty_window": 6},
+        [hf.RepetitionPenaltyLogitsProcessor(1.7, prompt_ignore_length=4)],
     ),
     "temperature": ({"temperature": 0.7}, [hf.TemperatureLogitsWarper(0.7)]),
     **{
@@ -105,6 +118,11 @@ def test_each_processor_matches_transformers(name, hardware):
             atol=1e-5,
             rtol=1e-6,
         )
+
+
+def test_a_ban_does_not_reach_into_the_prompt(hardware):
+    found = distribution(hardware, banned_sequences=[(PROMPT[-1], *OUTPUT, 7), (*OUTPUT, 8)])
+    assert found.isinf().nonzero().flatten().tolist() == [8]
 
 
 def test_penalties_follow_their_formulas(hardware):
@@ -197,6 +215,9 @@ def random_request(rng, vocab):
         "repetition_penalty": 1.3,
         "frequency_penalty": 0.37,
         "share_penalty": 0.9,
+        "penalty_window": 3,
+        "banned_sequences": [[rng.randrange(vocab) for _ in range(n)] for n in (1, 1, 2, 4)],
+        "allowed_mask": rng.randbytes(vocab // 8),
         "min_new_tokens": 3,
         "end_ids": [rng.randrange(vocab)],
         "top_k": rng.choice([1, 7, 50, 4000]),

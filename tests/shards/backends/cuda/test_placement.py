@@ -26,6 +26,8 @@ DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "meta")
 EVERYTHING = {
     "logit_bias": {3: 1.0},
     "repetition_penalty": 1.2,
+    "banned_sequences": [[4], [5, 6]],
+    "allowed_mask": b"\xff\xff",
     "min_new_tokens": 5,
     "end_ids": [2],
     "temperature": 0.7,

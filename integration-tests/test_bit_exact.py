@@ -7,11 +7,13 @@ from tests.checkpoints import make_checkpoint
 
 STEM = "one two three four five six seven eight nine ten, and again: " * 2
 REPEATING = {"70": 30, "71": 30}  # so that even a random model has drafts accepted
+RESTRICTED = {"allowed_token_ids": [70, 71, 72], "bad_words": ["VW", "WWW", "XVX"]}
 SAMPLINGS = (
     {},
     {"temperature": 0.8, "seed": 0},
     {"temperature": 0.6, "seed": 1, "top_p": 0.9, "top_k": 40, "logit_bias": REPEATING},
     {"temperature": 0.3, "seed": 2, "frequency_penalty": 0.2, "repetition_penalty": 1.1},
+    {"temperature": 0.7, "seed": 3, "repeat_penalty": 1.1, "repeat_last_n": 5} | RESTRICTED,
 )
 REQUESTS = [(STEM + "one two three"[: 3 * n + 3], fields) for n, fields in enumerate(SAMPLINGS)]
 SPECULATING = "--speculate 4 --threads 1 --max-batch-prefill-tokens 7"

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from shardline_router.api.constraint import Constraint
 from shardline_router.api.context import Context, refuse_if
-from shardline_router.api.options import GenerationOptions
+from shardline_router.api.options import GenerationOptions, TokenCount
 from shardline_router.chat.conversation import Conversation, CustomTool, FunctionTool, Json
 from shardline_router.chat.parameters import schema_of
 from shardline_router.chat.reader import ReplyReader
@@ -111,8 +112,8 @@ class PreparedChat:
 class ChatOptions(GenerationOptions):
     """Any dialect gets its request from `ChatOptions.model_validate(options).prepare(...)`."""
 
-    max_completion_tokens: Integer | None = Field(
-        None, ge=1, description="Wins over `max_tokens`. Default: fill the context."
+    max_completion_tokens: TokenCount | None = Field(
+        None, description="Wins over `max_tokens`. Default: fill the context."
     )
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, description="Needs `logprobs`.")
@@ -194,9 +195,11 @@ class ChatOptions(GenerationOptions):
         prompt = form.prompt(chat)
         refuse_if(self.top_logprobs and not self.logprobs, "top_logprobs", "needs `logprobs: true`")
         top_n = context.top_n(self.top_logprobs, "top_logprobs") if self.logprobs else None
-        ids = context.prompt_ids(prompt, names.messages, add_special_tokens=False)
         limit_name = "max_completion_tokens" if self.max_completion_tokens else names.max_tokens
         limit = self.max_completion_tokens or self.max_tokens
+        ids = self.prompt_ids(context, prompt, names.messages, False, limit)
+        if isinstance(chat.format, Constraint) and chat.format.type != "text":
+            context.check_grammars_are_on(names.format)
         candidates = context.candidates(ids, self.n, self.seed, limit, limit_name)
         plan = form.plan(chat, prompt, context.grammar, names.format)
         request = replace(

@@ -42,6 +42,8 @@ class Constraint(Fields):
         return schema_rule(schema, param, strict and self.strict)
 
     def grammar(self, context: Context, param: str) -> Grammar | None:
+        if self.type != "text":  # before the rule, whose making tries it out
+            context.check_grammars_are_on(param)
         rule = self.rule(param)
         return context.grammar(f"start: {rule}", param) if rule else None
 

@@ -76,19 +76,23 @@ class Context:
         max_new_tokens: int | None,
         param: str,
     ) -> tuple[Candidate, ...]:
-        """`count` samples of one prompt. `param` is the dialect's name for `max_new_tokens`."""
+        """`count` samples of one prompt. `param` is the dialect's name for `max_new_tokens`.
+
+        As in vLLM and llama.cpp, -1 is a random seed, and as many tokens as fit.
+        """
         room = self.room_after(prompt_ids)
-        if max_new_tokens is not None and max_new_tokens > room:
+        max_new_tokens = room if max_new_tokens is None or max_new_tokens == -1 else max_new_tokens
+        if max_new_tokens > room:
             raise ContextTooLong(
                 f"the prompt's tokens + `{param}` must be at most {room + len(prompt_ids)} "
                 f"(--max-total-tokens). Given: {len(prompt_ids)} + {max_new_tokens}",
                 param,
             )
-        first = secrets.randbits(64) if seed is None else seed
+        first = secrets.randbits(64) if seed is None or seed == -1 else seed
         return tuple(
             Candidate(
                 prompt_ids=prompt_ids,
-                max_new_tokens=max_new_tokens or room,
+                max_new_tokens=max_new_tokens,
                 seed=(first + sample * _SEED_STRIDE) % _SEEDS,
             )
             for sample in range(count)
@@ -114,9 +118,12 @@ class Context:
         check_limit(param, value, self.api.max_top_n_tokens, "--max-top-n-tokens")
         return value
 
-    def grammar(self, lark: str, param: str) -> CompiledGrammar:
+    def check_grammars_are_on(self, param: str) -> None:
         disabled = self.api.disable_grammar_support
         refuse_if(disabled, param, "is turned off (--disable-grammar-support)")
+
+    def grammar(self, lark: str, param: str) -> CompiledGrammar:
+        self.check_grammars_are_on(param)
         check_grammar_size(lark, param)
         return self.codec.grammars.compile(lark, param)
 

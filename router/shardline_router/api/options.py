@@ -1,14 +1,16 @@
 """The generation options of /v1 and of KServe, and the `Request` that they make."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from shardline_router.api.constraint import Constraint
 from shardline_router.api.context import Context, check_limit, refuse_if
 from shardline_router.api.exchange import GenerationBody
+from shardline_router.api.peer_constraints import ConstraintFields
+from shardline_router.api.peer_fields import PeerFields
 from shardline_router.api.sampling_defaults import with_defaults
+from shardline_router.api.token_options import TokenOptions
 from shardline_router.http import bounds
 from shardline_router.http.body import (
     Fields,
@@ -22,9 +24,16 @@ from shardline_router.http.body import (
 from shardline_router.request import Candidate, Grammar, Request
 
 _DEFAULT_MAX_TOKENS = 16  # of a completion
+_NO_PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
-Bias = Annotated[float, Field(ge=-100, le=100)]
-TokenIdText = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
+
+def _not_zero(value: int) -> int:
+    if value == 0:
+        raise ValueError("must be at least 1, or -1 for as many as fit")
+    return value
+
+
+TokenCount = Annotated[Integer, Field(ge=-1), AfterValidator(_not_zero)]
 
 
 class StreamOptions(Fields):
@@ -32,9 +41,9 @@ class StreamOptions(Fields):
     continuous_usage_stats: bool = Field(False, description="Put the usage so far in every chunk.")
 
 
-class GenerationOptions(GenerationBody, Scheduling):
+class GenerationOptions(TokenOptions, ConstraintFields, PeerFields, GenerationBody, Scheduling):
     model: str | None = Field(None, description="With one generator, any name reaches it.")
-    max_tokens: Integer | None = Field(None, ge=1)
+    max_tokens: TokenCount | None = Field(None, description="-1 fills the context.")
     n: Integer = Field(1, ge=1, le=bounds.CHOICES)
     temperature: float = Field(1.0, ge=0, le=2, description="0 is greedy.")
     top_p: float = Field(1.0, ge=0, le=1)
@@ -44,23 +53,45 @@ class GenerationOptions(GenerationBody, Scheduling):
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     repetition_penalty: RepetitionPenalty = 1.0
-    logit_bias: dict[TokenIdText, Bias] = Field(
-        {}, max_length=bounds.TOKEN_ID_ENTRIES, fail_fast=True
+    repeat_last_n: Integer = Field(
+        -1, ge=-1, lt=2**31, description="Penalties count only the last n tokens. -1 is all."
     )
-    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64, description="-1 is random.")
     stop: Items[StopString] | StopString = Field([], description="The match is left out.")
     stop_token_ids: Items[Integer] = Field([], max_length=bounds.TOKEN_ID_ENTRIES)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = Field(False, description="Go on after the model's end tokens.")
     min_tokens: Integer = Field(0, ge=0, description="Nothing ends the output before this many.")
     skip_special_tokens: bool = True
-    response_format: Constraint | None = None
+    truncate_prompt_tokens: TokenCount | None = Field(
+        None, description="Cut the prompt to this many. -1: to what leaves room for the output."
+    )
+    truncation_side: Literal["left", "right"] = Field("left", description="The side that is cut.")
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=lambda: StreamOptions.model_validate({}))
 
     @property
     def has_grammar(self) -> bool:
         return self.response_format is not None
+
+    def prompt_ids(
+        self,
+        context: Context,
+        prompt: str | list[int],
+        param: str,
+        add_special_tokens: bool,
+        max_tokens: int | None,
+    ) -> tuple[int, ...]:
+        if (kept := self.truncate_prompt_tokens) is None:
+            return context.prompt_ids(prompt, param, add_special_tokens)
+        if kept == -1:
+            limits = context.engine.limits
+            room = limits.max_total_tokens - max(max_tokens or 1, 1)
+            kept = max(min(limits.max_input_tokens, room), 1)
+        if isinstance(prompt, str):
+            prompt = context.codec.encode(prompt, add_special_tokens).ids
+        cut = prompt[-kept:] if self.truncation_side == "left" else prompt[:kept]
+        return context.prompt_ids(cut, param)
 
     def completion_request(
         self,
@@ -71,12 +102,13 @@ class GenerationOptions(GenerationBody, Scheduling):
         top_n: int | None = None,
     ) -> Request:
         candidates: list[Candidate] = []
+        wanted = _DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens
         for prompt in prompts:
-            ids = context.prompt_ids(prompt, "prompt", add_special_tokens)
+            ids = self.prompt_ids(context, prompt, "prompt", add_special_tokens, wanted)
             if self.max_tokens is None:
                 limit = min(_DEFAULT_MAX_TOKENS, context.room_after(ids))
             else:
-                limit = max(self.max_tokens, 1)  # scoring alone samples a token, which is not shown
+                limit = self.max_tokens or 1  # scoring alone samples a token, which is not shown
             candidates += context.candidates(ids, samples, self.seed, limit, "max_tokens")
         constraint = self.response_format
         grammar = constraint.grammar(context, "response_format") if constraint else None
@@ -93,20 +125,20 @@ class GenerationOptions(GenerationBody, Scheduling):
         check_limit("min_tokens", self.min_tokens, most, "the most tokens that may be generated")
         rule = "cannot be combined with `response_format` or `tools`"
         refuse_if(grammar and self.min_tokens, "min_tokens", rule)
-        bias = {int(token_id): value for token_id, value in self.logit_bias.items()}
-        context.check_token_ids(bias, "logit_bias")
         context.check_token_ids(self.stop_token_ids, "stop_token_ids")
         model_ends = frozenset() if self.ignore_eos else context.codec.end_ids
         options = with_defaults(self, context.model.sampling_defaults)
         greedy = min(options.temperature, options.top_p) < 1 / bounds.SCALE
         sampling = context.sampling(
             options,
-            logit_bias=bias,
+            **self.token_sampling(context),
+            penalty_window=max(self.repeat_last_n, 0),
             min_new_tokens=self.min_tokens,
             end_ids=model_ends.union(self.stop_token_ids),
             logprobs="none" if top_n is None else "raw",
             top_n=top_n or 0,
             **{"temperature": 0.0, "top_p": 1.0} if greedy else {},
+            **_NO_PENALTIES if self.repeat_last_n == 0 else {},
         )
         return Request(
             candidates=tuple(candidates),

@@ -3,7 +3,9 @@
 Every constraint is written in llguidance's Lark dialect, so that they can be combined.
 """
 
+import json
 import logging
+from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -30,6 +32,11 @@ def json_rule(schema: dict[str, Any], strict: bool = True) -> str:
 
 def regex_rule(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'dw')}/"
+
+
+def choice_rule(choices: Iterable[str]) -> str:
+    literals = (json.dumps(choice, ensure_ascii=False) for choice in choices)
+    return f"({' | '.join(literals)})".replace("\x7f", "\\u007f")
 
 
 class CompiledGrammar:

@@ -107,7 +107,8 @@ def test_seeds(server):
 
     assert seeds(seed=0) == seeds(seed=0)
     assert len({*seeds(seed=0), *seeds(seed=1), *seeds(), *seeds()}) == 8
-    assert seeds(seed=-1)[0] == 2**64 - 1
+    assert seeds(seed=-2)[0] == 2**64 - 2
+    assert seeds(seed=-1) != seeds(seed=-1)
 
 
 @pytest.mark.parametrize("limit", range(1, 9))

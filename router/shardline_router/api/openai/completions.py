@@ -80,7 +80,7 @@ class CompletionReply(ChoicesReply):
 
     def _echo(self, prompt: str | list[int], candidate: Candidate) -> _Echo:
         texts = self._codec.token_texts(candidate.prompt_ids)
-        if not isinstance(prompt, str):
+        if not isinstance(prompt, str) or self._was_cut(prompt, candidate):
             return _Echo("".join(texts), [len(text) for text in texts])
         # A special token that the tokenizer added takes no room in the client's text.
         widths, offset = [], 0
@@ -89,6 +89,12 @@ class CompletionReply(ChoicesReply):
             widths.append(0 if added else len(text))
             offset += widths[-1]
         return _Echo(prompt, widths)
+
+    def _was_cut(self, prompt: str, candidate: Candidate) -> bool:
+        if self._body.truncate_prompt_tokens is None:
+            return False
+        whole = self._codec.encode(prompt, self._body.add_special_tokens)
+        return len(whole) > len(candidate.prompt_ids)
 
     def _choice(self, index: int, tokens: list[Token]) -> Json:
         """A run of one candidate's tokens, after the echo if the run is its first."""

@@ -7,6 +7,7 @@ from pydantic import Field
 from shardline_router.api.chat_options import ChatOptions
 from shardline_router.api.context import check_limit, refuse_if
 from shardline_router.api.options import GenerationOptions
+from shardline_router.api.peer_fields import UNSUPPORTED_IN_CHAT
 from shardline_router.chat.conversation import (
     Conversation,
     Json,
@@ -22,7 +23,9 @@ from shardline_router.http.body import Fields, Integer, Items
 
 class CompletionBody(GenerationOptions):
     prompt: str | Items[str] | Items[Integer] | Items[Items[Integer]]
-    max_tokens: Integer | None = Field(None, ge=0, description="Default: 16. 0 needs `echo`.")
+    max_tokens: Integer | None = Field(
+        None, ge=-1, description="Default: 16. 0 needs `echo`, and -1 fills the context."
+    )
     best_of: Integer | None = Field(None, ge=1, description="Sample this many, return the best n.")
     logprobs: Integer | None = Field(None, ge=0, description="Alternatives to report per token.")
     echo: bool = Field(False, description="Put the prompt first, in the text and the logprobs.")
@@ -118,6 +121,8 @@ class _Messages(GenerationOptions):  # a base, so that /docs lists them before t
 
 
 class ChatBody(ChatOptions, _Messages):
+    unsupported = UNSUPPORTED_IN_CHAT
+
     def to_conversation(self) -> Conversation:
         messages = (message.for_template(place) for place, message in enumerate(self.messages))
         return self.conversation(messages)

@@ -24,7 +24,14 @@ from shardline_router.workers import HEAVY_BYTES
 
 # What TGI and Triton's backends call some of the options of /v1/completions.
 _SYNONYMS = {"max_new_tokens": "max_tokens", "stop_words": "stop", "random_seed": "seed"}
-_ONE_TEXT_ONLY = {"n": 1, "best_of": 1, "echo": False, "logprobs": None, "bad_words": ""}
+_ONE_TEXT_ONLY = {
+    "n": 1,
+    "n_cmpl": 1,
+    "best_of": 1,
+    "echo": False,
+    "logprobs": None,
+    "bad_words": "",
+}
 
 
 class _Options(GenerationOptions):

@@ -9,6 +9,12 @@ import pytest
 from servers import Server, text_of, wait_until
 
 STREAMS, PLACES = 26, 20
+RESTRICTED = {
+    "allowed_token_ids": [70, 71, 72],  # d, e and f
+    "bad_words": ["de", "eee", "fdf"],
+    "repeat_penalty": 1.5,
+    "repeat_last_n": 2,
+}
 IN_EVERY_RUN = {(0, SIGKILL, "prefill"), (1, SIGKILL, "decode"), (1, SIGSTOP, "idle")}
 IN_EVERY_RUN |= {(0, SIGSTOP, "decode")}
 CASES = [
@@ -23,9 +29,13 @@ CASES = [
 
 def open_streams(server, stack, salt):
     """Half are greedy and half are seeded. Returns once all have been accepted."""
-    streams = (
-        server.open_stream([n + 3] * 150, 250, temperature=n % 2, seed=n, cache_salt=salt)
+    samplings = [
+        {"temperature": n % 2, "seed": n} | (RESTRICTED if n % 5 == 0 else {})
         for n in range(STREAMS)
+    ]
+    streams = (
+        server.open_stream([n + 3] * 150, 250, cache_salt=salt, **sampling)
+        for n, sampling in enumerate(samplings)
     )
     return [stack.enter_context(stream) for stream in streams]
 
@@ -43,6 +53,8 @@ def undisturbed(server):
     with ExitStack() as stack:
         texts = [text_of(events) for events in open_streams(server, stack, "undisturbed")]
     assert len(set(texts)) > STREAMS // 2
+    for text in texts[::5]:
+        assert set(text) <= set("def") and not any(word in text for word in RESTRICTED["bad_words"])
     return texts
 
 

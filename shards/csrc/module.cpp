@@ -86,7 +86,9 @@ class Kernels {
   void pack_codes(const Grouping& grouping, uintptr_t codes, uintptr_t high_codes, uintptr_t rows,
                   Index panels, Index inputs, uintptr_t order, uintptr_t out) const {
     for (Index panel = 0; panel < panels; ++panel) {
-      set_->pack_codes(grouping, at(codes), at(high_codes), at(rows + panel * kPanelWidth * sizeof(int64_t)), inputs, at(order), at(out + panel * grouping.panel_bytes));
+      set_->pack_codes(grouping, at(codes), at(high_codes),
+                       at(rows + panel * kPanelWidth * sizeof(int64_t)), inputs, at(order),
+                       at(out + panel * grouping.panel_bytes));
     }
   }
 
@@ -133,23 +135,34 @@ void bind_arguments(nb::module_& m) {
       .value("gelu_tanh", Activation::gelu_tanh);
 
   nb::class_<Grouping>(m, "Grouping")
-      .def("__init__", [](Grouping* self, Values values, int bits, int zero, Scale scale_type, Scale super_type, bool super_divides, Index panel_bytes, std::array<Index, 5> starts, Index run_count, Index steps, uintptr_t runs, uintptr_t order) {
-        *self = {values, bits, zero, scale_type, super_type, super_divides, panel_bytes, starts[0], starts[1], starts[2], starts[3], starts[4], run_count, steps, at(runs), at(order)};
-      });
+      .def("__init__",
+           [](Grouping* self, Values values, int bits, int zero, Scale scale_type, Scale super_type,
+              bool super_divides, Index panel_bytes, std::array<Index, 5> starts, Index run_count,
+              Index steps, uintptr_t runs, uintptr_t order) {
+             *self = {values,      bits,      zero,      scale_type, super_type, super_divides,
+                      panel_bytes, starts[0], starts[1], starts[2],  starts[3],  starts[4],
+                      run_count,   steps,     at(runs),  at(order)};
+           });
   nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", [](Matrix* self, Format format, Index outputs, Index inputs, bool gated,
-                          uintptr_t panels, uintptr_t bias, uintptr_t scales, uintptr_t codebook, const Grouping* grouping) {
-        *self = {format, outputs, inputs, gated, at(panels), at(bias), at(scales), at(codebook), grouping};
-      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+      .def(
+          "__init__",
+          [](Matrix* self, Format format, Index outputs, Index inputs, bool gated, uintptr_t panels,
+             uintptr_t bias, uintptr_t scales, uintptr_t codebook, const Grouping* grouping) {
+            *self = {format,   outputs,    inputs,       gated,   at(panels),
+                     at(bias), at(scales), at(codebook), grouping};
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+          nb::arg().none());
   nb::class_<Parts>(m, "Stack").def(nb::init<std::vector<Matrix>, bool>());
   nb::class_<Norm>(m, "Norm").def(
       "__init__", [](Norm* self, uintptr_t weight, uintptr_t bias, float eps, bool centered) {
         *self = {at(weight), at(bias), eps, centered};
       });
   nb::class_<Cache>(m, "Cache")
-      .def("__init__",
-           [](Cache* self, Format format, Index blocks, Index kv_heads, Index head_size,
-              uintptr_t data) { *self = {format, blocks, kv_heads, head_size, at(data)}; });
+      .def("__init__", [](Cache* self, Format format, Index blocks, Index kv_heads, Index head_size,
+                          uintptr_t data) {
+        *self = {format, blocks, kv_heads, head_size, at(data)};
+      });
   nb::class_<Rotary>(m, "Rotary")
       .def("__init__", [](Rotary* self, uintptr_t cos, uintptr_t sin, Index positions, Index half) {
         *self = {at(cos), at(sin), positions, half};

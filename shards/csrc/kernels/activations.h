@@ -23,7 +23,7 @@ constexpr Index bytes_of_runs(Index runs, Index steps) {
   return runs * sizeof(RunHeader) + steps * kGroupStep * sizeof(Factor);
 }
 
-INLINE RunHeader write_run(const float* x, Index count, Meaning meaning, float* to) {
+INLINE RunHeader write_run(const float* x, Index count, Meaning meaning, bool, float* to) {
   PartialSums sums;
   for (Index i = 0; i < count; i += kLanes) {
     store(to + i, load<Floats>(x + i));
@@ -36,28 +36,35 @@ INLINE RunHeader write_run(const float* x, Index count, Meaning meaning, float* 
 #ifdef HAVE_FIXED_POINT
 constexpr int kLargestActivation = 127 * 256 + 127;  // two signed bytes hold it too
 
-INLINE RunHeader write_run(const float* x, Index count, Meaning meaning, int16_t* to) {
+INLINE RunHeader write_run(const float* x, Index count, Meaning meaning,
+                           [[maybe_unused]] bool as_bytes, int16_t* to) {
   using Narrow = VectorOf<int16_t, kLanes>::Type;
   Ints peaks{};  // as integers, NaNs are the largest
   for (Index i = 0; i < count; i += kLanes) peaks = max(peaks, load<Ints>(x + i) & 0x7fffffff);
-  const int32_t bits = fold<kLanes, int32_t>(&peaks, [](auto a, auto b) INLINE_LAMBDA { return max(a, b); });
+  const int32_t bits =
+      fold<kLanes, int32_t>(&peaks, [](auto a, auto b) INLINE_LAMBDA { return max(a, b); });
   // The last term keeps the inverse finite.
   const float scale = load<float>(&bits) * (1.0f / kLargestActivation) + 0x1p-100f;
   const float inverse = 1.0f / scale;
   Words sums{};
   for (Index i = 0; i < count; i += kLanes) {
     const Ints rounded = round_to_ints(load<Floats>(x + i) * inverse);
-    const Shorts narrowed = to_shorts(rounded, rounded);
+    Shorts narrowed = to_shorts(rounded, rounded);
+#ifdef HAVE_BYTE_PRODUCTS
+    if (as_bytes) narrowed = split_into_bytes(narrowed);
+#endif
     store(to + i, load<Narrow>(&narrowed));
     sums += (Words)rounded;
   }
-  const uint32_t sum = fold<kLanes, uint32_t>(&sums, [](auto a, auto b) INLINE_LAMBDA { return a + b; });
+  const uint32_t sum =
+      fold<kLanes, uint32_t>(&sums, [](auto a, auto b) INLINE_LAMBDA { return a + b; });
   return {scale * meaning.unit, static_cast<int32_t>(sum) * scale, -meaning.zero * sum, 0};
 }
 #endif
 
 template <class Factor>
-void write_row(const Matrix& matrix, Meaning meaning, const float* x, std::byte* to) {
+void write_row(const Matrix& matrix, Meaning meaning, bool as_bytes, const float* x,
+               std::byte* to) {
   const Grouping& grouping = *matrix.grouping;
   Index place = 0;
   for (const Run* run = grouping.runs; run < grouping.runs + grouping.run_count; ++run) {
@@ -69,7 +76,7 @@ void write_row(const Matrix& matrix, Meaning meaning, const float* x, std::byte*
       gathered[i] = 0 <= input && input < matrix.inputs ? x[input] : 0;
     }
     auto* values = reinterpret_cast<Factor*>(to + sizeof(RunHeader));
-    store(to, write_run(in_place ? x + place : gathered, count, meaning, values));
+    store(to, write_run(in_place ? x + place : gathered, count, meaning, as_bytes, values));
     to += bytes_of_runs<Factor>(1, run->steps);
     place += count;
   }

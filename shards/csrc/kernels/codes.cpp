@@ -42,7 +42,8 @@ void store_plane(int bits, int place, const Quad& codes, int quad, std::byte* to
     }
     UNROLL for (int lane = 0; lane < kLanes; ++lane) {
       const int output = i * kLanes + lane;
-      store<uint32_t>(to + output % 8 * 4, load<uint32_t>(to + output % 8 * 4) | words[lane] << output / 8 * 4);
+      store<uint32_t>(to + output % 8 * 4,
+                      load<uint32_t>(to + output % 8 * 4) | words[lane] << output / 8 * 4);
     }
   }
 }
@@ -65,7 +66,8 @@ void write_step(const Grouping& grouping, const uint8_t* rows, Index stride, std
       UNROLL for (int lane = 0; lane < kLanes; ++lane) {
         words[lane] = load<uint32_t>(rows + (i * kLanes + lane) * stride + 4 * quad);
       }
-      codes.part[i] = (words & 0xff0000ff) | (words >> 8 & 0xff00) | (words & 0xff00) << 8;  // byte_of
+      codes.part[i] =
+          (words & 0xff0000ff) | (words >> 8 & 0xff00) | (words & 0xff00) << 8;  // byte_of
     }
     store_plane(low, 0, codes, quad, to);
     if (high) store_plane(high, low, codes, quad, to + step_bytes_of(low));
@@ -102,25 +104,29 @@ void read_grouped(const Matrix& matrix, Index output, float* out) {
   const std::byte* panel = matrix.panels + output / kPanelWidth * grouping.panel_bytes;
   const Index part = output % kPanelWidth / kLanes, lane = output % kLanes;
   const auto factor = [&](const Run& run, bool minimums, Index start, Index supers) {
-    const float inner = load_factors(grouping.scale_type, minimums, panel + start, run.group).part[part][lane];
+    const float inner =
+        load_factors(grouping.scale_type, minimums, panel + start, run.group).part[part][lane];
     if (!supers) return inner;
-    const float outer = load_factors(grouping.super_type, false, panel + supers, run.super_group).part[part][lane];
+    const float outer =
+        load_factors(grouping.super_type, false, panel + supers, run.super_group).part[part][lane];
     return grouping.super_divides && !minimums ? inner / outer : inner * outer;
   };
   Index place = 0;
   for (const Run* run = grouping.runs; run < grouping.runs + grouping.run_count; ++run) {
     float values[kScaleBlock];
-    with_reader(matrix, false, [&](auto reader, Meaning meaning) {
+    with_reader(matrix, false, 1, [&](auto reader, Meaning meaning) {
       if constexpr (std::is_same_v<typename decltype(reader)::Sum, Floats>) {
         for (int i = 0; i < run->steps * kGroupStep; ++i) {
           const std::byte* step = panel + (run->first_step + i / kGroupStep) * reader.kStepBytes;
-          values[i] = (reader.strip(step, i % kGroupStep).part[part][lane] - meaning.zero) * meaning.unit;
+          values[i] = (reader.strip(step, i / 4 % kQuads, i % 4).part[part][lane] - meaning.zero) *
+                      meaning.unit;
         }
       }
     });
     const float zero = grouping.zeros ? load_zeros(grouping, panel, run->group, part)[lane] : 0;
     const float scale = factor(*run, false, grouping.scales, grouping.super_scales);
-    const float minimum = grouping.minimums ? factor(*run, true, grouping.minimums, grouping.super_minimums) : 0;
+    const float minimum =
+        grouping.minimums ? factor(*run, true, grouping.minimums, grouping.super_minimums) : 0;
     for (int i = 0; i < run->steps * kGroupStep; ++i, ++place) {
       const Index input = grouping.order ? grouping.order[place] : place;
       if (0 <= input && input < matrix.inputs) out[input] = (values[i] - zero) * scale + minimum;

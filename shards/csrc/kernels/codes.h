@@ -10,6 +10,10 @@
 #include "fixed_point.h"
 #include "float8.h"
 
+#if defined(__AVX2__)
+#include "integers/bytes.h"
+#endif
+
 namespace shardline::ISA {
 
 constexpr int kQuads = kGroupStep / 4;
@@ -36,7 +40,8 @@ INLINE Words load_plane(const std::byte* from, int quad, int i) {
     shift += i / (kParts / 2) * 4;
 #endif
   }
-  return (shift < 0 ? words << -shift : words >> shift) & 0x01010101u * ((1 << kBits) - 1) << kPlace;
+  return (shift < 0 ? words << -shift : words >> shift) & 0x01010101u * ((1 << kBits) - 1)
+                                                              << kPlace;
 }
 
 // Codes that are, or stand for, integers from 0 to kLargest.
@@ -82,17 +87,17 @@ struct SmallCodebook {
   Bytes table{};
 };
 
-// A reader gives the strip of each input of a step.
+// A reader gives the strip of each input of a step's quads.
 template <class Codes>
 struct AsFloats {
   using Sum = Floats;
   static constexpr Index kStepBytes = Codes::kStepBytes;
 
-  INLINE Strip strip(const std::byte* step, int input) const {
+  INLINE Strip strip(const std::byte* step, int quad, int input) const {
     Strip values;
     UNROLL for (int i = 0; i < kParts; ++i) {
-      const Words quad = codes.quad_part(step, input / 4, i);
-      values.part[i] = to_floats((Ints)(quad >> 8 * byte_of(input % 4) & 255));
+      const Words bytes = codes.quad_part(step, quad, i);
+      values.part[i] = to_floats((Ints)(bytes >> 8 * byte_of(input) & 255));
     }
     return values;
   }
@@ -104,11 +109,11 @@ struct AnyCodebook {
   using Sum = Floats;
   static constexpr Index kStepBytes = step_bytes_of(4);
 
-  INLINE Strip strip(const std::byte* step, int input) const {
+  INLINE Strip strip(const std::byte* step, int quad, int input) const {
     Strip values;
     UNROLL for (int i = 0; i < kParts; ++i) {
-      const auto words = load<Words>(step + input / 8 * sizeof(Quad) + i * sizeof(Words));
-      values.part[i] = look_up_floats(table, words >> (8 * byte_of(input % 4) + input / 4 % 2 * 4));
+      const auto words = load<Words>(step + quad / 2 * sizeof(Quad) + i * sizeof(Words));
+      values.part[i] = look_up_floats(table, words >> (8 * byte_of(input) + quad % 2 * 4));
     }
     return values;
   }
@@ -121,8 +126,8 @@ struct Float8Codes {
   using Sum = Floats;
   static constexpr Index kStepBytes = step_bytes_of(8);
 
-  INLINE Strip strip(const std::byte* step, int input) const {
-    return Float8::in_units(step + input * kPanelWidth);
+  INLINE Strip strip(const std::byte* step, int quad, int input) const {
+    return Float8::in_units(step + (4 * quad + input) * kPanelWidth);
   }
 };
 
@@ -133,12 +138,12 @@ struct AsShorts {
   using Sum = Ints;
   static constexpr Index kStepBytes = Codes::kStepBytes;
 
-  INLINE StripOf<Ints> strip(const std::byte* step, int input) const {
+  INLINE StripOf<Ints> strip(const std::byte* step, int quad, int input) const {
     using Pairs = uint16_t __attribute__((vector_size(sizeof(Words))));
     StripOf<Ints> pairs;
     UNROLL for (int i = 0; i < kParts; ++i) {
-      const auto quad = (Pairs)codes.quad_part(step, input / 4, i);
-      pairs.part[i] = (Ints)(input % 4 ? quad >> 8 : quad & 255);
+      const auto bytes = (Pairs)codes.quad_part(step, quad, i);
+      pairs.part[i] = (Ints)(input ? bytes >> 8 : bytes & 255);
     }
     return strip_of_pairs(pairs);
   }
@@ -146,6 +151,21 @@ struct AsShorts {
   Codes codes;
 };
 #endif
+
+// Has no strips: its codes are multiplied as bytes (integers/bytes.h).
+template <class Codes>
+struct AsBytes {
+  using Sum = Ints;
+  static constexpr Index kStepBytes = Codes::kStepBytes;
+  Codes codes;
+};
+
+template <class Reader>
+constexpr bool kReadsBytes = false;
+template <class Codes>
+constexpr bool kReadsBytes<AsBytes<Codes>> = true;
+
+constexpr int kByteRows = 2;  // more rows share the widening to 16 bits
 
 // A code's value is (what its reader gives - zero) * unit.
 struct Meaning {
@@ -155,9 +175,15 @@ struct Meaning {
 
 // Calls `use(reader, meaning)`. Only codes that are integers can be read in fixed point.
 template <class Use>
-void with_reader(const Matrix& matrix, [[maybe_unused]] bool fixed, Use use) {
+void with_reader(const Matrix& matrix, [[maybe_unused]] bool fixed, [[maybe_unused]] Index rows,
+                 Use use) {
   const Grouping& grouping = *matrix.grouping;
   const auto use_integers = [&](auto codes, Meaning meaning) {
+#ifdef HAVE_BYTE_PRODUCTS
+    if constexpr (decltype(codes)::kLargest <= kLargestByteCode) {
+      if (fixed && rows <= kByteRows) return use(AsBytes<decltype(codes)>{codes}, meaning);
+    }
+#endif
 #ifdef HAVE_FIXED_POINT
     if (fixed) return use(AsShorts<decltype(codes)>{codes}, meaning);
 #endif
@@ -169,8 +195,10 @@ void with_reader(const Matrix& matrix, [[maybe_unused]] bool fixed, Use use) {
     case Values::float8_e5m2:
       return use(Float8Codes<Float8E5M2>{}, Meaning{0, Float8E5M2::kUnit});
     case Values::codebook:
-      if (!SmallCodebook::holds(matrix.codebook)) return use(AnyCodebook{matrix.codebook}, Meaning{0, 1});
-      return use_integers(SmallCodebook(matrix.codebook), {SmallCodebook::kZero, SmallCodebook::kUnit});
+      if (!SmallCodebook::holds(matrix.codebook))
+        return use(AnyCodebook{matrix.codebook}, Meaning{0, 1});
+      return use_integers(SmallCodebook(matrix.codebook),
+                          {SmallCodebook::kZero, SmallCodebook::kUnit});
     case Values::integer:
       const Meaning meaning{grouping.zero, 1};
       if (grouping.bits == 2) return use_integers(IntegerCodes<2>{}, meaning);

@@ -4,7 +4,7 @@
 // neighbouring inputs. A block's sum is exact, so only the rounding to integers costs accuracy, and
 // an instruction set may add a block's products in any order.
 //
-// Each file of integers/ has the same few functions, which avx2.h describes.
+// In integers/, each instruction set's file has the same few functions, which avx2.h describes.
 #pragma once
 
 #include <memory>

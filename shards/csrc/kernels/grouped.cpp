@@ -1,8 +1,7 @@
 // Products with a grouped matrix.
 //
-// Each run's codes are multiplied as they are, and the group's factors are applied to the sum. A few
-// rows decode in registers. For more, a chunk of runs is first decoded into the L1 cache.
-#include <array>
+// Each run's codes are multiplied as they are, and the group's factors are applied to the sum. A
+// few rows decode in registers. For more, a chunk of runs is first decoded into the L1 cache.
 #include <memory>
 
 #include "activations.h"
@@ -18,15 +17,27 @@ constexpr Index kFactorBytes = kChunkRuns * 2 * sizeof(RunFactors);
 template <class Sum>
 constexpr int kStripInputs = sizeof(float) / sizeof(FactorOf<Sum>);
 
+// Floats take twice the strips, which are not worth unrolling.
+template <class Sum, class Use>
+INLINE void for_each_strip(Use use) {
+  if constexpr (std::is_same_v<Sum, Floats>) {
+    _Pragma("GCC unroll 1") for (int quad = 0; quad < kQuads; ++quad) {
+      UNROLL for (int input = 0; input < 4; ++input) use(quad, input);
+    }
+  } else {
+    UNROLL for (int input = 0; input < kGroupStep; input += 2) use(input / 4, input % 4);
+  }
+}
+
 // Reads steps that have been decoded, which lie in the order of their runs.
 template <class SumType>
 struct Decoded {
   using Sum = SumType;
   static constexpr Index kStepBytes = kGroupStep / kStripInputs<Sum> * sizeof(StripOf<Sum>);
 
-  INLINE StripOf<Sum> strip(const std::byte* step, int input) const {
+  INLINE StripOf<Sum> strip(const std::byte* step, int quad, int input) const {
     StripOf<Sum> values;
-    step += input / kStripInputs<Sum> * sizeof values;
+    step += (4 * quad + input) * (sizeof values / kStripInputs<Sum>);
     UNROLL for (int i = 0; i < kParts; ++i) values.part[i] = load<Sum>(step + i * sizeof(Sum));
     return values;
   }
@@ -35,11 +46,41 @@ struct Decoded {
 template <class Reader>
 constexpr bool kIsDecoded = std::is_same_v<Reader, Decoded<typename Reader::Sum>>;
 
-// The lines that a tile asks for in each step.
+// The tallest tile. One that decodes in registers is compiled for each kind of code, so only the
+// commonest have tall ones.
+template <class Reader>
+constexpr int tallest_tile() {
+  using Sum = typename Reader::Sum;
+  if (kIsDecoded<Reader>) return kMostRows<FactorOf<Sum>>;
+  if (kReadsBytes<Reader>) return kByteRows;
+  if (std::is_same_v<Sum, Floats>) return Reader::kStepBytes == step_bytes_of(8) ? 2 : 1;
+  return Reader::kStepBytes == step_bytes_of(4) ? kDecodingRows : 4;
+}
+template <class Reader>
+constexpr int kHeight = tallest_tile<Reader>();
+
+// Up to so many rows, each tile decodes for itself. Wide tiles of integers need no copy.
+template <class Reader>
+constexpr Index direct_rows() {
+  if (std::is_same_v<typename Reader::Sum, Floats>) return kHeight<Reader>;
+  return kTilePanels == 1 && !kReadsBytes<Reader> ? 8 : PTRDIFF_MAX;
+}
+template <class Reader>
+constexpr Index kDirectRows = direct_rows<Reader>();
+
+// The lines of each of the next two panels that a tile asks for in a step: at least its share.
 template <class Reader>
 constexpr int fetches_of(int panels) {
-  return kIsDecoded<Reader> ? 2 : panels * ceil_div(Reader::kStepBytes + 24, 64);
+  if (kIsDecoded<Reader>) return std::is_same_v<typename Reader::Sum, Floats> ? 2 * panels : 1;
+  return ceil_div(panels * Reader::kStepBytes, 2 * 64);
 }
+
+// Runs through the codes of the next pair of panels.
+struct Cursor {
+  const std::byte* next;
+  Index panel_stride;
+  Index advance;
+};
 
 // Some runs of one or two panels, and some rows.
 struct Chunk {
@@ -54,152 +95,221 @@ struct Chunk {
   float* sums;  // [rows, 32]
 };
 
+template <int kRows, int kPanels, class Sum, class Reader>
+INLINE void add_step(Tile<kRows, kPanels, Sum>& tile, const Reader& reader, const std::byte* step,
+                     Index panel_stride, const std::byte* x, Index x_stride) {
+  if constexpr (kReadsBytes<Reader>) {
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+      UNROLL for (int i = 0; i < kParts; ++i) {
+        Words quads[kQuads];
+        UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+          quads[quad] = reader.codes.quad_part(step + panel * panel_stride, quad, i);
+        }
+        UNROLL for (int row = 0; row < kRows; ++row) {
+          Sum& sum = tile.sums[row][panel].part[i];
+          sum = add_byte_products(sum, quads, reader.codes.kLargest, x + row * x_stride);
+        }
+      }
+    }
+  } else {
+    for_each_strip<Sum>([&](int quad, int input) INLINE_LAMBDA {
+      StripOf<Sum> strips[kPanels];
+      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+        strips[panel] = reader.strip(step + panel * panel_stride, quad, input);
+      }
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        const auto factor = factor_at(reinterpret_cast<const FactorOf<Sum>*>(x + row * x_stride) +
+                                      4 * quad + input);
+        UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+          add_products(tile.sums[row][panel], factor, strips[panel]);
+        }
+      }
+    });
+  }
+}
+
+// Returns the bytes of each row of x that it has read.
 template <int kRows, int kPanels, class Reader>
-__attribute__((noinline)) void multiply_tile(const Reader& original, const Chunk& chunk, Prefetch& cursor) {
+__attribute__((noinline)) Index multiply_tile(const Reader& original, const Chunk& chunk,
+                                              Cursor& cursor) {
   using Sum = typename Reader::Sum;
-  using Factor = FactorOf<Sum>;
   constexpr int kFetches = fetches_of<Reader>(kPanels);
   const Reader reader = original;
   const Chunk own = chunk;
-  Prefetch prefetch = cursor;
+  Cursor ahead = cursor;
   const std::byte *x = own.x, *step = own.codes;
   const RunFactors* factors = own.factors;
+  Tile<kRows, kPanels> totals;
+  totals.load_from(own.sums, kPairWidth);
   for (const Run* run = own.runs; run < own.runs + own.count; ++run, factors += 2) {
-    const std::byte* header = x;
-    const auto field = [&](int row, std::size_t offset) INLINE_LAMBDA { return header + row * own.x_stride + offset; };
+    const auto header = [&own, first = x](int row) INLINE_LAMBDA {
+      return reinterpret_cast<const RunHeader*>(first + row * own.x_stride);
+    };
     Tile<kRows, kPanels, Sum> tile;
-    tile.each([&](Sum& sum, int row, int, int) INLINE_LAMBDA {
-      sum = (Sum)(load<uint32_t>(field(row, offsetof(RunHeader, first))) - Words{});
-    });
+    tile.each([&](Sum& sum, int row, int, int)
+                  INLINE_LAMBDA { sum = (Sum)(header(row)->first - Words{}); });
     x += sizeof(RunHeader);
     if constexpr (!kIsDecoded<Reader>) step = own.codes + run->first_step * Reader::kStepBytes;
     int steps = run->steps;
     do {
-      UNROLL for (int i = 0; i < kFetches; ++i) prefetch.step();
-      UNROLL for (int input = 0; input < kGroupStep; input += kStripInputs<Sum>) {
-        StripOf<Sum> strips[kPanels];
-        UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-          strips[panel] = reader.strip(step + panel * own.panel_stride, input);
-        }
-        UNROLL for (int row = 0; row < kRows; ++row) {
-          const auto factor = factor_at(reinterpret_cast<const Factor*>(x + row * own.x_stride) + input);
-          UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-            add_products(tile.sums[row][panel], factor, strips[panel]);
-          }
-        }
+      UNROLL for (int i = 0; i < kFetches; ++i) {
+        fetch_ahead(ahead.next + 64 * i);
+        fetch_ahead(ahead.next + ahead.panel_stride + 64 * i);
       }
-      x += kGroupStep * sizeof(Factor);
+      ahead.next += ahead.advance;
+      add_step(tile, reader, step, own.panel_stride, x, own.x_stride);
+      x += kGroupStep * sizeof(FactorOf<Sum>);
       step += Reader::kStepBytes;
     } while (--steps);
 
-    const auto add = [&](auto with_offsets) INLINE_LAMBDA {
-      tile.each([&](Sum& sum, int row, int panel, int lane) INLINE_LAMBDA {
-        float* to = own.sums + row * kPairWidth + panel * kPanelWidth + lane;
-        const Floats value = __builtin_convertvector(sum, Floats) * load<float>(field(row, offsetof(RunHeader, scale)));
-        Floats total = multiply_add(value, factors[panel].scale.part[lane / kLanes], load<Floats>(to));
-        if constexpr (with_offsets) {
-          const Floats inputs = splat(load<float>(field(row, offsetof(RunHeader, total))));
-          total = multiply_add(inputs, factors[panel].offset.part[lane / kLanes], total);
-        }
-        store(to, total);
-      });
-    };
-    own.has_offsets ? add(std::true_type{}) : add(std::false_type{});
+    totals.each([&](Floats& total, int row, int panel, int lane) INLINE_LAMBDA {
+      const Floats sum = __builtin_convertvector(tile.sums[row][panel].part[lane / kLanes], Floats);
+      total =
+          multiply_add(sum * header(row)->scale, factors[panel].scale.part[lane / kLanes], total);
+    });
+    if (!own.has_offsets) continue;
+    totals.each([&](Floats& total, int row, int panel, int lane) INLINE_LAMBDA {
+      total =
+          multiply_add(splat(header(row)->total), factors[panel].offset.part[lane / kLanes], total);
+    });
   }
-  cursor = prefetch;
+  totals.store_to(own.sums, kPairWidth);
+  cursor.next = ahead.next;
+  return x - own.x;
 }
 
 template <class Reader>
-__attribute__((noinline)) void decode(const Reader& original, const Chunk& chunk, std::byte* to) {
+__attribute__((noinline)) void decode(const Reader& original, const Chunk& chunk,
+                                      const std::byte* __restrict codes, std::byte* __restrict to) {
   using Sum = typename Reader::Sum;
   const Reader reader = original;
   for (const Run *run = chunk.runs, *end = run + chunk.count; run < end; ++run) {
-    const std::byte* step = chunk.codes + run->first_step * Reader::kStepBytes;
+    const std::byte* step = codes + run->first_step * Reader::kStepBytes;
     for (int steps = run->steps; steps > 0; --steps, step += Reader::kStepBytes) {
-      const auto held = load<std::array<std::byte, Reader::kStepBytes>>(step);  // `to` may alias
-      UNROLL for (int input = 0; input < kGroupStep; input += kStripInputs<Sum>) {
-        const StripOf<Sum> strip = reader.strip(held.data(), input);
+      for_each_strip<Sum>([&](int quad, int input) INLINE_LAMBDA {
+        const StripOf<Sum> strip = reader.strip(step, quad, input);
         UNROLL for (int i = 0; i < kParts; ++i, to += sizeof(Sum)) store(to, strip.part[i]);
-      }
+      });
     }
   }
 }
 
-// kTilePanels decoded panels with all rows, in tiles of nearly equal height.
-template <class Sum>
-void multiply_decoded(Chunk chunk, Index rows, Prefetch& prefetch) {
-  constexpr int kMost = kMostRows<FactorOf<Sum>>;
-  for (Index tiles = ceil_div(rows, kMost); tiles > 0; --tiles) {
+// A single row has too few sums to hide the latency of an addition, and takes two panels at once.
+template <class Reader>
+constexpr int panels_of(Index height) {
+  return height == 1 && !kIsDecoded<Reader> ? 2 : kTilePanels;
+}
+
+// `panels` panels with all rows, in tiles of nearly equal height. Returns what they do.
+template <class Reader>
+Index multiply_rows(const Reader& reader, Chunk chunk, int panels, Index rows, Cursor& cursor) {
+  Index read = 0;
+  for (Index tiles = ceil_div(rows, kHeight<Reader>); tiles > 0; --tiles) {
     const Index height = ceil_div(rows, tiles);
-    with_rows<kMost>(height, [&](auto n) { multiply_tile<n(), kTilePanels>(Decoded<Sum>{}, chunk, prefetch); });
+    with_rows<kHeight<Reader>>(height, [&](auto n) {
+      constexpr int kPanels = panels_of<Reader>(n());
+      for (Chunk some = chunk; some.factors < chunk.factors + panels; some.factors += kPanels) {
+        read = multiply_tile<n(), kPanels>(reader, some, cursor);
+        some.codes += kPanels * chunk.panel_stride;
+        some.sums += kPanels * kPanelWidth;
+      }
+    });
     chunk.x += height * chunk.x_stride;
     chunk.sums += height * kPairWidth;
     rows -= height;
   }
+  return read;
+}
+
+template <class Reader>
+Index decode_and_multiply(const Reader& reader, const Chunk& chunk, Index rows, std::byte* copy,
+                          Cursor& cursor) {
+  Index read = 0;
+  Chunk decoded = chunk;
+  decoded.codes = copy;
+  decoded.panel_stride = kPanelCopyBytes;
+  for (int first = 0; first < 2; first += kTilePanels) {
+    for (int i = 0; i < kTilePanels; ++i) {
+      decode(reader, chunk, chunk.codes + (first + i) * chunk.panel_stride,
+             copy + i * kPanelCopyBytes);
+    }
+    read = multiply_rows(Decoded<typename Reader::Sum>{}, decoded, kTilePanels, rows, cursor);
+    decoded.factors += kTilePanels;
+    decoded.sums += kTilePanels * kPanelWidth;
+  }
+  return read;
+}
+
+// How many of the first `count` runs fit in so many steps.
+Index runs_within(const Run* runs, Index count, Index steps) {
+  Index fitting = 0;
+  while (fitting < count && (steps -= runs[fitting].steps) >= 0) ++fitting;
+  return fitting;
 }
 
 // `chunk` starts as all runs of a pair. Meanwhile the next pair is fetched.
 template <class Reader>
-void multiply_pair(const Reader& reader, const Grouping& grouping, Chunk chunk, Index rows, std::byte* scratch) {
-  using Sum = typename Reader::Sum;
-  const bool direct = rows == 1;
-  const Index tiles = ceil_div(rows, kMostRows<FactorOf<Sum>>) * 2 / kTilePanels;
-  const Index fetches = direct ? fetches_of<Reader>(2) : tiles * fetches_of<Decoded<Sum>>(kTilePanels);
-  const Index stride = chunk.panel_stride, advance = ceil_div(2 * stride, fetches * grouping.steps);
-  Prefetch prefetch{chunk.codes + 2 * stride, stride, advance - stride};
+void multiply_pair(const Reader& reader, const Grouping& grouping, Chunk chunk, Index rows,
+                   bool direct, std::byte* scratch) {
+  using Copy = Decoded<typename Reader::Sum>;
+  const Index tiles = ceil_div(rows, direct ? kHeight<Reader> : kHeight<Copy>);
+  const Index passes = tiles * 2 / (direct ? panels_of<Reader>(rows) : kTilePanels);
+  const Index stride = chunk.panel_stride;
+  Cursor cursor{chunk.codes + 2 * stride, stride,
+                ceil_div(grouping.scales, passes * grouping.steps)};
 
   auto* factors = reinterpret_cast<RunFactors*>(scratch);
-  std::byte* copy = scratch + kFactorBytes;
-  const Index most_steps = direct ? grouping.steps : kPanelCopyBytes / Decoded<Sum>::kStepBytes;
-  for (Index left = grouping.run_count; left > 0; left -= chunk.count) {
-    Index steps = 0;
-    for (chunk.count = 0; chunk.count < min(left, kChunkRuns); ++chunk.count) {
-      if (steps + chunk.runs[chunk.count].steps > most_steps) break;
-      steps += chunk.runs[chunk.count].steps;
+  chunk.factors = factors;
+  for (Index left = grouping.run_count; left > 0; left -= chunk.count, chunk.runs += chunk.count) {
+    chunk.count = min(left, kChunkRuns);
+    if (!direct)
+      chunk.count = runs_within(chunk.runs, chunk.count, kPanelCopyBytes / Copy::kStepBytes);
+    decode_factors(grouping, chunk.codes, chunk.runs, chunk.count, factors);
+    if (direct) {
+      chunk.x += multiply_rows(reader, chunk, 2, rows, cursor);
+    } else if constexpr (kDirectRows<Reader> < PTRDIFF_MAX) {
+      chunk.x += decode_and_multiply(reader, chunk, rows, scratch + kFactorBytes, cursor);
     }
-    for (int panel = 0; panel < 2; ++panel) {
-      decode_factors(grouping, chunk.codes + panel * stride, chunk.runs, chunk.count, factors + panel);
-    }
-    chunk.factors = factors;
-    if (direct) multiply_tile<1, 2>(reader, chunk, prefetch);
-    for (int first = 0; !direct && first < 2; first += kTilePanels) {
-      Chunk some = chunk;
-      for (int panel = 0; panel < kTilePanels; ++panel) {
-        some.codes = chunk.codes + (first + panel) * stride;
-        decode(reader, some, copy + panel * kPanelCopyBytes);
-      }
-      some.codes = copy;
-      some.panel_stride = kPanelCopyBytes;
-      some.factors += first;
-      some.sums += first * kPanelWidth;
-      multiply_decoded<Sum>(some, rows, prefetch);
-    }
-    chunk.runs += chunk.count;
-    chunk.x += bytes_of_runs<FactorOf<Sum>>(chunk.count, steps);
   }
 }
 
 }  // namespace
 
-void multiply_grouped(Pool& pool, const Matrix& matrix, Activation activation, const float* x, Outputs out, Index rows) {
+void multiply_grouped(Pool& pool, const Matrix& matrix, Activation activation, const float* x,
+                      Outputs out, Index rows) {
   const Grouping& grouping = *matrix.grouping;
-  with_reader(matrix, matrix.format == Format::fixed_grouped, [&](auto reader, Meaning meaning) {
-    using Factor = FactorOf<typename decltype(reader)::Sum>;
-    const Index stride = bytes_of_runs<Factor>(grouping.run_count, grouping.steps);
-    const std::unique_ptr<std::byte[]> written(new std::byte[rows * stride]);
-    const Index task_rows = ceil_div(8192, matrix.inputs + 1);  // fewer are not worth handing over
-    pool.run(ceil_div(rows, task_rows), 0, [&](Index task, float*) {
-      for (Index row = task * task_rows; row < min(rows, (task + 1) * task_rows); ++row) {
-        write_row<Factor>(matrix, meaning, x + row * matrix.inputs, &written[row * stride]);
-      }
-    });
-    const auto add = [&](Index pair, Index first, Index height, float* sums, std::byte* scratch) {
-      if (grouping.run_count == 0) return;
-      const Chunk all{grouping.runs, grouping.run_count, &written[first * stride], stride, matrix.panels + 2 * pair * grouping.panel_bytes, grouping.panel_bytes, nullptr, has_offsets(grouping), sums};
-      multiply_pair(reader, grouping, all, height, scratch);
-    };
-    for_each_pair<Factor, kFactorBytes + kCopyBytes>(pool, matrix, activation, stride, out, rows, add);
-  });
+  with_reader(
+      matrix, matrix.format == Format::fixed_grouped, rows, [&](auto reader, Meaning meaning) {
+        using Factor = FactorOf<typename decltype(reader)::Sum>;
+        const bool direct = rows <= kDirectRows<decltype(reader)>;
+        const bool as_bytes = kReadsBytes<decltype(reader)>;
+        const Index stride = bytes_of_runs<Factor>(grouping.run_count, grouping.steps);
+        const std::unique_ptr<std::byte[]> written(new std::byte[rows * stride]);
+        const Index task_rows =
+            ceil_div(8192, matrix.inputs + 1);  // fewer are not worth handing over
+        pool.run(ceil_div(rows, task_rows), 0, [&](Index task, float*) {
+          for (Index row = task * task_rows; row < min(rows, (task + 1) * task_rows); ++row) {
+            write_row<Factor>(matrix, meaning, as_bytes, x + row * matrix.inputs,
+                              &written[row * stride]);
+          }
+        });
+        const auto add = [&](Index pair, Index first, Index height, float* sums,
+                             std::byte* scratch) {
+          if (grouping.run_count == 0) return;
+          const Chunk all{grouping.runs,
+                          grouping.run_count,
+                          &written[first * stride],
+                          stride,
+                          matrix.panels + 2 * pair * grouping.panel_bytes,
+                          grouping.panel_bytes,
+                          nullptr,
+                          has_offsets(grouping),
+                          sums};
+          multiply_pair(reader, grouping, all, height, direct, scratch);
+        };
+        for_each_pair<Factor, kFactorBytes + kCopyBytes>(pool, matrix, activation, stride, out,
+                                                         rows, add);
+      });
 }
 
 }  // namespace shardline::ISA

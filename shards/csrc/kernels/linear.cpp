@@ -147,12 +147,14 @@ void multiply(Pool& pool, const Layout& layout, const Matrix& matrix, Activation
                                     panel_bytes};
     multiply_pair(layout, operands, height, copy);
   };
-  for_each_pair<Factor, kCopyBytes>(pool, matrix, activation, x_stride * sizeof(Factor), out, rows, add);
+  for_each_pair<Factor, kCopyBytes>(pool, matrix, activation, x_stride * sizeof(Factor), out, rows,
+                                    add);
 }
 
 }  // namespace
 
-void multiply_uniform(Pool& pool, const Matrix& matrix, Activation activation, const float* x, Outputs out, Index rows) {
+void multiply_uniform(Pool& pool, const Matrix& matrix, Activation activation, const float* x,
+                      Outputs out, Index rows) {
   with_format_of(matrix, [&](auto layout) {
     if constexpr (std::is_same_v<typename decltype(layout)::Sum, Floats>) {
       multiply(pool, layout, matrix, activation, x, out, rows);

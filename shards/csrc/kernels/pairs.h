@@ -19,7 +19,9 @@ constexpr Index kPanelCopyBytes = kCopyBytes / kTilePanels;
 template <class Factor>
 constexpr int kMostRows = std::is_same_v<Factor, float> ? std::min(kTileRows, 8) : kTileRows;
 
-inline Index outputs_of_pair(const Matrix& matrix) { return matrix.gated ? kPanelWidth : kPairWidth; }
+inline Index outputs_of_pair(const Matrix& matrix) {
+  return matrix.gated ? kPanelWidth : kPairWidth;
+}
 
 // Another core often holds these lines, and can give them up while the pair is multiplied.
 inline void claim_outputs(const Matrix& matrix, Index pair, Index rows, Outputs out) {
@@ -33,7 +35,7 @@ inline void claim_outputs(const Matrix& matrix, Index pair, Index rows, Outputs 
 
 // Turns a pair's sums into outputs. Each pass is a plain loop, so that neighbouring rows overlap.
 inline void finish(const Matrix& matrix, Activation activation, Index pair, float* sums, Index rows,
-            Outputs out) {
+                   Outputs out) {
   const Index width = outputs_of_pair(matrix), outputs = matrix.outputs;
   const auto update = [&](Index columns, auto change) INLINE_LAMBDA {
     for (float* row = sums; row < sums + rows * kPairWidth; row += kPairWidth) {

@@ -56,10 +56,10 @@ def lay_out_grouped(
     if count and inputs:
         codes = weight.codes.contiguous()
         high = None if weight.high_codes is None else weight.high_codes.contiguous()
+        source = address(codes), address(high), address(rows)
         kernels.pack_codes(
-            grouping, address(codes), address(high), address(rows), count, inputs,
-            address(sorted_inputs), address(panels),
-        )  # fmt: skip
+            grouping, *source, count, inputs, address(sorted_inputs), address(panels)
+        )
         for factor, start, size in zip(factors, starts, sizes, strict=True):
             if factor is not None:
                 bits = factor.view(_SAME_SIZE[factor.itemsize])

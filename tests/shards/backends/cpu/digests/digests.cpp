@@ -200,13 +200,29 @@ class Digests {
     constexpr Index kRoom = kSteps * kPanelWidth * sizeof(float);  // for one kind of factor
     std::vector<Run> runs;
     for (int32_t step = 0, group = 0; step < kSteps; step += layout.group_steps, ++group) {
-      runs.push_back({step, std::min<int32_t>(layout.group_steps, kSteps - step), group, group / 8});
+      runs.push_back(
+          {step, std::min<int32_t>(layout.group_steps, kSteps - step), group, group / 8});
     }
     std::vector<int32_t> order(kSteps * kGroupStep, -1);
     for (Index i = 0; i < kInputs; ++i) order[i] = i * 5 % kInputs;
     const Index start = kSteps * kGroupStep * kPanelWidth * layout.bits / 8;
     const auto place = [&](bool present, int kind) { return present ? start + kind * kRoom : 0; };
-    const Grouping grouping{layout.values, layout.bits, layout.zero, layout.scale_type, Scale::float16, layout.supers && indexed, start + 5 * kRoom, start, place(layout.zeros, 1), place(layout.minimums, 2), place(layout.supers, 3), place(layout.supers && layout.minimums, 4), static_cast<Index>(runs.size()), kSteps, runs.data(), indexed ? order.data() : nullptr};
+    const Grouping grouping{layout.values,
+                            layout.bits,
+                            layout.zero,
+                            layout.scale_type,
+                            Scale::float16,
+                            layout.supers && indexed,
+                            start + 5 * kRoom,
+                            start,
+                            place(layout.zeros, 1),
+                            place(layout.minimums, 2),
+                            place(layout.supers, 3),
+                            place(layout.supers && layout.minimums, 4),
+                            static_cast<Index>(runs.size()),
+                            kSteps,
+                            runs.data(),
+                            indexed ? order.data() : nullptr};
 
     std::vector<std::byte> panels(kPanels * grouping.panel_bytes);
     std::vector<uint8_t> codes(2 * kPanelWidth * kInputs);
@@ -216,9 +232,11 @@ class Digests {
     for (Index panel = 0; panel < kPanels; ++panel) {
       std::byte* to = &panels[panel * grouping.panel_bytes];
       for (uint8_t& code : codes) code = random_() & (floats8 ? 0xbf : 0xff);  // finite
-      kernels_.pack_codes(grouping, codes.data(), &codes[codes.size() / 2], source_rows, kInputs, grouping.order, to);
+      kernels_.pack_codes(grouping, codes.data(), &codes[codes.size() / 2], source_rows, kInputs,
+                          grouping.order, to);
       to += start;
-      for (const Scale type : {layout.scale_type, Scale::int8, layout.scale_type, Scale::float16, Scale::float16}) {
+      for (const Scale type :
+           {layout.scale_type, Scale::int8, layout.scale_type, Scale::float16, Scale::float16}) {
         fill_factors(type, to, kSteps * kPanelWidth);
         to += kRoom;
       }
@@ -227,7 +245,8 @@ class Digests {
 
     const Floats fp4 = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
     const Floats codebook = layout.scale_type == Scale::float32 ? floats(16) : fp4;
-    const Matrix exact{Format::grouped, kOutputs, kInputs, false, panels.data(), nullptr, nullptr, codebook.data(), &grouping};
+    const Matrix exact{Format::grouped, kOutputs, kInputs,         false,    panels.data(),
+                       nullptr,         nullptr,  codebook.data(), &grouping};
     Matrix parts[] = {exact, exact};
     parts[1].format = Format::fixed_grouped;
     for (const Index rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 32}) {
@@ -236,7 +255,8 @@ class Digests {
       if (rows > 4) x[random_() % x.size()] = unusual[rows % 5];
       if (rows > 8) std::fill_n(&x[kInputs], kInputs, rows % 2 ? 0 : 1e-39f);
       const bool gated = rows == 32;
-      kernels_.linear(pool_, {parts, 2, gated}, gated ? Activation::silu : Activation::none, x.data(), out.data(), rows);
+      kernels_.linear(pool_, {parts, 2, gated}, gated ? Activation::silu : Activation::none,
+                      x.data(), out.data(), rows);
       record(std::string("linear grouped ") + layout.name, out);
     }
     const int32_t ids[] = {0, 7, 29, 49, 50, 99, 100};

@@ -5,6 +5,7 @@ import glob
 import logging
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -87,7 +88,11 @@ def locate(model_id: str, revision: str | None, cache_dir: Path | None) -> Check
         raise
     except Exception as error:  # offline, unreachable or refused: the cache may still serve
         if not (cache and cached) or isinstance(error, errors.RevisionNotFoundError):
-            raise SetupError(_explain(error, model_id, revision)) from None
+            message = _explain(error, model_id, revision)
+            with suppress(OSError):  # the cache itself may be the fault
+                if cache and not cached and (lacking := cache.lacking()):
+                    message += f" The copy in the cache lacks {', '.join(lacking)}."
+            raise SetupError(message) from None
         log.warning(
             "Serving commit %s of %s from the cache, though there may be a newer one: %s",
             *(cached.name, model_id, first_line(error)),

@@ -11,15 +11,16 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 
 from shardline_checkpoint.errors import SetupError
-from shardline_checkpoint.files import MODULE_FILE, is_small, local_names, local_weight_files
+from shardline_checkpoint.files import MODULE_FILE, local_names, local_weight_files
 from shardline_checkpoint.gguf.locate import files_in, wants_gguf
 from shardline_checkpoint.gguf.names import choose
 
 # Small files without which a model would start, and answer differently.
 _NEEDED = re.compile(
-    r"(\w+_)?config\.json|config_sentence_transformers\.json|modules\.json|tekken\.json"
-    r"|tokenizer\.json|chat_template\.\w+|additional_chat_templates/.*"
+    r"(generation_|tokenizer_|sentence_bert_)?config\.json|config_sentence_transformers\.json"
+    r"|modules\.json|chat_template\.(jinja|json)|additional_chat_templates/.*\.jinja"
 )
+_VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model")  # only the first is read
 
 
 class HubCache:
@@ -38,7 +39,12 @@ class HubCache:
 
     def complete_copy(self) -> Path | None:
         """The latest one that the revision has stood for."""
-        return next(filter(self._is_complete, map(self.snapshot, self._commits())), None)
+        return next((f for f in map(self.snapshot, self._commits()) if not self._lacks(f)), None)
+
+    def lacking(self) -> list[str]:
+        """What keeps the latest copy from being complete. Empty if there is no copy at all."""
+        folder = next(filter(Path.is_dir, map(self.snapshot, self._commits())), None)
+        return self._lacks(folder) if folder else []
 
     def snapshot(self, commit: str) -> Path:
         return self._repository / "snapshots" / commit
@@ -67,19 +73,18 @@ class HubCache:
             folders = self._repository.glob("snapshots/*")
             yield from (f.name for f in sorted(folders, key=lambda f: -f.stat().st_mtime))
 
-    def _is_complete(self, folder: Path) -> bool:
+    def _lacks(self, folder: Path) -> list[str]:
         try:
             if files := self.gguf_files(folder):
-                return all((folder / name).is_file() for name in files)
+                return [name for name in files if not (folder / name).is_file()]
             local_weight_files(folder)
         except (SetupError, OSError):
-            return False
-        return all(
-            (folder / name).is_file()
-            for name in self._listing(folder) or ["config.json"]
-            if (is_small(name) and _NEEDED.fullmatch(name))
-            or (MODULE_FILE.fullmatch(name) and not name.endswith(".bin"))
-        )
+            return ["weights"]
+        listing = self._listing(folder) or ["config.json"]
+        needed = [name for name in _VOCABULARIES if name in listing][:1]
+        needed += filter(_NEEDED.fullmatch, listing)
+        needed += (name for name in listing if MODULE_FILE.fullmatch(name) and ".bin" not in name)
+        return [name for name in needed if not (folder / name).is_file()]
 
     def _listing(self, folder: Path) -> list[str]:
         """All the commit's files, if the cache knows them."""

@@ -212,7 +212,18 @@ def test_an_older_copy_serves_when_the_small_files_of_a_newer_one_fail(tmp_path,
 def test_a_copy_that_lacks_a_small_file_is_not_complete(tmp_path, monkeypatch):
     huggingface_hub.snapshot_download("acme/open", cache_dir=tmp_path, ignore_patterns="*.jinja")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(SetupError, match="not wholly in the cache"):
+    with pytest.raises(SetupError, match=r"not wholly in the cache.*lacks chat_template\.jinja"):
+        locate("acme/open", None, tmp_path)
+
+
+@pytest.mark.parametrize("vocabulary", ["tokenizer.json", "tekken.json"])
+def test_a_copy_needs_only_the_files_that_are_read(tmp_path, monkeypatch, vocabulary):
+    unread = {"preprocessor_config.json", "tekken.json", "tokenizer.model"} - {vocabulary}
+    monkeypatch.setitem(FILES, MAIN, FILES[NEW] | dict.fromkeys([vocabulary, *unread], b"{}"))
+    huggingface_hub.snapshot_download("acme/open", cache_dir=tmp_path, ignore_patterns=[*unread])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (locate("acme/open", None, tmp_path).folder / vocabulary).unlink()
+    with pytest.raises(SetupError, match=f"lacks {vocabulary}.$"):
         locate("acme/open", None, tmp_path)
 
 

@@ -6,12 +6,14 @@ from contextlib import suppress
 import pytest
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.resolve import resolve
+from shardline_router.config import ServedModel
+from shardline_router.text.tokenizer import load_tokenizer
 from tests.checkpoint.published import PUBLISHED
 from tests.checkpoints import write_tokenizer
 
@@ -100,5 +102,9 @@ def test_a_byte_level_tokenizer_that_calls_itself_llamas_keeps_its_spaces(tmp_pa
     write_tokenizer(tmp_path)
     path = tmp_path / "tokenizer_config.json"
     path.write_text(path.read_text().replace("PreTrainedTokenizerFast", "LlamaTokenizerFast"))
-    expected = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode("a b\n c").ids
-    assert AutoTokenizer.from_pretrained(tmp_path).encode("a b\n c") == expected
+    original = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    names = {"id": family, "name": family, "sha": None, "pipeline_tag": None}
+    model = ServedModel(folder=tmp_path, vocab_size=original.get_vocab_size(), **names)
+    loaded = load_tokenizer(model).backend_tokenizer
+    assert (ids := loaded.encode("a b\n c").ids) == original.encode("a b\n c").ids
+    assert loaded.decode(ids) == "a b\n c"

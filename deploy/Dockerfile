@@ -15,5 +15,7 @@ USER 1000
 
 # As in TGI's image: downloads go to /data, the port is 80, and every visible GPU gets a shard.
 ENV HF_HOME=/data PORT=80 NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# The weights' digests outlive the container there, so a later start need not hash them.
+ENV XDG_CACHE_HOME=/data/.cache
 ENTRYPOINT ["text-generation-launcher"]
 CMD ["--json-output"]

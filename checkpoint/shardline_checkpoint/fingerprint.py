@@ -3,10 +3,12 @@
 import fcntl
 import os
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from hashlib import sha256
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from shardline_checkpoint.encoders import module_folders
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.files import local_weight_files, tensor_places
 
+DIGESTS = ".digests"  # a folder that the launcher makes in its private view of a checkpoint
 PART_BYTES = 64 << 20  # hashed apart, so that one large file can use every core
 _READ_BYTES = 1 << 20
 _MOST_THREADS = 16
@@ -52,7 +55,7 @@ def fingerprint(folder: Path) -> str:
     digest = sha256(repr(sorted(tensor_places(folder).items())).encode())
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
         for path in all_weight_files(folder):
-            digest.update(_remembered_digest(path, pool))
+            digest.update(_remembered_digest(path, folder, pool))
     return digest.hexdigest()
 
 
@@ -81,27 +84,45 @@ class Fingerprinting:
             self._result.set_exception(error)
 
 
-def _remembered_digest(path: Path, pool: ThreadPoolExecutor) -> bytes:
-    """A large file is read once on each host. The other ranks wait, and later starts look it up."""
+def _remembered_digest(path: Path, folder: Path, pool: ThreadPoolExecutor) -> bytes:
+    """One rank reads the file while the others wait. Restarts and later starts look it up."""
     stamp = Stamp.of(path)
     with ExitStack() as stack:
-        note = None
-        if stamp.size > PART_BYTES:
-            with suppress(OSError, RuntimeError):  # with no cache, each rank reads for itself
-                cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-                place = cache / "shardline" / "digests" / "-".join(map(str, stamp))
-                place.parent.mkdir(parents=True, exist_ok=True)
-                note = stack.enter_context(place.open("ab+", buffering=0))
-                fcntl.flock(note, fcntl.LOCK_EX)
+        digest, blanks = b"", []
+        for place in _places(folder, stamp):
+            with suppress(OSError):
+                note = stack.enter_context(_open_note(place / "-".join(map(str, stamp))))
+                fcntl.flock(note, fcntl.LOCK_EX if note.writable() else fcntl.LOCK_SH)
                 if len(known := os.pread(note.fileno(), 2 * _DIGEST_BYTES, 0)) == _DIGEST_BYTES:
-                    return known
-        parts = pool.map(partial(_part_digest, path), range(0, stamp.size, PART_BYTES))
-        digest = sha256(b"".join(parts)).digest()
-        if note and Stamp.of(path) == stamp:
+                    digest = known
+                    break
+                blanks.append(note)
+        if not digest:
+            parts = pool.map(partial(_part_digest, path), range(0, stamp.size, PART_BYTES))
+            digest = sha256(b"".join(parts)).digest()
+        for note in blanks if Stamp.of(path) == stamp else ():
             with suppress(OSError):
                 note.truncate(0)
                 note.write(digest)
         return digest
+
+
+def _places(folder: Path, stamp: Stamp) -> Iterator[Path]:
+    """Where a digest is kept: for as long as the server runs, and then for later starts."""
+    if (folder / DIGESTS).is_dir():
+        yield folder / DIGESTS
+    if stamp.size > PART_BYTES:
+        with suppress(RuntimeError):  # a user may have no home
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+            yield cache / "shardline" / "digests"
+
+
+def _open_note(path: Path) -> FileIO:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path.open("ab+", buffering=0)
+    except OSError:  # a read-only cache may have the digest
+        return path.open("rb", buffering=0)
 
 
 def _part_digest(path: Path, start: int) -> bytes:

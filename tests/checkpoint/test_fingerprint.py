@@ -2,12 +2,14 @@
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from shardline_checkpoint import fingerprint as module
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.fingerprint import Fingerprinting, fingerprint
+from shardline_launcher.processes.held import HeldCheckpoint
 
 
 @pytest.fixture
@@ -47,6 +49,33 @@ def test_an_unchanged_file_is_not_read_again_and_no_cache_is_needed(weights, mon
         assert fingerprint(weights.parent) == first
     monkeypatch.setenv("XDG_CACHE_HOME", str(weights))
     assert fingerprint(weights.parent) == first
+
+
+def test_a_read_only_cache_is_read(weights, monkeypatch):
+    first, really_open = fingerprint(weights.parent), module.Path.open
+
+    def read_only(path, mode="r", **options):  # permissions would not stop root
+        if mode != "rb":
+            raise PermissionError
+        return really_open(path, mode, **options)
+
+    monkeypatch.setattr(module.Path, "open", read_only)
+    monkeypatch.setattr(module, "_part_digest", None)
+    assert fingerprint(weights.parent) == first
+
+
+def test_with_no_cache_a_servers_ranks_and_restarts_hash_once(weights, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(weights))
+    first, hashed, really_hash = fingerprint(weights.parent), [], module._part_digest
+    held = HeldCheckpoint(weights.parent, tmp_path / "held")
+    held.copy_small_files()
+    held.hold_weights()
+    monkeypatch.setattr(module, "_part_digest", lambda *at: hashed.append(at) or really_hash(*at))
+    with ThreadPoolExecutor(3) as ranks:
+        assert set(ranks.map(fingerprint, [held.folder] * 6)) == {first}
+    assert len(hashed) == 3  # the file's parts
+    overwrite(weights, 7)
+    assert fingerprint(held.folder) != first
 
 
 def test_a_write_while_loading_is_refused_and_a_change_of_mode_is_not(weights):

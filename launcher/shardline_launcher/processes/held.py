@@ -15,7 +15,7 @@ from pathlib import Path
 from shardline_checkpoint.encoders import module_folders
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.files import is_small, local_names, passed_over
-from shardline_checkpoint.fingerprint import Stamp, all_weight_files
+from shardline_checkpoint.fingerprint import DIGESTS, Stamp, all_weight_files
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ class HeldCheckpoint:
 
     def copy_small_files(self) -> None:
         try:
+            (self.folder / DIGESTS).mkdir(parents=True, exist_ok=True)
             for path in self._small_files():
                 if path.stat().st_size <= LARGEST_COPY and os.access(path, os.R_OK):
                     shutil.copyfile(path, self._place(path))

@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 
 import pytest
@@ -34,12 +35,25 @@ def test_a_native_family_can_be_left_to_transformers(tiny, family):
     assert_close(group.logits(), expected)
 
 
-def test_latent_attention_has_values_narrower_than_its_keys(tmp_path):
+@pytest.fixture
+def deepseek(tmp_path):
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
     widths = {"intermediate_size": 128, "moe_intermediate_size": 128, "q_lora_rank": 64}
     options = {"first_k_dense_replace": 1, "num_key_value_heads": 4, "kv_lora_rank": 64}
-    folder = make_checkpoint(tmp_path, "deepseek_v3", **experts, **widths, **options)
-    assert_close(Group(folder, 2).logits(), expected_logits(oracle(folder)))
+    return make_checkpoint(tmp_path, "deepseek_v3", **experts, **widths, **options)
+
+
+def test_latent_attention_has_values_narrower_than_its_keys(deepseek):
+    assert_close(Group(deepseek, 2).logits(), expected_logits(oracle(deepseek)))
+
+
+def test_saved_buffers_do_not_follow_a_file_that_is_overwritten(deepseek):
+    """The router's e_score_correction_bias is one."""
+    group, path = Group(deepseek), deepseek / "model.safetensors"
+    before = group.logits()
+    with path.open("r+b") as file:
+        file.write(random.Random(0).randbytes(path.stat().st_size))
+    assert_close(group.logits(), before, within=0)
 
 
 @pytest.mark.parametrize(("family", "cache_is_split"), [("starcoder2", True), ("olmo2", False)])

@@ -53,7 +53,8 @@ class Converter:
             _check_floats(name, parameter)
             parameter.data = parameter.data.to(backend.device, backend.activation_dtype, copy=True)
             self.bytes_held += parameter.nbytes
-        model.to(backend.device)  # its buffers, which keep their precision
+        for buffer in model.buffers():  # these keep their precision, and may be mapped files too
+            buffer.data = buffer.data.to(backend.device, copy=True)
 
     def _convert_vocabulary(self, model: Any) -> None:
         """Split the head and the embedding, unless one does more than its plain kind."""

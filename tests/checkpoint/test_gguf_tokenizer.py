@@ -7,6 +7,7 @@ from sentencepiece import SentencePieceProcessor
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from shardline_checkpoint.gguf.tokenizer import tokenizer_files
 from shardline_checkpoint.options import Options
@@ -135,6 +136,22 @@ def test_a_turn_begins_with_one_space_under_each_template(llama, architecture, t
 def test_the_file_says_which_tokens_surround_a_text(llama, start, end):
     found = rebuilt(from_sentencepiece(llama, add_bos_token=start, add_eos_token=end))
     assert found.encode("the").ids == llama.encode("the", add_bos=start, add_eos=end)
+
+
+@pytest.mark.parametrize(
+    ("adds_start", "template", "expected"),
+    [
+        (True, "  {% if true %}hi{% endif %}", "<s>hi"),
+        (True, "\nhi", "<s>\nhi"),
+        (True, "{{ bos_token }}hi", "<s>hi"),
+        (True, "<s>hi", "<s>hi"),
+        (False, "hi", "hi"),
+    ],
+)
+def test_a_chat_has_one_start_token_if_the_file_asks(llama, adds_start, template, expected):
+    vocabulary = from_sentencepiece(llama, add_bos_token=adds_start)
+    config = files_of(vocabulary, {"tokenizer.chat_template": template})["tokenizer_config.json"]
+    assert render_jinja_template([[{"role": "user", "content": ""}]], **config)[0] == [expected]
 
 
 def test_end_tokens_templates_and_sampling_are_where_a_checkpoint_has_them(llama):

@@ -45,12 +45,15 @@ def tokenizer_files(metadata: Options) -> dict[str, Json]:
         for key, name in _SAMPLING.items()
         if isinstance(value := metadata.raw(f"general.sampling.{key}"), int | float)
     }
+    named = vocabulary.named_tokens()
+    adds_start = "SpecialToken" in pipeline["post_processor"]["single"][0]
+    start = named.get("bos_token") if adds_start else None
     return {
         "tokenizer.json": {"version": "1.0", **pipeline},
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "chat_template": _chat_template(metadata),
-            **vocabulary.named_tokens(),
+            "chat_template": _chat_template(metadata, start),
+            **named,
         },
         "generation_config.json": {
             "eos_token_id": sorted(vocabulary.end_ids),
@@ -208,13 +211,25 @@ def _merges(scores: Mapping[str, float]) -> list[str]:
     return merges
 
 
-def _chat_template(metadata: Options) -> str | list[Json] | None:
+def _chat_template(metadata: Options, start: str | None) -> str | list[Json] | None:
     key = "tokenizer.chat_template"
     default, names = metadata.optional(key, str), metadata.get(f"{key}s", list, [])
     if not names:
-        return default
+        return default and _starting_with(start, default)
     templates = {"default": default} | {name: metadata.get(f"{key}.{name}", str) for name in names}
-    return [{"name": name, "template": text} for name, text in templates.items() if text]
+    return [
+        {"name": name, "template": _starting_with(start, text)}
+        for name, text in templates.items()
+        if text
+    ]
+
+
+def _starting_with(start: str | None, template: str) -> str:
+    """llama.cpp adds the start token to a chat as to any text, so some templates leave it out."""
+    if start is None or start in template or "bos_token" in template:
+        return template
+    # Jinja drops the line end after a comment, and the template still begins on a line of its own.
+    return "{{ bos_token }}{# add_bos_token #}\n" + template
 
 
 def _array(metadata: Options, key: str, kind: type, length: int | None = None) -> list[Any]:

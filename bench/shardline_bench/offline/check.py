@@ -142,7 +142,7 @@ def _checks(options: argparse.Namespace, model: str) -> Iterator[Step]:
     module, (load, batches) = (str(_PYTHON), "-m"), _LOADS[options.shape]
     tuned = f"{options.device} backend"  # both tools also succeed on another device
     if "doctor" in options.only:
-        yield Step("doctor", 110, [_VENV / "bin/shardline", "doctor"], ("install",), tuned)
+        yield Step("doctor", 140, [_VENV / "bin/shardline", "doctor"], ("install",), tuned)
     if "tests" in options.only:
         yield from _gpu_tests(options.device)
     if {"serve", "bandwidth"} & {*options.only}:

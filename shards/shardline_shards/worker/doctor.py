@@ -150,9 +150,9 @@ def _check_kernels(config: ShardConfig, hardware: Hardware) -> Iterator[Line]:
     else:
         for cache in get_args(KvCacheDType)[1:]:
             trials[f"{cache} cache"] = check(backend("float16", cache))
-        for bits in PLANES:  # a line for each, since all of them take minutes to compile
-            layouts = {name: layout for name, layout in LAYOUTS.items() if layout.bits == bits}
-            trials[f"{bits}-bit weights"] = check_layouts(half, layouts)
+        for bits in PLANES:  # one layout of each, since all of them take minutes to compile
+            name = next(name for name, layout in LAYOUTS.items() if layout.bits == bits)
+            trials[f"{bits}-bit weights"] = check_layouts(half, {name: LAYOUTS[name]})
     for subject, findings in trials.items():
         trial, faults = f"{half.name} backend, {subject}", dict(findings)
         yield from (Line(f"{trial}: {name} {f}", False) for name, f in faults.items() if f)

@@ -11,6 +11,7 @@ from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.options import read_json
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+_AUTO_GPTQ = re.compile(r"gptq_model-\d+bit--?\d+g\.(safetensors|bin)")  # its bits and group size
 INDEX = ".index.json"
 GGUF_INDEX = "model.gguf" + INDEX  # in the folder that is written for a GGUF model
 _ADAPTER = "adapter_config.json"  # transformers would act on it, where peft is installed
@@ -32,7 +33,7 @@ def is_small(name: str) -> bool:
 def has_weights(available: Collection[str]) -> bool:
     """Whether `weight_files` has anything to go by."""
     names = (GGUF_INDEX, *_WEIGHTS, *(name + INDEX for name in _WEIGHTS))
-    return any(name in available for name in names)
+    return any(name in names or _AUTO_GPTQ.fullmatch(name) for name in available)
 
 
 def weight_files(folder: Path, available: Collection[str]) -> list[str]:
@@ -52,6 +53,13 @@ def weight_files(folder: Path, available: Collection[str]) -> list[str]:
                     raise
         if name in available:
             return [name]
+    if found := sorted(filter(_AUTO_GPTQ.fullmatch, available)):
+        if len({Path(name).stem for name in found}) > 1:
+            raise SetupError(
+                f"{folder} has several models: {', '.join(found)}. "
+                "Give --model-id a folder with only the one that its config describes."
+            )
+        return found[-1:]  # safetensors, if there are both kinds
     hint = "--model-id must name a whole checkpoint in transformers' format, or in GGUF"
     if _ADAPTER in available:
         hint = "It is an adapter: merge it into its base model with peft's merge_and_unload"

@@ -25,6 +25,7 @@ LLAMA_3_8B = {
 }
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True, "sym": True}
+AUTO_ROUND = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", "bits": 4}
 FP8 = {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]}
 
 
@@ -125,6 +126,9 @@ def test_lists_of_modules_left_unquantised(describe, entry, left_alone):
         (compressed(type="float", num_bits=8, symmetric=False), "asymmetric float"),
         (modelopt("W4A16_AWQ"), "W4A16_AWQ"),
         (modelopt("NVFP4_AWQ"), "NVFP4_AWQ"),
+        (AUTO_ROUND | {"packing_format": "auto_round"}, "`packing_format`"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "`data_type`"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 8}}}, "`extra_config`"),
         ({"quant_method": "exl2"}, '"exl2".*only these'),
         ({"group_size": 64, "bits": 4}, "only these"),  # MLX
     ],
@@ -132,6 +136,22 @@ def test_lists_of_modules_left_unquantised(describe, entry, left_alone):
 def test_what_cannot_be_served_is_refused_by_name(describe, saved, complaint):
     with pytest.raises(SetupError, match=complaint):
         describe(saved)
+
+
+def test_mlx_is_refused_by_its_own_key(describe):
+    with pytest.raises(SetupError, match=r"`quantization` .* MLX"):
+        describe({"group_size": 64, "bits": 4}, "quantization")
+
+
+def test_a_config_that_names_no_method_leaves_it_to_the_file_beside_it(describe):
+    model = LLAMA_3_8B | {"quantization_config": {"bits": 4, "group_size": 128}}
+    assert describe({"bits": 4}, "quantize_config.json", model=model).quantize == "gptq"
+
+
+@pytest.mark.parametrize("family", ["starcoder2", "gpt_neox", "gpt_bigcode"])
+def test_awq_with_scaled_activations_is_refused_from_its_config(describe, family):
+    with pytest.raises(SetupError, match=r"mlp\.act\.scales"):
+        describe(AWQ, model=LLAMA_3_8B | {"model_type": family})
 
 
 def test_zeros_that_are_saved_like_other_weights_are_no_obstacle(describe):

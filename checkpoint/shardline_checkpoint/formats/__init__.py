@@ -32,6 +32,7 @@ PACKAGES = tuple(sorted({name for form in QUANTIZED.values() for name in form.pa
 _KERNELS = {"eetq": ("int8",), "marlin": ("gptq", "awq", "compressed-tensors")}
 
 _RECOGNIZERS: dict[str, Callable[[Options], WeightFormat | None]] = {  # by `quant_method`
+    "auto-round": gptq.recognize_auto_round,
     "awq": awq.recognize,
     "bitsandbytes": bitsandbytes.recognize,
     "compressed-tensors": compressed_tensors.recognize,
@@ -66,6 +67,8 @@ def choose_format(
             "checkpoint with no flag, or the unquantised one with --quantize int4."
         )
     form = _saved_format(folder, options)
+    if form.name == "awq":
+        awq.refuse_scaled_activations(options)
     if asked:
         form = _agree(form, asked) if form.saved else _on_load(asked)
     if head is None:
@@ -78,18 +81,26 @@ def choose_format(
 def _saved_format(folder: Path, options: Options) -> WeightFormat:
     text = Options(options.get("text_config", dict, {}), "text_config in config.json")
     for holder in (options, text):
+        if isinstance(mlx := holder.raw("quantization"), dict) and "bits" in mlx:
+            holder.refuse("quantization", f"that is MLX's format, and {_ONLY}")
         for key in ("quantization_config", "compression_config"):
             if values := holder.get(key, dict, {}):
-                # bitsandbytes' first checkpoints name no method. Nor do ModelOpt's, or MLX's.
+                # ModelOpt's checkpoints name no method. Nor do some of bitsandbytes' and GPTQ's.
                 method = (
                     "modelopt" if values.keys() & {"quant_algo", "producer"} else "bitsandbytes"
                 )
                 form = _recognize(Options(values, f"{key} in {holder.where}"), method)
+                if form is None and not values.get("quant_method"):
+                    form = _format_in_a_file(folder)
                 return form or holder.refuse(key, _ONLY)
+    return _format_in_a_file(folder) or FLOATS
+
+
+def _format_in_a_file(folder: Path) -> WeightFormat | None:
     for name, method in _FILES.items():
         if (folder / name).is_file():
-            return _recognize(Options(read_json(folder / name), name), method) or FLOATS
-    return FLOATS
+            return _recognize(Options(read_json(folder / name), name), method)
+    return None
 
 
 def _recognize(saved: Options, default: str) -> WeightFormat | None:

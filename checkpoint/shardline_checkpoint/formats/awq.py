@@ -10,6 +10,8 @@ from shardline_checkpoint.options import Options
 from shardline_checkpoint.packing import PackedLayout
 
 _OTHER_PACKING = f"only AutoAWQ's GEMM packing is served. {UNQUANTIZED}"
+# AutoAWQ divides their activation's output by `mlp.act.scales`.
+_SCALED_ACTIVATIONS = ("starcoder2", "gpt_neox", "gpt_bigcode")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,3 +34,9 @@ def recognize(saved: Options) -> WeightFormat:
     size = read_group_size(saved, "q_group_size" if "w_bit" in saved.values else "group_size", 128)
     form = Awq(layout=PackedLayout(bits=4, has_zeros=True, group_size=size, scale_type="float16"))
     return Mixed(name="awq", rules=(*left_alone(saved, "modules_to_not_convert"), (LAYERS, form)))
+
+
+def refuse_scaled_activations(config: Options) -> None:
+    if config.raw("model_type") in _SCALED_ACTIVATIONS:
+        reason = "AWQ scales that family's activations (`mlp.act.scales`), which is not implemented"
+        config.refuse("model_type", f"{reason}. {UNQUANTIZED}")

@@ -35,6 +35,21 @@ def recognize(saved: Options) -> WeightFormat:
     return Mixed(name="gptq", rules=tuple(rules))
 
 
+def recognize_auto_round(saved: Options) -> WeightFormat:
+    """Under its own name, AutoRound packs `auto_round:auto_gptq` as it packs `gptq`."""
+    if saved.raw("packing_format") != "auto_round:auto_gptq":
+        reason = "of AutoRound's packings only auto_round:auto_gptq is served"
+        saved.refuse("packing_format", f"{reason}. {UNQUANTIZED}")
+    for key, plain in (("data_type", "int"), ("act_bits", 16), ("rotation_config", None)):
+        if (saved.raw(key) or plain) != plain:
+            saved.refuse(key, f"AutoRound with that is not served. {UNQUANTIZED}")
+    apart = saved.get("extra_config", dict, {})
+    if not all(isinstance(own, dict) and own.get("bits") in (16, 32) for own in apart.values()):
+        saved.refuse("extra_config", f"it may only leave modules in floats. {UNQUANTIZED}")
+    floats = [f"re:{name}" if "*" in name else name for name in apart]
+    return recognize(Options({**saved.values, "modules_to_not_convert": floats}, saved.where))
+
+
 def _override(saved: Options, pattern: str, changes: object) -> Rule:
     """GPTQModel's `dynamic`: `-:` leaves the matching modules alone, and `+:` changes options."""
     bare = pattern.removeprefix("-:").removeprefix("+:")

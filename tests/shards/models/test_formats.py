@@ -244,6 +244,25 @@ def test_the_tensors_decide_what_a_config_does_not_say(saved, tmp_path):
     check(Group(changed(saved, "gptq-desc-act", tmp_path, **stale), 2), saved("gptq-desc-act")[1])
 
 
+@pytest.mark.parametrize("impl", ["native", "transformers"])
+def test_a_file_with_autogptqs_name_is_served(saved, tmp_path, impl):
+    folder = changed(saved, "gptq", tmp_path)
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-128g.safetensors")
+    check(Group(folder, impl=impl), saved("gptq")[1])
+    (folder / "gptq_model-8bit--1g.safetensors").touch()
+    with pytest.raises(SetupError, match="several models"):
+        Group(folder, impl=impl)
+
+
+def test_autorounds_own_name_for_gptq(saved, tmp_path):
+    """Its exporter gives `auto_round:auto_gptq` to the packer that made this case, less g_idx."""
+    folder = changed(saved, "gptq", tmp_path, lambda t: {n: None for n in t if "g_idx" in n})
+    config = {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq", "bits": 4}
+    config |= {"data_type": "int", "sym": True, "extra_config": {".*mlp\\.gate.*": {"bits": 16}}}
+    edit_config(folder, quantization_config=config)
+    check(Group(folder), saved("gptq")[1])
+
+
 def test_a_zero_point_of_0_as_gptqmodel_saves_it(source, tmp_path):
     """It turns gptq_v2 into gptq by taking 0x11111111 from each word."""
 

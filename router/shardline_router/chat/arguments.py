@@ -44,6 +44,9 @@ class Arguments:
         self._schema = Parameters(tool)
         self._strict = self._schema.is_strict
         self._values: dict[int, str] = {}  # rules, by the id of their part of the schema
+        self._objects: dict[tuple[int, ...], str] = {}
+        # Each holds its node, so that the id stays taken.
+        self._branches: dict[tuple[int, str | None], tuple[Json, str]] = {}
         self._depth = 0
 
     def rule(self) -> str:
@@ -105,14 +108,20 @@ class Arguments:
         if isinstance(self._tool, CustomTool):
             values.append(self._custom_input(self._tool, pairs))
         elif is_raw and not pairs.quote and self._has_free_string(node):
-            values.append(self._rules.lazy(f"{ANY} {quoted(pairs.after_value)}"))  # is any value
+            values.append(self._up_to_tag(pairs))  # is any value
         else:
             for branch in self._schema.branches(node):
                 values.append(f"{self._branch(branch, pairs.quote if is_raw else None)} {after}")
         head = f"{literal(pairs.before_key)} {key} {literal(pairs.after_key)}"
         return f"{head} {self._rules.rule(either(values))}"
 
+    def _up_to_tag(self, pairs: Pairs) -> str:
+        text = self._rules.lazy(f"{ANY} {quoted(pairs.value_tag)}")
+        return f"{text} {literal(pairs.after_value.partition(pairs.value_tag)[2])}"
+
     def _custom_input(self, tool: CustomTool, pairs: Pairs) -> str:
+        if pairs.quote == "" and tool.syntax == "text":
+            return self._up_to_tag(pairs)
         if pairs.quote == "" or pairs.has_tag_quotes:
             quote = pairs.quote or ""
             return input_rule(self._rules, tool, quote, quote + pairs.after_value, escaped=False)
@@ -140,6 +149,15 @@ class Arguments:
 
     def _branch(self, node: Json, quote: str | None) -> str:
         """`quote` surrounds strings that are written unescaped."""
+        if (id(node), quote) not in self._branches:
+            body = self._new_branch(node, quote)
+            self._branches[id(node), quote] = (
+                node,
+                body if body.isalnum() else self._rules.rule(body),
+            )
+        return self._branches[id(node), quote][1]
+
+    def _new_branch(self, node: Json, quote: str | None) -> str:
         types = types_of(node)
         if self._depth > _MOST_DEPTH:
             return self._json(node)
@@ -149,7 +167,9 @@ class Arguments:
             return self._object(node)
         if types == {"array"} and (items := self._list(node)):
             return items
-        if self._pairs is None:
+        # llguidance's own strings lack most escapes, so free ones are written out here.
+        is_free = keywords(node) <= {"type"} and not types.isdisjoint({"string", "object"})
+        if self._pairs is None and not is_free:
             return self._json(node)
         values = choices(node)
         if values and (not self._strict or keywords(node) <= {"type", "enum", "const"}):
@@ -162,12 +182,14 @@ class Arguments:
             return self._string(quote)
         if types == {"object"}:
             return self._object({})
-        if types <= {"boolean", "null"}:
+        if types <= {"boolean", "null"} and self._pairs:
             values = [None] if "null" in types else [True, False]
             return either(spelling for v in values for spelling in self._spellings(v, quote))
         return self._json(node)
 
     def _string(self, quote: str | None) -> str:
+        if self._pairs is None:
+            return _JSON_STRING
         if quote is None:
             return either([_JSON_STRING, _PYTHON_STRING])
         if quote == "'":
@@ -203,6 +225,15 @@ class Arguments:
         return self._rules.rule(f'"[" {_PAD} ({items} {_PAD}){"" if least else "?"} "]"')
 
     def _object(self, node: Json) -> str:
+        """One rule for all that refer to it. It is named first, since it may hold itself."""
+        parts = (id(node.get(key)) for key in ("properties", "required", "additionalProperties"))
+        key = (*parts, keywords(node) <= _OBJECT_KEYWORDS)
+        if key not in self._objects:
+            self._objects[key] = name = self._rules.name()
+            self._rules.define(name, self._new_object(node))
+        return self._objects[key]
+
+    def _new_object(self, node: Json) -> str:
         def member(key: str, value: object) -> str:
             if self._pairs and not bare and key.startswith('"'):
                 key = either([key, quoted(repr(json.loads(json.loads(key))))])
@@ -212,10 +243,10 @@ class Arguments:
         if bare:
             members = self._members(node, str, r'/[^\s:,<>{}"\x27][^:<{}]{0,63}/', member, '","')
         else:
-            any_key = self._string(None) if self._pairs else _JSON_STRING
+            any_key = self._string(None)
             members = self._members(node, quoted, any_key, member, f'"," {_PAD}')
         pad = "" if bare or not members else _PAD
-        return self._rules.rule(f'"{{" {pad} {members} {pad} "}}"')
+        return f'"{{" {pad} {members} {pad} "}}"'
 
     def _json(self, node: Json) -> str:
         if '"$ref"' not in json.dumps(node):

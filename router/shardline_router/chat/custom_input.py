@@ -68,7 +68,7 @@ def input_rule(rules: Rules, tool: CustomTool, before: str, after: str, escaped:
     opening = quoted(before) if before else ""
     # As one lexeme it is safe from the lexer, which never backs up. Only recursion prevents that.
     if start := _as_terminals(rules, source):
-        text = start if escaped else without(after, start)
+        text = start if escaped else without(after.strip("\n") or after, start)
         return rules.lazy(f"{opening} {text} {quoted(after)}")
     nested = rules.rule(f"%lark {{\n{source}\n}}")
     return f"{opening} {nested} {quoted(after)}"

@@ -132,7 +132,8 @@ class ChatFormat:
             grammar = compile(f"start: {answer}", format_name)
         if tools or budget or (answer and form.reasoning):
             lark = partial(reply_grammar, form, chat, answer=answer, thinking=thinking)
-            compiled, tools = self._compile(lark, tools, compile)
+            key = repr((form, tools, answer, thinking, chat.requires_call, chat.parallel_calls))
+            compiled, tools = self._compile(lark, key, tools, compile)
             grammar = ReplyGrammar(compiled, self._spellings, budget)
 
         separates = chat.separates_reasoning
@@ -147,10 +148,13 @@ class ChatFormat:
         return Plan(grammar, answer is None, lambda: ReplyReader(parser()), is_plain, shown)
 
     def _compile(
-        self, lark: Callable[[Sequence[Tool]], str], tools: list[Tool], compile: Compile
+        self, lark: Callable[[Sequence[Tool]], str], key: str, tools: list[Tool], compile: Compile
     ) -> tuple[CompiledGrammar, list[Tool]]:
-        """The grammar, and the tools as it has them: one that is not strict may be loosened."""
-        param, key = "tools" if tools else "thinking_budget", repr(tools)
+        """The grammar, and the tools as it has them: one that is not strict may be loosened.
+
+        `key` has all that the grammar depends on, so that no request loosens another's tools.
+        """
+        param = "tools" if tools else "thinking_budget"
         if loosened := self._loosened.get(key):
             return compile(lark(loosened), param), loosened
         for tool in tools:

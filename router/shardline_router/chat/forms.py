@@ -38,6 +38,11 @@ class Pairs:
     quote: str | None  # around a string, which is not escaped. None if strings are escaped
 
     @property
+    def value_tag(self) -> str:
+        """It ends a string that has no quotes, with or without the line end before it."""
+        return self.after_value.strip("\n") or self.after_value
+
+    @property
     def has_tag_quotes(self) -> bool:
         """Then strings are quoted so at any depth, and keys are bare."""
         return len(self.quote or "") > 1

@@ -9,7 +9,9 @@ import re
 from collections.abc import Iterable
 
 from shardline_router.chat.forms import ID, ID_PATTERN, TAG
+from shardline_router.errors import InvalidRequest
 
+MOST_CHARACTERS = 200_000
 ANY = "/(?s:.*)/"
 SPACE = r"/\s{1,4}/"  # bounded, since a model that may write whitespace without end sometimes does
 # Cut as llguidance cuts JSON, so that a call and an answer in JSON can begin alike.
@@ -41,13 +43,19 @@ class Rules:
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._count = 0
+        self._characters = 0
 
     def name(self) -> str:
         self._count += 1
         return f"r{self._count}"
 
     def define(self, head: str, body: str) -> None:
+        """Stops at the limit, since a small schema can spell a huge grammar."""
         self._lines.append(f"{head}: {body}")
+        self._characters += len(self._lines[-1])
+        if self._characters > MOST_CHARACTERS:
+            rule = f"is limited to {MOST_CHARACTERS} (characters of grammar)"
+            raise InvalidRequest(f"`tools` {rule}", "tools")
 
     def rule(self, body: str, option: str = "") -> str:
         if (body, option) not in self._names:

@@ -36,6 +36,7 @@ class Parameters:
     def __init__(self, tool: Tool) -> None:
         self.root = schema_of(tool)
         self.is_strict = isinstance(tool, CustomTool) or tool.strict
+        self._inners: dict[int, tuple[Json, list[Any]]] = {}  # holds the node, to keep its id
 
     def branches(self, node: object) -> list[Json]:
         """The schemas of which a value has to match one, with references followed."""
@@ -54,6 +55,14 @@ class Parameters:
         return [node] if self.is_strict and isinstance(node, dict) else [{}]
 
     def _inner(self, node: Json) -> list[Any]:
+        """The same objects each time, so that their rules can be shared."""
+        if id(node) not in self._inners:
+            self._inners[id(node)] = node, self._unfold(node)
+        return self._inners[id(node)][1]
+
+    def _unfold(self, node: Json) -> list[Any]:
+        if node.get("nullable") is True and not self.is_strict:  # OpenAPI's keyword
+            return [node | {"nullable": False}, {"type": "null"}]
         used = keywords(node)
         if used == {"$ref"}:
             target: Any = self.root
@@ -68,7 +77,12 @@ class Parameters:
                 return options if all(isinstance(option, dict) for option in options) else []
         kinds = node.get("type")
         if isinstance(kinds, list) and used.isdisjoint({"enum", "const"}):
-            return [node | {"type": kind} for kind in kinds if isinstance(kind, str)]
+            scalar = {key: node[key] for key in node if key not in ("properties", "items")}
+            return [
+                (node if kind in ("object", "array") else scalar) | {"type": kind}
+                for kind in kinds
+                if isinstance(kind, str)
+            ]
         return []
 
     def top(self) -> Json:

@@ -26,6 +26,7 @@ from shardline_router.chat.values import (
     escaped,
     read_raw_string,
     read_string,
+    read_to_tag,
     read_value,
     whole_value,
 )
@@ -257,16 +258,20 @@ class ReplyParser:
         is_raw = schema.has_raw_strings(node, pairs)
         raw: Sink = self._argue if self._is_custom else lambda text: self._argue(escaped(text))
         if is_raw and not pairs.quote and types != {"string"}:  # only the whole of it can tell
-            text = yield from source.collect(pairs.after_value)
+            parts: list[str] = []
+            yield from read_to_tag(source, pairs, parts.append)
+            text = "".join(parts)
             value = whole_value(text)
             is_other = value and value[0] != '"' and schema.admits(node, json.loads(value))
             self._argue(value if value and is_other else f'"{escaped(text)}"')
             return
         first = yield from source.peek()
-        string: Reading[object]
         if is_raw and not pairs.quote:
-            string = source.before([pairs.after_value], raw)
-        elif is_raw and pairs.quote == first == "'":
+            structure('"')
+            yield from read_to_tag(source, pairs, raw)
+            structure('"')
+            return
+        if is_raw and pairs.quote == first == "'":
             string = read_raw_string(source, raw)
         elif pairs.has_tag_quotes and (quote := (yield from source.choose([pairs.quote or ""]))):
             string = source.through(quote, raw)

@@ -5,6 +5,7 @@ import re
 
 from pydantic_core import from_json
 
+from shardline_router.chat.forms import Pairs
 from shardline_router.chat.source import Ended, Reading, Sink, Source
 
 _WORD = re.compile(r"[\w.+-]*")
@@ -79,6 +80,14 @@ def read_raw_string(source: Source, sink: Sink) -> Reading[None]:
         if opens_quotation:
             yield from source.through("'", keep)
             keep("'")
+
+
+def read_to_tag(source: Source, pairs: Pairs, sink: Sink) -> Reading[None]:
+    """A string without quotes, and all that closes it."""
+    line_end, tag, rest = pairs.after_value.partition(pairs.value_tag)
+    found = yield from source.before([line_end + tag, tag], sink)
+    source.take(len(found))
+    yield from source.choose([rest])
 
 
 def whole_value(text: str) -> str | None:

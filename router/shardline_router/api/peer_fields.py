@@ -37,6 +37,7 @@ SYNONYMS = {
     "no_stop_trim": Synonym("include_stop_str_in_output", False),
     "repeat_penalty": Synonym("repetition_penalty", 1, {"repeat_last_n": 64}),
     "sampling_seed": Synonym("seed", -1),
+    "thinking_budget_tokens": Synonym("thinking_budget", -1),
 }
 
 _SAMPLERS = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc"]
@@ -93,6 +94,12 @@ UNSUPPORTED = {
 
 # vLLM's chat has these, with other meanings than completions and KServe give them.
 UNSUPPORTED_IN_CHAT = UNSUPPORTED | {"echo": Unsupported(), "add_special_tokens": Unsupported()}
+# Other APIs' ways to ask for reasoning.
+UNSUPPORTED_IN_CHAT |= {
+    "reasoning": Unsupported(({},), "`reasoning_effort`"),
+    "thinking": Unsupported(({},), "`reasoning_effort` and `thinking_budget`"),
+    "reasoning_format": Unsupported(("auto",), "`separate_reasoning`"),
+}
 
 
 def _names(field: str) -> str | AliasChoices:

@@ -1,7 +1,8 @@
 """The grammar of a call's arguments, in any form, with the keys of an object in any order."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 from shardline_router.chat.conversation import INPUT, CustomTool, Json, Tool
@@ -9,6 +10,7 @@ from shardline_router.chat.custom_input import input_rule
 from shardline_router.chat.forms import Pairs
 from shardline_router.chat.lark import ANY, Rules, either, literal, quoted, without
 from shardline_router.chat.parameters import Parameters, choices, keywords, type_of, types_of
+from shardline_router.chat.raw_strings import Lexemes, raw_string_rule, string_ends
 from shardline_router.text.grammar import json_rule
 
 _TRACKED_KEYS = 64  # the bits of a rule's parameter. Further keys are optional, and may repeat
@@ -22,12 +24,6 @@ _CHARACTER = (  # half of a surrogate pair is no text
 )
 _JSON_STRING = rf'/"(?:[^"\\\x00-\x1f]|\\["\\\/bfnrt]|{_CHARACTER})*"/'
 _PYTHON_STRING = rf"/'(?:[^'\\\x00-\x1f]|\\['\x22\\nrt]|\\x{_HEX}{{2}}|{_CHARACTER})*'/"
-# Unescaped: it ends at a quote before `,` or `)`, unless that closes a quotation inside it.
-_INNER = r"'[^,)'][^']*'"
-_LETTER = "0-9A-Za-z_"
-_RAW_STRING = (
-    rf"/'(?:{_INNER})?(?:[^']|[{_LETTER}]'[^,)']|[^{_LETTER}']{_INNER})*(?:[{_LETTER}]')?'/"
-)
 _PYTHON_WORDS = {"true": "True", "false": "False", "null": "None"}
 
 # From a key's lexeme and its value's schema, to the rule of the two together.
@@ -37,7 +33,10 @@ Member = Callable[[str, object], str]
 class Arguments:
     """Structure is written out here. Whatever else a schema asks is left to llguidance's JSON."""
 
-    def __init__(self, rules: Rules, tool: Tool, pairs: Pairs | None) -> None:
+    def __init__(
+        self, rules: Rules, tool: Tool, pairs: Pairs | None, closings: Sequence[Lexemes] = ()
+    ) -> None:
+        self._closings = closings
         self._rules = rules
         self._tool = tool
         self._pairs = pairs
@@ -113,6 +112,8 @@ class Arguments:
             for branch in self._schema.branches(node):
                 values.append(f"{self._branch(branch, pairs.quote if is_raw else None)} {after}")
         head = f"{literal(pairs.before_key)} {key} {literal(pairs.after_key)}"
+        if pairs.quote == "'":  # one lexeme, as in `string_ends`
+            head = self._rules.lexeme(head)
         return f"{head} {self._rules.rule(either(values))}"
 
     def _up_to_tag(self, pairs: Pairs) -> str:
@@ -127,7 +128,7 @@ class Arguments:
             return input_rule(self._rules, tool, quote, quote + pairs.after_value, escaped=False)
         options = [input_rule(self._rules, tool, '"', '"', escaped=True)]
         if tool.syntax == "text":
-            options.append(_RAW_STRING if pairs.quote else _PYTHON_STRING)
+            options.append(self._raw_string if pairs.quote else _PYTHON_STRING)
         return f"{either(options)} {literal(pairs.after_value)}"
 
     def _has_free_string(self, node: object) -> bool:
@@ -193,8 +194,13 @@ class Arguments:
         if quote is None:
             return either([_JSON_STRING, _PYTHON_STRING])
         if quote == "'":
-            return either([_JSON_STRING, _RAW_STRING])
+            return either([_JSON_STRING, self._raw_string])
         return self._rules.lexeme(f"{quoted(quote)} {without(quote)} {quoted(quote)}")
+
+    @cached_property
+    def _raw_string(self) -> str:
+        assert self._pairs is not None
+        return raw_string_rule(self._rules, string_ends(self._schema, self._pairs, self._closings))
 
     def _anything(self, quote: str | None) -> str:
         kinds = ("string", "number", "boolean", "null", "array", "object")

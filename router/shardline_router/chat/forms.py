@@ -88,6 +88,13 @@ def marker(start: str) -> str:
     return found[0] if (found := TAG.match(start)) else ""
 
 
+def split_header(header: str) -> tuple[str, str]:
+    """What names the channel, and the tag that ends the header, if it has one."""
+    tags = TAG.findall(header)
+    end = tags[-1] if len(tags) > 1 and header.endswith(tags[-1]) else ""
+    return header.removesuffix(end), end
+
+
 def _prompted() -> Calls:
     """Plain JSON, also as models dress it: indented, or in a code fence."""
     indents = ["", "\n  ", "\n    "]
@@ -128,6 +135,11 @@ class Form:
     # With channels every part of a reply has a header, and is closed as the thinking is.
     text_header: str = ""
     preamble_header: str = ""  # of text that comes before a call
+    content_types: tuple[str, ...] = ()  # that a header may name before its last tag
+
+    def spellings(self, header: str) -> list[str]:
+        stem, end = split_header(header)
+        return [header, *(stem + kind + end for kind in self.content_types)]
 
     def tags(self) -> set[str]:
         """All that may be tokens of their own."""

@@ -10,6 +10,7 @@ from shardline_router.chat.arguments import Arguments
 from shardline_router.chat.conversation import Conversation, Tool
 from shardline_router.chat.forms import Calls, Form, marker
 from shardline_router.chat.lark import ANY, SPACE, Rules, either, literal, quoted, without
+from shardline_router.chat.raw_strings import closings_of
 
 Thinking = Literal["open", "possible", "over"]  # where the prompt leaves it
 
@@ -27,10 +28,13 @@ def reply_grammar(
         options.append(calls)
         if form.preamble_header and form.reasoning:
             words = rules.lazy(f"{ANY} {quoted(form.reasoning.close)}")
-            options.append(f"{_opening(rules, form.preamble_header)} {words} {calls}")
+            header = _opening(rules, *form.spellings(form.preamble_header))
+            options.append(f"{header} {words} {calls}")
     if not chat.requires_call:
         lead = r"/\n{1,2}/?" if answer and form.reasoning else ""
-        options.append(f"{_opening(rules, form.text_header) if form.text_header else lead} {text}")
+        if form.text_header:
+            lead = _opening(rules, *form.spellings(form.text_header))
+        options.append(f"{lead} {text}")
     body = rules.rule(either(options))
     if form.reasoning is None or thinking == "over":
         return rules.text(body)
@@ -40,14 +44,22 @@ def reply_grammar(
     return rules.text(f"{_opening(rules, form.reasoning.open)} {thought} {body} | {body}")
 
 
-def _opening(rules: Rules, text: str) -> str:
-    return rules.lazy(f"{SPACE}? {quoted(text)}")
+def _opening(rules: Rules, *texts: str) -> str:
+    return rules.lazy(f"{SPACE}? {either(map(quoted, texts))}")
 
 
 def _calls(rules: Rules, form: Calls, tools: Sequence[Tool], parallel: bool, is_prose: bool) -> str:
-    arguments = {t.name: rules.rule(Arguments(rules, t, form.pairs).rule() or '""') for t in tools}
-    middle = rules.rule(either(map(literal, form.middles)))
-    call = rules.rule(either(f"{quoted(name)} {middle} {rule}" for name, rule in arguments.items()))
+    closings = closings_of(form, [tool.name for tool in tools])
+    arguments = {
+        tool.name: rules.rule(Arguments(rules, tool, form.pairs, closings).rule() or '""')
+        for tool in tools
+    }
+    if closings:  # they have a name and its bracket as one lexeme
+        heads = {name: either(quoted(name + m) for m in form.middles) for name in arguments}
+    else:
+        middle = rules.rule(either(map(literal, form.middles)))
+        heads = {name: f"{quoted(name)} {middle}" for name in arguments}
+    call = rules.rule(either(f"{heads[name]} {rule}" for name, rule in arguments.items()))
 
     firsts = []
     for start in filter(marker, form.starts):

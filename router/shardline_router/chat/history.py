@@ -27,6 +27,7 @@ class Abilities:
     text_with_calls: bool = False
     writes_reasoning: bool = False
     keeps_inline_reasoning: bool = False  # in a message's text
+    keeps_reasoning_with_calls: bool = False  # in the text beside calls, at least
     first_system: bool = False
     system_in_any_turn: bool = False  # and not only when a user spoke last
     later_system: bool = False
@@ -45,8 +46,10 @@ class Abilities:
 
 def fitted(chat: Conversation, form: Form, can: Abilities) -> Conversation:
     messages = _place_system(chat, can)
-    if can.keeps_inline_reasoning and not can.writes_reasoning:
-        messages = _reasoning_inline(messages, form)
+    if form.reasoning and not can.writes_reasoning:
+        messages = _reasoning_inline(messages, form, can)
+    if form.preamble_header and can.writes_calls and can.writes_reasoning:
+        messages = _preambles(messages, form)
     messages = list(_place_calls(messages, form, can))
     if chat.tools:
         messages = _tell(messages, _instruction(chat, form, can))
@@ -80,16 +83,37 @@ def _place_system(chat: Conversation, can: Abilities) -> list[Json]:
     return [rest[0] | {"content": content}, *rest[1:]]
 
 
-def _reasoning_inline(messages: list[Json], form: Form) -> list[Json]:
+def _reasoning_inline(messages: list[Json], form: Form, can: Abilities) -> list[Json]:
     """Only since the last question, as with the templates that write reasoning themselves."""
     assert form.reasoning is not None
     for place in reversed(range(len(messages))):
         message = messages[place]
         if message["role"] == "user":
             break
-        if thought := message.get("reasoning_content"):
+        beside_calls = can.keeps_reasoning_with_calls and message.get("tool_calls")
+        is_kept = can.keeps_inline_reasoning or beside_calls
+        if is_kept and (thought := message.get("reasoning_content")):
             thinking = form.reasoning.before + thought + form.reasoning.after
             messages[place] = message | {"content": thinking + message["content"]}
+    return messages
+
+
+def _preambles(messages: list[Json], form: Form) -> list[Json]:
+    """With channels, a message of its own would make the text before a call a final answer.
+
+    So it follows the reasoning. Only in the open tool loop: earlier reasoning is dropped.
+    """
+    assert form.reasoning is not None
+    for place in reversed(range(len(messages))):
+        message = messages[place]
+        if message["role"] == "tool":
+            continue
+        if not message.get("tool_calls"):
+            break
+        if text := message["content"]:
+            if thought := message.get("reasoning_content"):
+                text = thought + form.reasoning.after + form.preamble_header + text
+            messages[place] = message | {"content": "", "reasoning_content": text}
     return messages
 
 

@@ -22,9 +22,12 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
+def cut(text: str) -> list[str]:
+    return _LEXEME.findall(text)
+
+
 def literal(text: str) -> str:
-    lexemes = _LEXEME.findall(text)
-    return " ".join(f"/{ID_PATTERN}/" if lexeme == ID else quoted(lexeme) for lexeme in lexemes)
+    return " ".join(f"/{ID_PATTERN}/" if lexeme == ID else quoted(lexeme) for lexeme in cut(text))
 
 
 def either(options: Iterable[str]) -> str:

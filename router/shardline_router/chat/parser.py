@@ -17,14 +17,14 @@ from shardline_router.chat.conversation import (
     TextDelta,
     Tool,
 )
-from shardline_router.chat.forms import Form, Pairs, marker
+from shardline_router.chat.forms import Form, Pairs, marker, split_header
 from shardline_router.chat.grammar import Thinking
-from shardline_router.chat.parameters import Parameters
+from shardline_router.chat.parameters import Parameters, choices
+from shardline_router.chat.raw_strings import closings_of, read_raw_string, string_ends
 from shardline_router.chat.source import Ended, Reading, Sink, Source
 from shardline_router.chat.values import (
     Unescaper,
     escaped,
-    read_raw_string,
     read_string,
     read_to_tag,
     read_value,
@@ -152,17 +152,23 @@ class ReplyParser:
     def _read_channels(self) -> Reading[None]:
         form, source = self._form, self._source
         assert form.reasoning is not None
-        headers = [form.reasoning.open, form.text_header, form.preamble_header or form.text_header]
+        thought, _ = split_header(form.reasoning.open)
+        preamble, _ = split_header(form.preamble_header)
+        final, end = split_header(form.text_header)
+        any_channel = marker(final) if end else ""
+        stems = [stem for stem in (thought, preamble, final, any_channel) if stem]
         while True:
             yield from source.run(_SPACE)
             if self._tools and (yield from source.match(form.calls.starts)):
                 return (yield from self._read_calls())
-            header = yield from source.choose(headers)
-            if header == form.reasoning.open:
-                yield from self._read_thought(header)
-            elif header == form.preamble_header:
+            stem = yield from source.choose(stems)
+            if stem and end:  # the channel alone says what follows
+                yield from source.collect(end)
+            if stem == thought:
+                yield from self._read_thought(form.reasoning.open)
+            elif stem == preamble:
                 yield from source.through(form.reasoning.close, self._say)
-            elif header or not source.has_ended:  # else it was cut short in a header
+            elif stem or not source.is_cut_short([*stems, *form.calls.starts]):
                 return (yield from self._read_rest(_Trimmed(self._say, False)))
             else:
                 return
@@ -271,8 +277,11 @@ class ReplyParser:
             yield from read_to_tag(source, pairs, raw)
             structure('"')
             return
+        string: Reading[object]
         if is_raw and pairs.quote == first == "'":
-            string = read_raw_string(source, raw)
+            ends = string_ends(schema, pairs, closings_of(self._form.calls, list(self._tools)))
+            is_free = not any(map(choices, schema.branches(node)))
+            string = read_raw_string(source, ["".join(end) for end in ends], raw, is_free)
         elif pairs.has_tag_quotes and (quote := (yield from source.choose([pairs.quote or ""]))):
             string = source.through(quote, raw)
         elif first in "\"'":

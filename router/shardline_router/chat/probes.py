@@ -157,14 +157,21 @@ class Probes:
         start, middle = calls.starts[0], calls.middles[0]
         if not marker(start) and "<|python_tag|>" in self._template.source:
             calls = replace(calls, starts=(start, f"<|python_tag|>{start}"))
+        if start == '{"name": "':
+            calls = replace(calls, starts=(*calls.starts, '{"type": "function", "name": "'))
+        if start.endswith(">\n<function="):
+            calls = replace(calls, starts=(*calls.starts, "<function="))
+        gap = f"\n{start}"
+        spaced = [s.removesuffix(gap) + f"\n{gap}" for s in calls.separators if s.endswith(gap)]
+        calls = replace(calls, separators=(*calls.separators, *spaced))
         # Harmony lets the recipient follow the channel, and has a channel for words before a call.
         if form.text_header and (found := re.match(r"(<\|channel\|>\w+).*(<[^<>]+>)$", middle)):
             channel, message = found.groups()
-            kinds = (" <|constrain|>json", "<|constrain|>json", " json", "")
+            kinds = (" <|constrain|>json", "<|constrain|>json", " <|constrain|>JSON", " json", "")
             middles = (before + kind + message for before in ("", channel) for kind in kinds)
             starts = (start, f"{channel} {start}")
             calls = replace(calls, starts=starts, middles=(middle, *middles))
-            form = replace(form, preamble_header=channel + message)
+            form = replace(form, preamble_header=channel + message, content_types=kinds)
         return replace(form, calls=calls)
 
     # Histories
@@ -196,6 +203,9 @@ class Probes:
             text_with_calls=_TEXT in self._reply(talk).partition(NAME)[0],
             writes_reasoning=shows([_USER, call | {"reasoning_content": _THOUGHT}], _THOUGHT),
             keeps_inline_reasoning=shows([_USER, _ANSWER | {"content": inline}], _THOUGHT),
+            keeps_reasoning_with_calls=shows(
+                [_USER, self._calling(_ONE, content=inline)], _THOUGHT
+            ),
             first_system=shows([system, _USER], _RULE),
             system_in_any_turn=shows([system, _USER, call], _RULE),
             lone_system=shows([system], _RULE),

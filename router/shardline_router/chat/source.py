@@ -51,6 +51,10 @@ class Source:
         ends = [(end, o) for o in options if (end := _end(o, self.text, at)) is not None]
         return max(ends)[::-1] if ends else None
 
+    def is_cut_short(self, options: Sequence[str]) -> bool:
+        """Whether the text ended on the way to one of `options`."""
+        return self.has_ended and any(_may_grow(option, self.text) for option in options)
+
     def choose(self, options: Sequence[str]) -> Reading[str | None]:
         found = yield from self.match(options)
         self.take(found[1] if found else 0)

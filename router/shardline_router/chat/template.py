@@ -55,9 +55,15 @@ class ChatTemplate:
                 f"`chat_template_kwargs` may not set `{reserved[0]}`", "chat_template_kwargs"
             )
         opens_turn = chat.add_generation_prompt and not chat.continue_final_message
+        messages = list(chat.messages)
+        if "reasoning_content" not in self.source:  # some templates know it only as `thinking`
+            messages = [
+                m | {"thinking": m["reasoning_content"]} if m.get("reasoning_content") else m
+                for m in messages
+            ]
         try:
             text = self._tokenizer.apply_chat_template(
-                list(chat.messages),
+                messages,
                 tools=[{"type": "function", "function": described(t)} for t in chat.tools] or None,
                 tokenize=False,
                 add_generation_prompt=opens_turn,

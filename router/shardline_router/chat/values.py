@@ -10,7 +10,6 @@ from shardline_router.chat.source import Ended, Reading, Sink, Source
 
 _WORD = re.compile(r"[\w.+-]*")
 _JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_LETTER = re.compile(r"\w", re.ASCII)
 _PYTHON_ESCAPES = {"'": "'", "x": r"\u00"}  # those that JSON spells another way
 
 
@@ -59,27 +58,6 @@ def read_string(source: Source, sink: Sink) -> Reading[None]:
         source.take(1)
         sink(_PYTHON_ESCAPES.get(letter, f"\\{letter}"))
     source.take(1)
-
-
-def read_raw_string(source: Source, sink: Sink) -> Reading[None]:
-    """In single quotes and unescaped: one before `,` or `)` ends it, unless it ends a quotation."""
-    last = ""
-
-    def keep(text: str) -> None:
-        nonlocal last
-        last = text[-1:] or last
-        sink(text)
-
-    source.take(1)
-    while True:
-        yield from source.through("'", keep)
-        if (yield from source.peek()) in ",)":
-            return
-        opens_quotation = not _LETTER.match(last)
-        keep("'")
-        if opens_quotation:
-            yield from source.through("'", keep)
-            keep("'")
 
 
 def read_to_tag(source: Source, pairs: Pairs, sink: Sink) -> Reading[None]:

@@ -5,6 +5,8 @@ import re
 
 import pytest
 
+from shardline_router.api.openai.schema import ChatBody
+from shardline_router.errors import InvalidRequest
 from tests.router.fake_engine import LIMITS, allowed_ids
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -167,3 +169,21 @@ def test_a_prompt_is_truncated(server):
     assert kept(CHAT, truncate_prompt_tokens=4) == kept(CHAT)[-4:]
     reply = server.ok(COMPLETIONS, prompt="XYZ", truncate_prompt_tokens=2, echo=True)
     assert reply["choices"][0]["text"] == "YZHello there"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "advice"),
+    [
+        ("reasoning", {"effort": "low"}, "reasoning_effort"),
+        ("thinking", {"type": "disabled"}, "reasoning_effort"),
+        ("reasoning_format", "none", "separate_reasoning"),
+    ],
+)
+def test_other_ways_to_ask_for_reasoning_are_refused_with_ours(name, value, advice):
+    with pytest.raises(InvalidRequest, match=f"`{name}` is not supported: send `{advice}`"):
+        ChatBody.model_validate({"messages": [{"role": "user", "content": "Hi"}], name: value})
+
+
+def test_thinking_budget_tokens_is_the_thinking_budget():
+    body = {"messages": [{"role": "user", "content": "Hi"}], "thinking_budget_tokens": 5}
+    assert ChatBody.model_validate(body).conversation([]).thinking_budget == 5

@@ -409,3 +409,10 @@ def test_a_long_prompt_is_refused_as_chat_refuses_it(agent):
 def test_what_cannot_be_honoured_is_refused_by_name(agent, body, words):
     assert words in refusal(agent, **body)["message"]
     assert agent.engine.outcomes == ["validation"]
+
+
+def test_a_format_is_loose_unless_it_is_strict(agent):
+    form = {"type": "json_schema", "name": "p", "schema": {"type": "array", "uniqueItems": True}}
+    agent.engine.script = "[1]"
+    assert respond(agent, text={"format": form}).output_text == "[1]"
+    refusal(agent, 400, text={"format": form | {"strict": True}})

@@ -1,5 +1,6 @@
 """The grammar of arguments: its size, and spellings that models write and templates do not."""
 
+import ast
 import json
 from dataclasses import replace
 
@@ -99,3 +100,27 @@ def test_nullable_allows_null(chatter, name):
     for schema, value in [(STRING, "x"), (INTEGER, 1), ({"enum": ["x"]}, "x")]:
         for each in (None, value):
             check(chatter(name), call(a=each), offering(a=schema | {"nullable": True}))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "x = ''",
+        "'" * 3 + "doc" + "'" * 3,
+        "rock 'n roll",
+        "f('a', k=1), g(['b'])]",
+        "'), x",
+        r"C:\d",
+    ],
+)
+def test_an_unescaped_string_ends_before_a_key_or_the_calls_end(chatter, value):
+    turn = Turn(calls=[("f", {"a": value, "b": value}), ("f", {"b": value})])
+    check(chatter("LFM2.5"), turn, offering(a=STRING, b=STRING))
+    any_keys = replace(CHAT, tools=[FunctionTool("f", "", {"type": "object"})])
+    check(chatter("LFM2.5"), call(a=value.replace("k=", ""), b=1), any_keys)
+
+
+@pytest.mark.parametrize("text", [r"'l1\nl2'", r"'it\'s \\ \x41\u00e9'"])
+def test_pythons_escapes_are_read(chatter, text):
+    reply = f"<|tool_call_start|>[f(a={text})]<|tool_call_end|>"
+    assert chatter("LFM2.5").reply(offering(a=STRING), reply) == call(a=ast.literal_eval(text))

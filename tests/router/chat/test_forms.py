@@ -224,6 +224,17 @@ _NEXT = "<|end|><|start|>assistant"
             '<|channel|>commentary to=functions.read_file <|constrain|>json<|message|>{"path":"a"}',
             Turn("Wait.", "Hm.", _PATH),
         ),
+        ("Qwen3", "\n\n".join([f"<tool_call>\n{_CALL}\n</tool_call>"] * 2), Turn(calls=_PATH * 2)),
+        (
+            "Qwen3-Coder",
+            "So.\n<function=read_file>\n<parameter=path>\na\n</parameter>\n</function>\n</tool_call>",
+            Turn("So.", "", _PATH),
+        ),
+        (
+            "Llama-3.1-Instruct",
+            '{"type": "function", "name": "read_file", "parameters": {"path": "a"}}',
+            Turn(calls=_PATH),
+        ),
         ("SmolLM3", f"<think>\n{_CALL}\n</think>\n\n{_CALL}", Turn("", _CALL, _PATH)),
         ("Gemma-3", f"Let me look.\n{_CALL}\n{_CALL}", Turn("Let me look.", "", _PATH * 2)),
         ("Gemma-3", f"Sure:\n```json\n{_CALL}\n```", Turn("Sure:", "", _PATH)),

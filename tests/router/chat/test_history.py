@@ -85,11 +85,31 @@ def test_arguments_that_were_cut_short_are_kept(chatter, name):
     assert "word9x" in chatter(name).chat.prompt(Conversation(messages, TOOLS))
 
 
-@pytest.mark.parametrize("name", [*names("reasoning"), "SmolLM3"])
+@pytest.mark.parametrize("name", [*names("reasoning"), "SmolLM3", "DeepSeek-V3.1"])
 def test_reasoning_that_is_sent_back_is_rendered(chatter, name):
     messages = history("utr")
     messages[1]["reasoning_content"] = "I should look."
     assert chatter(name).chat.prompt(Conversation(messages, TOOLS)).count("I should look.") == 1
+
+
+def test_r1s_template_drops_reasoning_wherever_it_stands(chatter):
+    model, inline = chatter("DeepSeek-R1-Distill"), "<think>Hm.</think>So."
+    for message in history("ac"):
+        assert "Hm." not in model.render(
+            [*HI, message | {"content": inline, "reasoning_content": "Hm."}]
+        )
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "thinking"])
+def test_text_before_a_call_is_no_final_answer(chatter, field):
+    published = chatter("gpt-oss")
+    template = published.template.replace("reasoning_content", field)
+    model, messages = Chatter("", replace(published.model, template=template)), history("utr")
+    assert "<|channel|>final" not in model.chat.prompt(Conversation(messages, TOOLS))
+    messages[1]["reasoning_content"] = "Hm."
+    parts = ["<|channel|>analysis<|message|>Hm.", "<|channel|>commentary<|message|>word2x", " to="]
+    prompt = model.chat.prompt(Conversation(messages, TOOLS))
+    assert "<|end|><|start|>assistant".join(parts) in prompt
 
 
 ODD = [

@@ -164,3 +164,17 @@ def test_the_flag_separates_every_chat(thinker, tiny, start_server, parser, know
     server = start_server((model, Codec.load(model)))
     assert texts(server)[:2] == ("{}", "Hm.")
     assert httpx.get(f"{server.url}/info").json()["chat"]["reasoning"]["close"] == "</think>"
+
+
+@pytest.mark.parametrize("kind", [" <|constrain|>json", "<|constrain|>json", " json"])
+@pytest.mark.parametrize("format", [None, JSON])
+def test_a_header_may_name_a_content_type(chatter, kind, format):
+    text = f'<|channel|>final{kind}<|message|>{{"a": 1}}'
+    assert chatter("gpt-oss").reply(Conversation(HI, format=format), text) == Turn('{"a": 1}')
+
+
+@pytest.mark.parametrize(
+    "header", ["", "<|channel|>other<|message|>", "<|channel|>final x<|message|>"]
+)
+def test_an_odd_header_stays_out_of_the_text(chatter, header):
+    assert chatter("gpt-oss").reply(Conversation(HI), f"{header}Hello") == Turn("Hello")

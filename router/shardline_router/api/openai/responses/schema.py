@@ -168,7 +168,8 @@ class ResponseBody(TurnBody):
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             fields |= {"logprobs": True, "top_logprobs": self.top_logprobs}
         if (form := self.text.format) and form.type != "text":
-            schema = form.model_dump(exclude={"type"}) if form.type == "json_schema" else None
+            sent = form.model_dump(exclude={"type"}) | {"strict": bool(form.strict)}
+            schema = sent if form.type == "json_schema" else None
             fields["response_format"] = {"type": form.type, "json_schema": schema}
         return fields
 

@@ -5,6 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
 .PHONY: serve test lint proto install docs test-gpu test-gpu-compile lm-eval chaos parity test-install test-dashboards test-example
+.PHONY: test-instruction-sets
 .PHONY: test-gguf test-modelopt test-release bench bench-behaviour bench-router bench-rows bench-telemetry offline-kit
 
 serve: install
@@ -37,6 +38,11 @@ test-gguf: .venv/.dev
 
 test-release: .venv/.dev
 	pytest -m "" integration-tests/release $(ARGS)
+
+# The second line needs g++-aarch64-linux-gnu and qemu-user.
+test-instruction-sets: .venv/.tools
+	tests/shards/backends/cpu/digests/check.sh native
+	tests/shards/backends/cpu/digests/check.sh aarch64
 
 test-install: .venv/.dev
 	pytest -m long integration-tests/test_install.py $(ARGS)

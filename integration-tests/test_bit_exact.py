@@ -43,7 +43,9 @@ def test_load_does_not_change_answers(model, tmp_path, clients):
     flags = ["--max-batch-total-tokens", 160]
     if model != "smol":
         flags = ["--max-batch-total-tokens", 224, "--quantize", "bitsandbytes-nf4"]
-        flags += ["--model-id", make_checkpoint(tmp_path, "mixtral"), "--num-shard", 2]
+        # With a window, blocks are freed and nothing would be preempted.
+        checkpoint = make_checkpoint(tmp_path, "mixtral", sliding_window=None)
+        flags += ["--model-id", checkpoint, "--num-shard", 2, "--kv-cache-dtype", "fp8_e4m3fn"]
 
     with Server(*flags[2:]) as server:
         assert server.client.get("/info").json()["bit_exact"]

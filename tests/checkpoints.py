@@ -133,7 +133,11 @@ def oracle(folder: Path, **options):
 
 
 def quantized_oracle(folder, **settings):
-    return oracle(folder, quantization_config=BitsAndBytesConfig(**settings), device_map="cpu")
+    model = oracle(folder, quantization_config=BitsAndBytesConfig(**settings), device_map="cpu")
+    for module in model.modules():
+        if isinstance(module, bitsandbytes.nn.Linear4bit):
+            module.support_avx512bf16_for_cpu = False  # that path multiplies in bfloat16
+    return model
 
 
 def with_dequantized_weights(folder, quantized):

@@ -16,7 +16,7 @@ import torch
 
 from shardline_checkpoint.config import DType, KvCacheDType, ModelConfig
 from shardline_checkpoint.errors import SetupError
-from shardline_checkpoint.formats import PACKAGES, bitsandbytes
+from shardline_checkpoint.formats import PACKAGES
 from shardline_checkpoint.host import available_memory, usable_cores
 from shardline_checkpoint.packing import PLANES
 from shardline_proto.flags import Device
@@ -145,14 +145,11 @@ def _check_kernels(config: ShardConfig, hardware: Hardware) -> Iterator[Line]:
         yield Line(MISSING_KERNELS[config.device], False)
         return
     trials = {dtype: check(backend(dtype)) for dtype in get_args(DType)}
-    if config.device == "cpu":  # its kernels have these layouts alone, and no 8-bit cache
-        trials |= {str(form.name): check(half, form) for form in bitsandbytes.FORMATS}
-    else:
-        for cache in get_args(KvCacheDType)[1:]:
-            trials[f"{cache} cache"] = check(backend("float16", cache))
-        for bits in PLANES:  # one layout of each, since all of them take minutes to compile
-            name = next(name for name, layout in LAYOUTS.items() if layout.bits == bits)
-            trials[f"{bits}-bit weights"] = check_layouts(half, {name: LAYOUTS[name]})
+    for cache in get_args(KvCacheDType)[1:]:
+        trials[f"{cache} cache"] = check(backend("float16", cache))
+    for bits in PLANES:  # one layout of each, since on a GPU all of them take minutes to compile
+        name = next(name for name, layout in LAYOUTS.items() if layout.bits == bits)
+        trials[f"{bits}-bit weights"] = check_layouts(half, {name: LAYOUTS[name]})
     for subject, findings in trials.items():
         trial, faults = f"{half.name} backend, {subject}", dict(findings)
         yield from (Line(f"{trial}: {name} {f}", False) for name, f in faults.items() if f)

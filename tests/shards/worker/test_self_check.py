@@ -137,8 +137,8 @@ def test_doctor_checks_every_rank_and_times_a_sum(kind, capsys, monkeypatch):
     assert doctor.run(None) == 0
     report, ranks = capsys.readouterr().out, torch.cuda.device_count() or 2
     assert f"torch {torch.__version__.split('+')[0]}" in report
-    last = "bitsandbytes-nf4: 9" if kind == "cpu" else "5-bit weights: 2"
-    assert f"rank {ranks - 1}: {kind} backend, {last} operations match" in report
+    assert f"rank {ranks - 1}: {kind} backend, 5-bit weights: 2 operations match" in report
+    assert "fp8_e5m2 cache: 8 operations match" in report
     assert report.count("all-reduce of") == (2 if ranks > 1 else 0)
 
 

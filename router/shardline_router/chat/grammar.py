@@ -24,7 +24,9 @@ def reply_grammar(
     is_prose = not (answer or chat.requires_call or form.text_header)
     options = []
     if tools:
-        calls = rules.rule(_calls(rules, form.calls, tools, chat.parallel_calls, is_prose))
+        # A required call in plain JSON is the whole reply, and KServe returns it as it stands.
+        is_bare = chat.requires_call and not (form.reasoning or any(map(marker, form.calls.starts)))
+        calls = rules.rule(_calls(rules, form.calls, tools, chat.parallel_calls, is_prose, is_bare))
         options.append(calls)
         if form.preamble_header and form.reasoning:
             words = rules.lazy(f"{ANY} {quoted(form.reasoning.close)}")
@@ -48,7 +50,10 @@ def _opening(rules: Rules, *texts: str) -> str:
     return rules.lazy(f"{SPACE}? {either(map(quoted, texts))}")
 
 
-def _calls(rules: Rules, form: Calls, tools: Sequence[Tool], parallel: bool, is_prose: bool) -> str:
+def _calls(
+    rules: Rules, form: Calls, tools: Sequence[Tool], parallel: bool, is_prose: bool, is_bare: bool
+) -> str:
+    first, last = ("", "") if is_bare else (f"{SPACE}?", r'"\n"?')
     closings = closings_of(form, [tool.name for tool in tools])
     arguments = {
         tool.name: rules.rule(Arguments(rules, tool, form.pairs, closings).rule() or '""')
@@ -75,12 +80,12 @@ def _calls(rules: Rules, form: Calls, tools: Sequence[Tool], parallel: bool, is_
         elif unmarked[0].endswith('"'):  # a name in JSON is one lexeme with its quotes
             rest = literal(form.middles[0][1:])
             named = (f"{quoted(f'{chr(34)}{n}{chr(34)}')} {rest} {r}" for n, r in arguments.items())
-            firsts.append(f"{SPACE}? {literal(unmarked[0][:-1])} {either(named)}")
+            firsts.append(f"{first} {literal(unmarked[0][:-1])} {either(named)}")
         else:
-            firsts.append(f"{SPACE}? {literal(unmarked[0])} {call}")
+            firsts.append(f"{first} {literal(unmarked[0])} {call}")
 
     more = f"({either(map(literal, form.separators))} {call})*" if form.separators else ""
-    last = r'"\n"?'
     if form.text_follows and is_prose:
         last = rules.lexeme(without(marker(form.starts[0]) or form.starts[0]))
-    return f"{either(firsts)} {more if parallel else ''} {either(map(literal, form.ends))} {last}"
+    ends = [end for end in form.ends if not (is_bare and end.endswith("```"))]
+    return f"{either(firsts)} {more if parallel else ''} {either(map(literal, ends))} {last}"

@@ -3,11 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from shardline_checkpoint.cache import CacheGroup
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.errors import SetupError
-from shardline_checkpoint.families.spec import DecoderSpec
 from shardline_checkpoint.formats.base import FLOAT32, WeightFormat
-from shardline_checkpoint.layout import Layout, Projection
+from shardline_checkpoint.layout import Projection
+from shardline_checkpoint.model_layout import Layout
 from shardline_checkpoint.resolve import Resolved, resolve
 
 _FIXED_BLOCK = 64  # weights
@@ -18,7 +19,13 @@ _FIXED_BLOCK_BYTES = _FIXED_BLOCK * 12 // 8 + 2  # 12 bits each, and a bfloat16 
 class ModelFacts(Resolved):
     # For each rank. None for a model that transformers runs, which must be built to be measured.
     weight_bytes: tuple[int, ...] | None
-    cache_bytes_per_token: tuple[int, ...] | None
+    cache_groups: tuple[tuple[CacheGroup, ...], ...] | None
+
+    @property
+    def cache_bytes_per_token(self) -> tuple[int, ...] | None:
+        if self.cache_groups is None:
+            return None
+        return tuple(sum(group.bytes_per_token for group in own) for own in self.cache_groups)
 
     @property
     def quantize(self) -> str | None:
@@ -37,13 +44,16 @@ def describe_model(config: ModelConfig, world_size: int, fixed_point: bool = Fal
             Layout(spec, rank, world_size, model.format.group_size) for rank in range(world_size)
         ]
         weights = tuple(
-            _norm_bytes(spec)
+            layout.vector_values() * FLOAT32
             + sum(_matrix_bytes(each, item, model.format, fixed) for each in layout.projections())
             for layout in layouts
         )
         cached = item if config.kv_cache_dtype == "auto" else 1
-        cache = tuple(layout.cache_values_per_token() * cached for layout in layouts)
-    return ModelFacts(**vars(model), weight_bytes=weights, cache_bytes_per_token=cache)
+        cache = tuple(
+            tuple(CacheGroup(window, n * cached) for window, n in layout.cache_values().items())
+            for layout in layouts
+        )
+    return ModelFacts(**vars(model), weight_bytes=weights, cache_groups=cache)
 
 
 def _check_packages(model: Resolved) -> None:
@@ -66,9 +76,3 @@ def _matrix_bytes(projection: Projection, item: int, form: WeightFormat, fixed: 
         else:
             total += own.matrix_bytes(rows, projection.inputs, projection.columns, item)
     return total
-
-
-def _norm_bytes(spec: DecoderSpec) -> int:
-    per_layer = spec.width * (4 if spec.names.output_norms else 2)
-    per_layer += 2 * spec.head_size if spec.names.head_norms else 0
-    return (len(spec.layers) * per_layer + spec.width) * FLOAT32 * (2 if spec.layer_norm else 1)

@@ -7,11 +7,11 @@ from typing import Any
 
 from shardline_checkpoint.config import DType, ModelConfig
 from shardline_checkpoint.errors import SetupError
-from shardline_checkpoint.families.defaults import DEFAULTS
-from shardline_checkpoint.families.readers import FAMILIES
 from shardline_checkpoint.families.rope import with_scaling
 from shardline_checkpoint.families.spec import DecoderSpec
 from shardline_checkpoint.families.unread import ignore_unread
+from shardline_checkpoint.families.vendors import FAMILIES
+from shardline_checkpoint.families.wrappers import text_half
 from shardline_checkpoint.files import GGUF_INDEX
 from shardline_checkpoint.formats import choose_format
 from shardline_checkpoint.formats.base import WeightFormat
@@ -19,9 +19,6 @@ from shardline_checkpoint.options import Options
 
 _RECURRENT_KEYS = ("mamba", "ssm_", "state_size", "conv_kernel", "lru_width", "linear_conv")
 _RECURRENT_LAYERS = ("mamba", "linear_attention", "conv", "recurrent", "hybrid")
-
-# Their activations can pass float16's limit, whatever type their weights are stored in.
-_NEED_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,10 +60,9 @@ def rope_override(config: ModelConfig) -> dict[str, Any] | None:
 
 
 def _native_spec(config: ModelConfig, options: Options) -> DecoderSpec | None:
-    family, values = options.get("model_type", str), options.values
-    if family == "gemma3":  # its text half is a whole model
-        tied = {key: values[key] for key in values.keys() & {"tie_word_embeddings"}}
-        family, values = "gemma3_text", options.get("text_config", dict, {}) | tied
+    family, values = text_half(options)
+    if values.get("index_topk"):
+        raise cannot_serve(family, "its attention has a sparse pattern")
     if config.impl == "transformers" or (config.impl == "auto" and family not in FAMILIES):
         return None
     if family not in FAMILIES:
@@ -78,11 +74,17 @@ def _native_spec(config: ModelConfig, options: Options) -> DecoderSpec | None:
         # A tied embedding would pass for the head that a reward model or a tagger does not have.
         if "For" in name and not any(task in name for task in ("CausalLM", "Generation")):
             raise cannot_serve(family, f"{name} does not generate text")
-    values = {**DEFAULTS[family], **values}
-    spec = _read_spec(family, values, config.folder)
+    values = {**FAMILIES[family].defaults, **values}
+    try:
+        spec = _read_spec(family, values, config.folder)
+    except SetupError:
+        unwrapped = family == options.get("model_type", str)
+        if config.impl == "auto" and FAMILIES[family].falls_back and unwrapped:
+            return None
+        raise
     if (override := rope_override(config)) is None:
         return spec
-    if any(layer.rope is None for layer in spec.layers):
+    if not any(attention.rope for attention in spec.attentions):
         raise SetupError(f"`{family}` has no rotary embedding. Leave out --rope-scaling.")
     parameters = with_scaling(values.get("rope_parameters") or {}, override)
     stretched = values | {"rope_parameters": parameters, "rope_scaling": None}
@@ -93,13 +95,15 @@ def _native_spec(config: ModelConfig, options: Options) -> DecoderSpec | None:
 
 def _read_spec(family: str, values: Mapping[str, Any], folder: Path) -> DecoderSpec:
     options = Options(values)
-    spec = FAMILIES[family](options)
+    spec = FAMILIES[family].read(options)
     return replace(spec, ignored_options=ignore_unread(options, folder, spec.max_positions))
 
 
 def _default_dtype(options: Options) -> DType:
-    stored = options.raw("dtype") or options.raw("torch_dtype")
-    wide = stored == "bfloat16" or options.get("model_type", str) in _NEED_BFLOAT16
+    family, text = text_half(options)
+    types = (each.get(key) for each in (options.values, text) for key in ("dtype", "torch_dtype"))
+    stored = next(filter(None, types), None)
+    wide = stored == "bfloat16" or (family in FAMILIES and FAMILIES[family].needs_bfloat16)
     return "bfloat16" if wide else "float16"
 
 
@@ -124,8 +128,6 @@ def _refuse_what_cannot_work(options: Options) -> None:
         name.endswith("ForConditionalGeneration") for name in classes
     ):
         reason = "it takes images or sound"
-    elif values.get("index_topk"):
-        reason = "its attention has a sparse pattern"
     elif any(key.startswith(_RECURRENT_KEYS) and values[key] for key in values) or any(
         kind.startswith(_RECURRENT_LAYERS) for kind in layers
     ):

@@ -33,7 +33,7 @@ def test_a_config_is_read_as_transformers_reads_it(tmp_path, name):
 
     spec, rotary = resolve(config).spec, type(model.model.rotary_emb)(settings)
     kinds = getattr(settings, "layer_types", None) or ["sliding_attention"] * len(spec.layers)
-    for layer, theirs, kind in zip(spec.layers, model.model.layers, kinds, strict=True):
+    for layer, theirs, kind in zip(spec.attentions, model.model.layers, kinds, strict=True):
         window = getattr(settings, "sliding_window", None) if kind == "sliding_attention" else None
         assert (layer.window, layer.scale) == (window, theirs.self_attn.scaling)
         assert spec.norm_eps == settings.rms_norm_eps

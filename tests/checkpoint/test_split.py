@@ -11,7 +11,7 @@ from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.formats.base import WeightFormat
-from shardline_checkpoint.layout import Layout
+from shardline_checkpoint.model_layout import Layout
 from shardline_checkpoint.resolve import resolve
 from shardline_checkpoint.split import HeadShare, split, split_heads
 

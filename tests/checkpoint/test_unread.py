@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.errors import SetupError
-from shardline_checkpoint.families.readers import FAMILIES
+from shardline_checkpoint.families.vendors import FAMILIES
 from shardline_checkpoint.resolve import resolve
 
 READ = re.compile(r'(?:config\.|attr\((?:self\.)?config, ")(\w+)\b(?!\()')

@@ -38,6 +38,7 @@ def read_rope(parameters: Mapping[str, Any], width: int, positions: int) -> Rope
     if width % 2:
         options.refuse("partial_rotary_factor", f"{width} values cannot turn in pairs")
     options.dismiss("type", "finetuned", "original_max_position_embeddings")
+    options.dismiss("mrope_section", "mrope_interleaved")  # text has the same place on every axis
     theta = options.get("rope_theta", float)
     if theta <= 1:
         options.refuse("rope_theta", "it must be above 1")
@@ -133,6 +134,7 @@ def _blend(speeds: tuple[float, ...], slowed: list[float], factor: float) -> tup
 
 _KINDS = {
     "default": _default,
+    "mrope": _default,
     "linear": _linear,
     "dynamic": _dynamic,
     "llama3": _llama3,

@@ -37,12 +37,14 @@ def check_fit(
 
     def need(config: ModelConfig, world_size: int) -> int:
         facts = describe_model(config, world_size, fixed_point=fixed_point)
-        weights, per_token = facts.weight_bytes, facts.cache_bytes_per_token
-        if weights is None or per_token is None or facts.spec is None:
+        if facts.weight_bytes is None or facts.cache_groups is None:
             return 0
-        blocks = [sizes.needed(layer.window, blocks_for(tokens)) for layer in facts.spec.layers]
-        held = BLOCK_SIZE * sum(blocks) // len(blocks)
-        ranks = [weights[rank] + held * per_token[rank] for rank in here or range(world_size)]
+        size = blocks_for(tokens)
+        caches = [
+            BLOCK_SIZE * sum(sizes.needed(g.window, size) * g.bytes_per_token for g in groups)
+            for groups in facts.cache_groups
+        ]
+        ranks = [facts.weight_bytes[rank] + caches[rank] for rank in here or range(world_size)]
         return max(ranks) + CUDA_RESERVE if on_gpus else sum(ranks) * placement.replicas
 
     def fits(config: ModelConfig, world_size: int) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardline_checkpoint.families.spec import Experts
+from shardline_checkpoint.blocks.mixture import MixtureSpec
 from shardline_shards.backends.base import Activation, AnyBackend
 
 
@@ -29,7 +29,7 @@ class Mixture:
     backend: AnyBackend
     router: Any
     experts: Sequence[Mlp]
-    spec: Experts
+    spec: MixtureSpec
 
     def __call__(self, x: Tensor) -> Tensor:
         # torch takes each row of a softmax or a top-k alone, so other rows cannot change it.

@@ -2,37 +2,38 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from shardline_checkpoint.families.rope import Rope
-from shardline_checkpoint.families.spec import DecoderSpec, LayerSpec
-from shardline_checkpoint.layout import LayerLayout, Layout
-from shardline_shards.backends.base import Attention, Norm, Rotary
+from shardline_checkpoint.blocks.base import BlockLayout
+from shardline_checkpoint.families.spec import DecoderSpec, Sublayer
+from shardline_checkpoint.model_layout import Layout
+from shardline_shards.backends.base import Norm
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.inputs.batch import Batch
 from shardline_shards.layers.cache import Caches
 from shardline_shards.layers.gather import gather_columns
-from shardline_shards.layers.mlp import Mixture, Mlp
+from shardline_shards.layers.positions import PositionTables
 from shardline_shards.models.base import Model
+from shardline_shards.models.blocks import BLOCKS
+from shardline_shards.models.blocks.base import Block, Builder, CachingBlock
 from shardline_shards.weights.loader import Loader
 
 
-@dataclass(slots=True, kw_only=True)
-class _Layer:
-    attention_norm: Norm
-    qkv: Any
-    attention: Attention
-    out: Any
-    after_attention: Norm | None
-    mlp_norm: Norm
-    mlp: Mlp | Mixture
-    after_mlp: Norm | None
+@dataclass(frozen=True, slots=True)
+class _Sublayer:
+    norm: Norm
+    block: Block
+    norm_after: Norm | None
 
 
 class Decoder(Model):
+    """A scale on the embeddings is not applied: the whole residual stream runs that much smaller.
+
+    The norms that write to it shrink their weights to match, and those that read it their epsilon.
+    That is the same function with one operation fewer, and further from float16's limit.
+    """
+
     impl = "native"
     bit_exact = True
 
@@ -45,24 +46,33 @@ class Decoder(Model):
             layout.embedding, layout.head, spec.tied
         )
         self._positions = loader.matrix(layout.positions) if layout.positions else None
-        builder = _Builder(spec, layout, loader)
-        self._layers = [
-            builder.layer(*pair) for pair in zip(spec.layers, layout.layers, strict=True)
+        top = Builder(spec, loader, collectives)
+        self._sublayers = [
+            _load(*pair, replace(top, prefix=slicer.prefix))
+            for layer, blocks, slicer in zip(
+                spec.layers, layout.layers, layout.slicers, strict=True
+            )
+            for pair in zip(layer, blocks, strict=True)
         ]
-        self._final_norm = builder.reading_norm(spec.names.final_norm)
+        self._final_norm = _reading_norm(spec.names.final_norm, top)
 
         self.vocab_size = spec.vocab_size
         self.weight_bytes = loader.bytes_held
-        self._caches = Caches(self._backend, (layer.attention for layer in self._layers))
+        blocks = [sublayer.block for sublayer in self._sublayers]
+        self._caching = [block for block in blocks if isinstance(block, CachingBlock)]
+        self._caches = Caches(self._backend, [block.attention for block in self._caching])
         self.cache_groups = self._caches.groups
-        self.replayable = all(layer.experts is None for layer in spec.layers)
+        self.replayable = all(block.replayable for block in blocks)
 
     def allocate(self, blocks: Sequence[int], max_positions: int) -> None:
-        self._caches.allocate(blocks)
-        ropes = [layer.rope for layer in self._spec.layers]
-        tables = {r: _rotary(r, max_positions, self._backend.device) for r in set(ropes) if r}
-        for layer, grouped, rope in zip(self._layers, self._caches.attentions, ropes, strict=True):
-            layer.attention = replace(grouped, rotary=tables[rope] if rope else None)
+        caches, tables = self._caches, PositionTables(max_positions, self._backend.device)
+        for block in self._caching:  # let go of the old caches before making any new one
+            block.bind(block.attention, None, tables)
+        caches.allocate(blocks)
+        for block, grouped, cache in zip(
+            self._caching, caches.attentions, caches.layers, strict=True
+        ):
+            block.bind(grouped, cache, tables)
 
     def forward(self, batch: Batch) -> Tensor:
         backend, first_id = self._backend, self._vocabulary[self._collectives.rank].start
@@ -70,12 +80,11 @@ class Decoder(Model):
         residual = None
         if self._positions is not None:
             residual = backend.embed(batch.positions, self._positions)
-        for layer, cache in zip(self._layers, self._caches.layers, strict=True):
-            x, residual = backend.add_norm(x, residual, layer.attention_norm)
-            x = backend.attend(backend.linear(x, layer.qkv), cache, batch, layer.attention)
-            x = self._join(backend.linear(x, layer.out), layer.after_attention)
-            x, residual = backend.add_norm(x, residual, layer.mlp_norm)
-            x = self._join(layer.mlp(x), layer.after_mlp)
+        for sublayer in self._sublayers:
+            x, residual = backend.add_norm(x, residual, sublayer.norm)
+            x = self._collectives.sum(sublayer.block(x, batch))
+            if sublayer.norm_after is not None:
+                x = backend.add_norm(x, None, sublayer.norm_after)[0]
         return backend.add_norm(x, residual, self._final_norm)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -89,78 +98,18 @@ class Decoder(Model):
             rows.tanh_()
         return logits.mul_(cap)
 
-    def _join(self, term: Tensor, norm: Norm | None) -> Tensor:
-        total = self._collectives.sum(term)
-        return total if norm is None else self._backend.add_norm(total, None, norm)[0]
+
+def _load(sublayer: Sublayer, layout: BlockLayout, builder: Builder) -> _Sublayer:
+    after = _writing_norm(sublayer.norm_after, builder) if sublayer.norm_after else None
+    block = BLOCKS[type(layout)](layout, builder)
+    return _Sublayer(_reading_norm(sublayer.norm, builder), block, after)
 
 
-@dataclass(frozen=True)
-class _Builder:
-    """Loads layers.
-
-    A scale on the embeddings is not applied: the whole residual stream runs that much smaller.
-    The norms that write to it shrink their weights to match, and those that read it their epsilon.
-    That is the same function with one operation fewer, and further from float16's limit.
-    """
-
-    spec: DecoderSpec
-    layout: Layout
-    loader: Loader
-
-    def layer(self, layer: LayerSpec, layout: LayerLayout) -> _Layer:
-        names, prefix = self.spec.names, layout.prefix
-        after = [self._writing_norm(prefix + name) for name in names.output_norms or ()]
-        return _Layer(
-            attention_norm=self.reading_norm(prefix + names.attention_norm),
-            qkv=self.loader.matrix(layout.qkv),
-            attention=self._attention(layer, prefix),
-            out=self.loader.matrix(layout.out),
-            after_attention=after[0] if after else None,
-            mlp_norm=self.reading_norm(prefix + names.mlp_norm),
-            mlp=self._mlp(layer, layout),
-            after_mlp=after[1] if after else None,
-        )
-
-    def reading_norm(self, name: str) -> Norm:
-        norm = self._norm(name, self.spec.width)
-        return replace(norm, eps=norm.eps / self.spec.embedding_scale**2)
-
-    def _writing_norm(self, name: str) -> Norm:
-        norm = self._norm(name, self.spec.width)
-        return replace(norm, weight=norm.weight / self.spec.embedding_scale)
-
-    def _norm(self, name: str, width: int) -> Norm:
-        spec = self.spec
-        weight = self.loader.vector(f"{name}.weight", width) + spec.norm_offset
-        bias = self.loader.vector(f"{name}.bias", width) if spec.layer_norm else None
-        return Norm(weight, bias, spec.norm_eps, centered=spec.layer_norm)
-
-    def _attention(self, layer: LayerSpec, prefix: str) -> Attention:
-        spec, share = self.spec, self.layout.share
-        norms = [self._norm(prefix + name, spec.head_size) for name in spec.names.head_norms or ()]
-        return Attention(
-            heads=len(share.heads),
-            kv_heads=len(share.kv_heads),
-            head_size=spec.head_size,
-            scale=layer.scale,
-            window=layer.window,
-            soft_cap=spec.attention_cap,
-            query_norm=norms[0] if norms else None,
-            key_norm=norms[1] if norms else None,
-        )
-
-    def _mlp(self, layer: LayerSpec, layout: LayerLayout) -> Mlp | Mixture:
-        backend, load = self.loader.backend, self.loader.matrix
-        mlps = [
-            Mlp(backend, load(up), load(down), self.spec.activation) for up, down in layout.mlps
-        ]
-        if layer.experts and layout.router:
-            return Mixture(backend, load(layout.router), mlps, layer.experts)
-        return mlps[0]
+def _reading_norm(name: str, builder: Builder) -> Norm:
+    norm = builder.norm(name, builder.spec.width)
+    return replace(norm, eps=norm.eps / builder.spec.embedding_scale**2)
 
 
-def _rotary(rope: Rope, positions: int, device: torch.device) -> Rotary:
-    # Angles are rounded to float32, as they were in training.
-    speeds = torch.tensor(rope.speeds_for(positions), dtype=torch.float32).to(device)
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32, device=device), speeds)
-    return Rotary(angles.cos() * rope.amplitude, angles.sin() * rope.amplitude)
+def _writing_norm(name: str, builder: Builder) -> Norm:
+    norm = builder.norm(name, builder.spec.width)
+    return replace(norm, weight=norm.weight / builder.spec.embedding_scale)

@@ -8,7 +8,7 @@ from shardline_shards.collectives.base import Collectives
 from shardline_shards.models.base import Model
 from shardline_shards.models.decoder import Decoder
 from shardline_shards.weights.experts import name_in_expert, separate_experts
-from shardline_shards.weights.leftovers import significant
+from shardline_shards.weights.leftovers import in_layers, significant
 from shardline_shards.weights.loader import Loader
 from shardline_shards.weights.tensors import CheckpointTensors, refuse_leftovers
 
@@ -24,5 +24,5 @@ def load_model(config: ModelConfig, backend: AnyBackend, collectives: Collective
         return load_with_transformers(config, resolved, tensors, backend, collectives)
     spec = separate_experts(tensors, resolved.spec)
     model = Decoder(spec, Loader(tensors, backend, resolved.format), collectives)
-    refuse_leftovers(significant(list(tensors.unused()), tensors, resolved.format))
+    refuse_leftovers(significant(in_layers(tensors.unused(), spec), tensors, resolved.format))
     return model

@@ -4,7 +4,8 @@ scales, if they are quantised, are stacked the same way."""
 import re
 from dataclasses import replace
 
-from shardline_checkpoint.families.spec import DecoderSpec, Names
+from shardline_checkpoint.blocks.mixture import MixtureSpec
+from shardline_checkpoint.families.spec import DecoderSpec, Sublayer
 from shardline_shards.weights.tensors import CheckpointTensors, Index
 
 # The same in every family, whatever names it was first published under.
@@ -38,12 +39,20 @@ def divide_fused(tensors: CheckpointTensors, name: str, count: int) -> None:
 
 def separate_experts(tensors: CheckpointTensors, spec: DecoderSpec) -> DecoderSpec:
     """The spec, with the names under which each expert's matrices are now found."""
-    fused, names = list(filter(is_fused, tensors)), spec.names
-    for i, layer in enumerate(spec.layers):
-        own = [name for name in fused if name.startswith(f"{spec.names.layers}.{i}.")]
-        if layer.experts and own:
-            for name in own:
-                divide_fused(tensors, name, layer.experts.count)
-            up, down = (f"mlp.experts.{{}}.{matrix}" for matrix in (FUSED_UP, FUSED_DOWN))
-            names = replace(names, router=Names().router, expert_up=(up, up), expert_down=down)
-    return replace(spec, names=names)
+    fused = list(filter(is_fused, tensors))
+
+    def separate(sublayer: Sublayer, prefix: str) -> Sublayer:
+        block, own = sublayer.block, [name for name in fused if name.startswith(prefix)]
+        if not (isinstance(block, MixtureSpec) and own):
+            return sublayer
+        for name in own:
+            divide_fused(tensors, name, block.count)
+        up, down = (f"mlp.experts.{{}}.{matrix}" for matrix in (FUSED_UP, FUSED_DOWN))
+        expert = replace(block.expert, up=(up, up), down=down)
+        return replace(sublayer, block=replace(block, router="mlp.gate", expert=expert))
+
+    layers = tuple(
+        tuple(separate(sublayer, f"{spec.names.layers}.{i}.") for sublayer in layer)
+        for i, layer in enumerate(spec.layers)
+    )
+    return replace(spec, layers=layers)

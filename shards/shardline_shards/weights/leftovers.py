@@ -1,7 +1,8 @@
-"""Tensors that quantisers save, and that a model which quantises only its weights does not need."""
+"""Tensors that a checkpoint may hold although the model does not need them."""
 
 from collections.abc import Iterable, Iterator
 
+from shardline_checkpoint.families.spec import DecoderSpec
 from shardline_checkpoint.formats.base import WeightFormat
 from shardline_shards.weights.tensors import CheckpointTensors
 
@@ -14,6 +15,12 @@ _CALIBRATION = (
 )
 # AutoGPTQ gives every matrix a bias, and compressed-tensors once gave each a zero point.
 _HARMLESS_IF_ZERO = (".bias", ".weight_zero_point")
+
+
+def in_layers(names: Iterable[str], spec: DecoderSpec) -> list[str]:
+    """Leaves out a tower's tensors, and those that the family is known to save in vain."""
+    prefix = f"{spec.names.layers}."
+    return [name for name in names if name.startswith(prefix) and not name.startswith(spec.unused)]
 
 
 def significant(

@@ -6,7 +6,6 @@ from transformers import AutoConfig, Gemma3Config, Gemma3ForConditionalGeneratio
 
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
-from shardline_checkpoint.families.defaults import DEFAULTS
 from shardline_checkpoint.resolve import resolve
 from tests.checkpoints import NATIVE_FAMILIES, OTHER_FAMILIES, make_checkpoint, oracle, randomize
 from tests.shards.models.harness import (
@@ -67,7 +66,6 @@ def test_gemma_3_with_a_vision_tower_serves_its_text_half(tiny, tmp_path):
 
 @pytest.mark.parametrize("family", NATIVE_FAMILIES)
 def test_an_empty_config_means_what_transformers_writes_for_it(tmp_path, family):
-    assert family in DEFAULTS
     AutoConfig.for_model(family).save_pretrained(tmp_path)
     spelled_out = resolve(ModelConfig(folder=tmp_path)).spec
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
@@ -97,7 +95,7 @@ def test_only_a_replayable_model_keeps_its_hands_off_the_activations(tiny, famil
     """Give the model a backend whose results are not tensors at all."""
     group = Group(tiny(family)[0])
     model = group.models[0]
-    model.allocate([1, 1], 16)
+    model.allocate([1] * len(model.cache_groups), 16)
     for operation in ("embed", "linear", "attend"):
         setattr(group.backends[0], operation, lambda *_: object())
     group.backends[0].add_norm = lambda *_: (object(), object())

@@ -1,0 +1,65 @@
+"""One rank's share of a whole decoder."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from shardline_checkpoint.families.spec import DecoderSpec
+from shardline_checkpoint.layout import Projection, Slicer, table
+from shardline_checkpoint.split import split
+
+
+class Layout:
+    def __init__(self, spec: DecoderSpec, rank: int, ranks: int, group_size: int = 1) -> None:
+        self._spec, names = spec, spec.names
+        self.slicers = [
+            Slicer(
+                rank=rank,
+                ranks=ranks,
+                group_size=group_size,
+                width=spec.width,
+                prefix=f"{names.layers}.{i}.",
+                transposed=names.transposed,
+            )
+            for i in range(len(spec.layers))
+        ]
+        self.layers = [
+            [sublayer.block.layout(slicer) for sublayer in layer]
+            for layer, slicer in zip(spec.layers, self.slicers, strict=True)
+        ]
+        self._blocks = [block for layer in self.layers for block in layer]
+        self.vocabulary = split(spec.vocab_size, ranks)  # of every rank
+        tokens = (spec.vocab_size, spec.width, self.vocabulary[rank])
+        self.embedding = table(names.embedding, *tokens, "head" if spec.tied else "embedding")
+        self.head = table(names.head, *tokens, "head")
+        self.positions = (
+            table(names.positions, spec.max_positions, spec.width) if names.positions else None
+        )
+
+    def projections(self) -> Iterator[Projection]:
+        """Every matrix that the rank holds."""
+        yield self.embedding
+        if not self._spec.tied:
+            yield self.head
+        if self.positions:
+            yield self.positions
+        for block in self._blocks:
+            yield from block.projections()
+
+    def vector_values(self) -> int:
+        """The float32 values that it holds besides."""
+        spec = self._spec
+        norms = 1 + sum(1 + bool(each.norm_after) for layer in spec.layers for each in layer)
+        own = norms * spec.width * (2 if spec.layer_norm else 1)
+        return own + sum(block.vector_values() for block in self._blocks)
+
+    def cache_values(self) -> Counter[int | None]:
+        """The values that are cached for each token, by the window that keeps them."""
+        values: Counter[int | None] = Counter()
+        for window, count in filter(None, (block.cache() for block in self._blocks)):
+            values[window] += count
+        return values
+
+    @property
+    def state_bytes(self) -> int:
+        """The recurrent state of one sequence."""
+        return sum(block.state_bytes() for block in self._blocks)

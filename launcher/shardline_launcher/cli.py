@@ -5,14 +5,15 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from shardline_checkpoint.errors import SetupError
 from shardline_launcher import commands, logs
 from shardline_launcher.config.parsing import add_flags
+from shardline_launcher.config.vllm_line import translate
 from shardline_proto.flags import Command, LogFlags
 
 log = logging.getLogger(__name__)
@@ -20,12 +21,33 @@ log = logging.getLogger(__name__)
 Run = Callable[[argparse.Namespace], int | None]  # returns the exit status, if it is not 0
 
 ENVIRONMENT_HELP = "Each flag is also read from the environment: --port from PORT."
+VLLM_HELP = "The model may stand alone, and vLLM's flags are translated or explained."
 TGI_DEFAULTS = {"max_stop_sequences": 4, "max_top_n_tokens": 5, "max_client_batch_size": 4}
 SERVING: dict[Command, tuple[Run, str]] = {
     "serve": (commands.serve, "Serve a model from this host"),
     "shard": (commands.shard, "Run one rank of a replica that spans hosts, under torchrun"),
     "router": (commands.router, "Serve from shards that torchrun has started"),
 }
+
+
+class _Parser(argparse.ArgumentParser):
+    takes_vllm_flags = False
+
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        if not self.takes_vllm_flags:
+            return super().parse_known_args(args, namespace)
+        line = translate(sys.argv[1:] if args is None else list(args))
+        if line.errors:
+            self.exit(2, "".join(f"{self.prog}: error: {error}\n" for error in line.errors))
+        arguments, unknown = super().parse_known_args(line.words, namespace)
+        arguments.flag_defaults = {**arguments.flag_defaults, **line.defaults}
+        arguments.vllm_renamed, arguments.vllm_warnings = line.renamed, line.warnings
+        return arguments, unknown
+
+    def take_vllm_flags(self) -> None:
+        self.takes_vllm_flags = True
+        self.usage = "%(prog)s [MODEL] [flags]"
+        self.description = f"{self.description} {VLLM_HELP}"
 
 
 def shardline_parser() -> argparse.ArgumentParser:
@@ -38,6 +60,8 @@ def shardline_parser() -> argparse.ArgumentParser:
         )
         add_flags(sub, name)
         sub.set_defaults(run=run)
+        if name == "serve":
+            sub.take_vllm_flags()
     doctor = subcommands.add_parser("doctor", help="Check the devices, kernels and collectives")
     doctor.add_argument("--num-shard", type=int, help="Ranks to test; by default one for each GPU")
     doctor.set_defaults(run=commands.doctor)
@@ -55,6 +79,7 @@ def serve_parser(name: str, run: Run, defaults: Mapping[str, int] = {}) -> argpa
     parser = _parser(name, f"Serve a model. {ENVIRONMENT_HELP}")
     add_flags(parser, "serve", defaults)
     parser.set_defaults(run=run)
+    parser.take_vllm_flags()
     return parser
 
 
@@ -86,7 +111,8 @@ def execute(parser: argparse.ArgumentParser) -> NoReturn:
     os._exit(status)  # without waiting for the threads of a download or a collective
 
 
-def _parser(name: str, description: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(name, description=description, allow_abbrev=False)
+def _parser(name: str, description: str) -> _Parser:
+    parser = _Parser(name, description=description, allow_abbrev=False)
+    parser.set_defaults(vllm_renamed={}, vllm_warnings=())
     parser.add_argument("-V", "--version", action="version", version=version("shardline"))
     return parser

@@ -73,6 +73,10 @@ def bench(arguments: argparse.Namespace) -> int:
 def _begin(process: str, arguments: argparse.Namespace, saved: Mapping[str, object] = {}) -> Flags:
     flags = read_flags(arguments, os.environ, saved)
     logs.configure(process, flags.logs)
+    for theirs, ours in arguments.vllm_renamed.items():
+        log.info("%s is %s here", theirs, ours)
+    for warning in arguments.vllm_warnings:
+        log.warning("%s", warning)
     if token := os.environ.get("HF_API_TOKEN"):  # TGI's other name for it
         os.environ.setdefault("HF_TOKEN", token)
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or its own notes break the log's format
@@ -90,6 +94,7 @@ def _open_ports(settings: Settings, default_host: str) -> tuple[Settings, list[s
     http, metrics = listen(host, flags.port, "--port"), []
     names = [*(model.router.model.name for model in settings.models.values()), *settings.pipelines]
     log.info("Serving %s at %s", ", ".join(names), url(http))
+    log.info("The live page is at %s/ui, and the API's manual at %s/docs", url(http), url(http))
     if flags.prometheus_port is not None and flags.prometheus_port != http.getsockname()[1]:
         metrics.append(listen(host, flags.prometheus_port, "--prometheus-port"))
         log.info("Metrics are also at %s/metrics", url(metrics[0]))

@@ -107,6 +107,9 @@ class ModelFlags:
     served_model_name: str | None = flag(
         TEXT, "The name that clients see; by default the id", of=ROUTING
     )
+    served_model_alias: tuple[str, ...] = repeated(
+        TEXT, "Another name that it is listed under and answers to", of=ROUTING
+    )
     dtype: DType | Literal["auto"] | None = flag(
         choice("auto", *get_args(DType)), "By default the checkpoint's 16 bits, else float16"
     )
@@ -120,6 +123,9 @@ class ModelFlags:
     rope_factor: float = flag(POSITIVE, "By how much; alone, it means linear", 1.0)
     trust_remote_code: bool = switch("Run Python code that comes with the model")
     tokenizer_config_path: Path | None = flag(PATH, "Another tokenizer_config.json", of=ROUTING)
+    chat_template: str | None = flag(
+        TEXT, "A Jinja file, or its text, in place of the checkpoint's template", of=ROUTING
+    )
     ignore_generation_config: bool = switch(
         "On /v1, do not take sampling defaults from generation_config.json"
     )

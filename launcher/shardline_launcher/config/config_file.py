@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.hub import is_on_disk
+from shardline_launcher.config.chat_template import is_template
 from shardline_launcher.config.files import read_text
 from shardline_launcher.config.parsing import option, sections
 from shardline_proto.flag_values import PATH, SIZES, TEXT
@@ -20,7 +21,10 @@ from shardline_proto.flags import Flag, Flags, declared
 Place = tuple[str | int, ...]  # the keys and list positions that lead to a value
 
 _MODEL_SECTIONS = ("model", "shards", "limits", "harmless", "refused")
-_OWN = ("model_id", "revision", "served_model_name", "tokenizer_config_path")  # never inherited
+_OWN = (  # never inherited
+    *("model_id", "revision", "served_model_name", "served_model_alias"),
+    *("tokenizer_config_path", "chat_template"),
+)
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
@@ -133,10 +137,16 @@ class ConfigFile:
                 self.refuse(place, f"it {error}")
             if flag.kind is PATH:
                 parsed = self.beside(parsed)
-            elif name == "model_id" and (parsed[0] == "." or is_on_disk(self.beside(Path(parsed)))):
+            elif self._names_a_file(name, parsed):
                 parsed = str(self.beside(Path(parsed)))
             values.append(parsed)
         return tuple(values) if flag.repeats else values[0]
+
+    def _names_a_file(self, name: str, value: Any) -> bool:
+        """For the flags whose text may be a path, or something else."""
+        if name == "model_id":
+            return value[0] == "." or is_on_disk(self.beside(Path(value)))
+        return name == "chat_template" and not is_template(value)
 
 
 def with_values(flags: Flags, values: Mapping[str, Any]) -> Flags:

@@ -12,6 +12,7 @@ from shardline_checkpoint.host import total_memory
 from shardline_checkpoint.hub import Checkpoint, locate
 from shardline_checkpoint.sampling_defaults import read_sampling_defaults
 from shardline_launcher.config import hardware
+from shardline_launcher.config.chat_template import read_template
 from shardline_launcher.config.fit import check_fit
 from shardline_launcher.config.limits import (
     check_limits,
@@ -33,7 +34,7 @@ _REFUSED_FOR_ENCODERS = ("--quantize", "--quantize-head", "--rope-scaling", "--r
 _IDLE_FOR_ENCODERS = (
     *("--model-impl", "--tokenizer-config-path", "--collectives", "--cuda-graphs"),
     *("--steps-in-flight", "--prefix-caching", "--speculate", "--max-total-tokens"),
-    "--ignore-generation-config",
+    *("--ignore-generation-config", "--chat-template"),
     *("--max-batch-total-tokens", "--waiting-served-ratio", "--max-waiting-tokens"),
 )
 
@@ -88,6 +89,7 @@ def settle_model(
     asked = flags.model
     if asked.trust_remote_code:
         log.warning("--trust-remote-code lets %s run its own Python code here", asked.model_id)
+    template = read_template(asked.chat_template)
     checkpoint = found or locate(asked.model_id, asked.revision, asked.huggingface_hub_cache)
     dtype = None if asked.dtype == "auto" else asked.dtype
     model = fill(ModelConfig, asked, dtype=dtype, folder=checkpoint.folder, impl=asked.model_impl)
@@ -99,6 +101,7 @@ def settle_model(
         id=asked.model_id,
         name=asked.served_model_name or name or asked.model_id,
         folder=checkpoint.folder,
+        chat_template=template,
         sha=checkpoint.sha,
         pipeline_tag=checkpoint.pipeline_tag,
         vocab_size=facts.vocab_size,

@@ -64,8 +64,20 @@ def settle_file(flags: Flags, file: ConfigFile, environment: Mapping[str, str]) 
     for name, each in asked.items():
         with file.at(("models", name)):
             models[name] = settle_model(each, placements[name], name)
+    _check_aliases(models, file)
     wired = pipelines.wire({name: model.router.signature for name, model in models.items()})
     return Settings(flags, api, _deal_gpus(models, file), wired)
+
+
+def _check_aliases(models: Mapping[str, ModelSettings], file: ConfigFile) -> None:
+    owners = {name: name for name in (*models, *file.pipelines)}
+    for name, model in models.items():
+        for known in (model.router.model.name, model.router.model.id):
+            owners.setdefault(known, name)
+    for name, model in models.items():
+        for alias in model.router.model.served_model_alias:
+            if owners.setdefault(alias, name) != name:
+                file.refuse(("models", name), f"the alias {alias} is another model's name")
 
 
 def _deal_gpus(models: dict[str, ModelSettings], file: ConfigFile) -> dict[str, ModelSettings]:

@@ -26,11 +26,11 @@ class ModelRegistry:
         return next(filter(None, (model.unready_reason for model in self.models.values())), None)
 
     def find(self, name: str) -> Model:
-        """By its name here, or by the name or the id of its checkpoint."""
+        """By its name here, or by a name or the id of its checkpoint."""
         if name in self.models:
             return self.models[name]
         for key, checkpoint in self.checkpoints.items():
-            if name in (checkpoint.name, checkpoint.id):
+            if name in (checkpoint.name, checkpoint.id, *checkpoint.served_model_alias):
                 return self.models[key]
         served = ", ".join(self.models)
         raise HttpError(404, "model_not_found", f"this server has {served}. {given(name)}")

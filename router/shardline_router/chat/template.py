@@ -46,7 +46,7 @@ class ChatTemplate:
         if not self._tokenizer.chat_template:
             raise TemplateError(
                 "this model has no chat template: send a prompt to /v1/completions or /generate, "
-                "or start the server with --tokenizer-config-path",
+                "or start the server with --chat-template or --tokenizer-config-path",
                 "messages",
             )
         # A variable named `chat_template` would let a client run a template of its own.

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+from jinja2 import TemplateSyntaxError
 from tokenizers import Tokenizer
 
 from shardline_router.config import ServedModel
@@ -44,6 +45,8 @@ def load_tokenizer(model: ServedModel) -> "TokenizersBackend":
     else:
         tokenizer = load_encoder_tokenizer(model)
     _check_size(tokenizer.backend_tokenizer, model)
+    if model.chat_template:
+        _replace_template(tokenizer, model.chat_template)
     return _uncut(tokenizer)
 
 
@@ -138,6 +141,16 @@ def _from_sentencepiece(model: ServedModel) -> "TokenizersBackend":
     options = {"add_bos_token": config.get("add_bos_token", True), **_overrides(model)}
     tokenizer: TokenizersBackend = TokenizersBackend.from_pretrained(model.folder, **options)
     return tokenizer
+
+
+def _replace_template(tokenizer: "TokenizersBackend", template: str) -> None:
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        render_jinja_template([], chat_template=template)  # with no conversation, it only compiles
+    except TemplateSyntaxError as error:
+        raise ValueError(f"--chat-template, line {error.lineno}: {error.message}") from None
+    tokenizer.chat_template = template
 
 
 def _check_size(backend: Tokenizer, model: ServedModel) -> None:

@@ -60,17 +60,25 @@ def _model_card(registry: ModelRegistry, name: str) -> dict[str, object]:
     }
 
 
+def _cards(registry: ModelRegistry, name: str) -> list[dict[str, object]]:
+    """One for each of a model's served names."""
+    card, checkpoint = _model_card(registry, name), registry.checkpoints.get(name)
+    names = dict.fromkeys([card["id"], *(checkpoint.served_model_alias if checkpoint else ())])
+    return [card | {"id": each} for each in names]
+
+
 async def models(call: Call) -> Response:
     """Generators come first, since some clients take the first for their chat."""
     names = dict.fromkeys([*call.registry.contexts, *call.registry.models])
-    cards = [_model_card(call.registry, name) for name in names]
+    cards = [card for name in names for card in _cards(call.registry, name)]
     page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
     return json_response({"object": "list", "data": cards, **page})
 
 
 async def model(call: Call) -> Response:
-    found = call.registry.find(call.http.path_params["model"])
-    return json_response(_model_card(call.registry, found.name))
+    name = call.http.path_params["model"]
+    cards = _cards(call.registry, call.registry.find(name).name)
+    return json_response(next((card for card in cards if card["id"] == name), cards[0]))
 
 
 chat = generating(DIALECT, ChatBody, ChatReply)

@@ -20,11 +20,13 @@ from shardline_router.request import Request
 
 
 class FunctionName(Fields):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
+    name: str = Field(
+        pattern=r"^[A-Za-z0-9_.:-]{1,128}$", description="The name that the model calls it by."
+    )
 
 
 class Function(FunctionName):
-    description: str | None = None
+    description: str | None = Field(None, description="Tells the model what the tool does.")
     parameters: dict[str, Any] | None = Field(None, description="A JSON Schema.")
     strict: bool = Field(False, description="Refuse a schema that cannot be enforced in full.")
     arguments: dict[str, Any] | None = Field(None, description="TGI's name for `parameters`.")
@@ -35,18 +37,22 @@ class Function(FunctionName):
 
 
 class InputGrammar(Fields):
-    syntax: Literal["lark", "regex"]
-    definition: str
+    syntax: Literal["lark", "regex"] = Field(description="The language of `definition`.")
+    definition: str = Field(description="The grammar that the input must match.")
 
 
 class InputFormat(Fields):
-    type: Literal["text", "grammar"] = "text"
-    grammar: InputGrammar | None = None
+    type: Literal["text", "grammar"] = Field(
+        "text", description="Any text, or text that matches `grammar`."
+    )
+    grammar: InputGrammar | None = Field(None, description="Needed if the type is `grammar`.")
 
 
 class Custom(FunctionName):
-    description: str | None = None
-    format: InputFormat | None = None
+    description: str | None = Field(None, description="Tells the model what the tool does.")
+    format: InputFormat | None = Field(
+        None, description="What its input must look like. Default: any text."
+    )
 
     def to_tool(self) -> CustomTool:
         if self.format is None or self.format.type == "text":
@@ -57,9 +63,11 @@ class Custom(FunctionName):
 
 
 class Tool(Fields):
-    type: Literal["function", "custom"] = "function"
-    function: Function | None = None
-    custom: Custom | None = None
+    type: Literal["function", "custom"] = Field(
+        "function", description="Which of the two other fields defines it."
+    )
+    function: Function | None = Field(None, description="A tool that takes JSON arguments.")
+    custom: Custom | None = Field(None, description="A tool that takes text.")
 
     def to_tool(self, place: int) -> FunctionTool | CustomTool:
         if (tool := self.custom if self.type == "custom" else self.function) is None:
@@ -69,8 +77,8 @@ class Tool(Fields):
 
 
 class NamedTool(Fields):
-    function: FunctionName | None = None
-    custom: FunctionName | None = None
+    function: FunctionName | None = Field(None, description="A function, by its name.")
+    custom: FunctionName | None = Field(None, description="A custom tool, by its name.")
 
     @property
     def name(self) -> str:
@@ -81,8 +89,12 @@ class NamedTool(Fields):
 
 
 class AllowedTools(Fields):
-    mode: Literal["auto", "required"] = "auto"
-    tools: Items[NamedTool] = Field(max_length=bounds.TOOLS)
+    mode: Literal["auto", "required"] = Field(
+        "auto", description="Whether a call is optional or required."
+    )
+    tools: Items[NamedTool] = Field(
+        max_length=bounds.TOOLS, description="The only tools that may be called."
+    )
 
 
 class ToolChoice(NamedTool):
@@ -115,19 +127,29 @@ class ChatOptions(GenerationOptions):
     max_completion_tokens: TokenCount | None = Field(
         None, description="Wins over `max_tokens`. Default: fill the context."
     )
-    logprobs: bool = False
-    top_logprobs: Integer = Field(0, ge=0, description="Needs `logprobs`.")
-    tools: Items[Tool] = Field([], max_length=bounds.TOOLS)
+    logprobs: bool = Field(False, description="Report each token's log probability.")
+    top_logprobs: Integer = Field(
+        0, ge=0, description="Alternatives for each token. Needs `logprobs`."
+    )
+    tools: Items[Tool] = Field(
+        [], max_length=bounds.TOOLS, description="The tools that the model may call."
+    )
     tool_choice: str | ToolChoice = Field("auto", description="auto, none, required or a tool.")
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool = Field(True, description="Allow several calls in one reply.")
     tool_prompt: str | None = Field(None, description="Your own words to introduce the tools.")
     reasoning_effort: str | None = Field(None, description="For the template. none: no thinking.")
-    thinking_budget: Integer | None = Field(None, ge=-1, description="In tokens. -1 is no limit.")
-    thinking_token_budget: Integer | None = Field(None, ge=-1, description="vLLM's name for it.")
+    thinking_budget: Integer | None = Field(
+        None, ge=-1, description="The most tokens of reasoning. -1 is no limit."
+    )
+    thinking_token_budget: Integer | None = Field(
+        None, ge=-1, description="vLLM's name for `thinking_budget`."
+    )
     separate_reasoning: bool | None = Field(None, description="Keep reasoning out of `content`.")
     include_reasoning: bool = Field(True, description="If false, the reasoning is not sent.")
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool = Field(
+        True, description="End the prompt with an assistant's opening."
+    )
     continue_final_message: bool = Field(False, description="Go on with the last message.")
     modalities: Items[Literal["text"]] = Field([], description="Only text can be produced.")
     functions: Items[Any] = Field([], description="Refused: send `tools`.")

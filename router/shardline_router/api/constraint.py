@@ -16,12 +16,16 @@ from shardline_router.text.schema_faults import find_fault
 
 
 class NamedSchema(Fields):
-    definition: dict[str, Any] = Field(alias="schema")
+    definition: dict[str, Any] = Field(
+        alias="schema", description="The JSON Schema that the output must match."
+    )
     strict: bool = Field(True, description="If false, what cannot be enforced is skipped.")
 
 
 class Constraint(Fields):
-    type: Literal["text", "json", "json_object", "json_schema", "regex"]
+    type: Literal["text", "json", "json_object", "json_schema", "regex"] = Field(
+        description="The kind of output. `text` is unconstrained."
+    )
     value: dict[str, Any] | str | None = Field(None, description="TGI: the schema or the regex.")
     json_schema: NamedSchema | None = Field(None, description="OpenAI: holds the schema.")
     definition: dict[str, Any] | None = Field(

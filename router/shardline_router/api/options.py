@@ -43,32 +43,63 @@ class StreamOptions(Fields):
 
 class GenerationOptions(TokenOptions, ConstraintFields, PeerFields, GenerationBody, Scheduling):
     model: str | None = Field(None, description="With one generator, any name reaches it.")
-    max_tokens: TokenCount | None = Field(None, description="-1 fills the context.")
-    n: Integer = Field(1, ge=1, le=bounds.CHOICES)
-    temperature: float = Field(1.0, ge=0, le=2, description="0 is greedy.")
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: Integer = Field(0, ge=-1, description="0 and -1 are off.")
-    min_p: float = Field(0.0, ge=0, le=1)
-    typical_p: float = Field(1.0, gt=0, le=1)
-    frequency_penalty: Penalty = 0.0
-    presence_penalty: Penalty = 0.0
-    repetition_penalty: RepetitionPenalty = 1.0
+    max_tokens: TokenCount | None = Field(
+        None, description="The most tokens to generate. -1 fills the context."
+    )
+    n: Integer = Field(
+        1, ge=1, le=bounds.CHOICES, description="How many replies to generate for each prompt."
+    )
+    temperature: float = Field(
+        1.0, ge=0, le=2, description="Higher is more random, and 0 is greedy."
+    )
+    top_p: float = Field(
+        1.0, ge=0, le=1, description="Sample from the likeliest tokens that add up to this."
+    )
+    top_k: Integer = Field(0, ge=-1, description="Sample from this many tokens. 0 and -1 are off.")
+    min_p: float = Field(
+        0.0, ge=0, le=1, description="Drop tokens less likely than this share of the best."
+    )
+    typical_p: float = Field(
+        1.0, gt=0, le=1, description="Sample from the most typical tokens that add up to this."
+    )
+    frequency_penalty: Penalty = Field(
+        0.0, description="Taken off a logit for each use in the output."
+    )
+    presence_penalty: Penalty = Field(
+        0.0, description="Taken off the logit of any token in the output."
+    )
+    repetition_penalty: RepetitionPenalty = Field(
+        1.0, description="Above 1, tokens of the prompt and output are less likely."
+    )
     repeat_last_n: Integer = Field(
         -1, ge=-1, lt=2**31, description="Penalties count only the last n tokens. -1 is all."
     )
-    seed: Integer | None = Field(None, ge=-(2**63), lt=2**64, description="-1 is random.")
-    stop: Items[StopString] | StopString = Field([], description="The match is left out.")
-    stop_token_ids: Items[Integer] = Field([], max_length=bounds.TOKEN_ID_ENTRIES)
-    include_stop_str_in_output: bool = False
+    seed: Integer | None = Field(
+        None, ge=-(2**63), lt=2**64, description="Makes sampling repeatable. -1 is random."
+    )
+    stop: Items[StopString] | StopString = Field(
+        [], description="Texts that end the output. The match is left out."
+    )
+    stop_token_ids: Items[Integer] = Field(
+        [],
+        max_length=bounds.TOKEN_ID_ENTRIES,
+        description="Tokens that end the output, besides the model's own.",
+    )
+    include_stop_str_in_output: bool = Field(
+        False, description="Keep the text that matched `stop`."
+    )
     ignore_eos: bool = Field(False, description="Go on after the model's end tokens.")
     min_tokens: Integer = Field(0, ge=0, description="Nothing ends the output before this many.")
-    skip_special_tokens: bool = True
+    skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
     truncate_prompt_tokens: TokenCount | None = Field(
         None, description="Cut the prompt to this many. -1: to what leaves room for the output."
     )
     truncation_side: Literal["left", "right"] = Field("left", description="The side that is cut.")
-    stream: bool = False
-    stream_options: StreamOptions = Field(default_factory=lambda: StreamOptions.model_validate({}))
+    stream: bool = Field(False, description="Send the reply as server-sent events, as it is made.")
+    stream_options: StreamOptions = Field(
+        default_factory=lambda: StreamOptions.model_validate({}),
+        description="What a stream says of its usage.",
+    )
 
     @property
     def has_grammar(self) -> bool:

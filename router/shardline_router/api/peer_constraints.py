@@ -59,7 +59,7 @@ class StructuredOutputs(Fields):
     regex: Regex = None
     choice: Choices = None
     grammar: GrammarText = None
-    json_object: bool = False
+    json_object: bool = Field(False, description="The output is any JSON object.")
     structural_tag: Any = Field(None, description="Refused.")
     whitespace_pattern: str | None = Field(None, description="Refused.")
 
@@ -85,8 +85,12 @@ class _PeerConstraint(Constraint):
 class ConstraintFields(Fields):
     """After validation, `response_format` stands for whichever of these was sent."""
 
-    response_format: Constraint | None = None
-    structured_outputs: StructuredOutputs | None = None
+    response_format: Constraint | None = Field(
+        None, description="Hold the output to JSON, a schema or a regex."
+    )
+    structured_outputs: StructuredOutputs | None = Field(
+        None, description="vLLM's form of `response_format`."
+    )
     guided_json: Schema = None
     guided_regex: Regex = None
     guided_choice: Choices = None

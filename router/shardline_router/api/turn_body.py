@@ -40,9 +40,13 @@ class TurnBody(GenerationBody):
     unsupported: ClassVar[tuple[str, ...]] = ()
 
     model: str | None = Field(None, description="With one generator, any name reaches it.")
-    temperature: float | None = Field(None, ge=0, le=2, description="0 is greedy.")
-    top_p: float | None = Field(None, ge=0, le=1)
-    stream: bool = False
+    temperature: float | None = Field(
+        None, ge=0, le=2, description="Higher is more random, and 0 is greedy."
+    )
+    top_p: float | None = Field(
+        None, ge=0, le=1, description="Sample from the likeliest tokens that add up to this."
+    )
+    stream: bool = Field(False, description="Send the reply as server-sent events, as it is made.")
     _options: ChatOptions = PrivateAttr()
 
     @model_validator(mode="after")

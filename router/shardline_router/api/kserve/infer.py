@@ -32,28 +32,28 @@ class InputParameters(Fields):
 
 
 class InputTensor(Fields):
-    name: str
-    datatype: str
-    shape: Items[Integer]
+    name: str = Field(description="One of the model's inputs.")
+    datatype: str = Field(description="Such as BYTES, INT64 or FP32.")
+    shape: Items[Integer] = Field(description="Its size on each axis.")
     data: list[Any] | None = Field(None, description="Row-major, flat or nested.")
-    parameters: InputParameters | None = None
+    parameters: InputParameters | None = Field(None, description="For data sent as binary.")
 
 
 class OutputParameters(Fields):
-    binary_data: bool | None = None
+    binary_data: bool | None = Field(None, description="Return it as bytes after the JSON.")
     classification: Integer = Field(0, le=0, description="Not supported: refused.")
 
 
 class WantedOutput(Fields):
-    name: str
-    parameters: OutputParameters | None = None
+    name: str = Field(description="One of the model's outputs.")
+    parameters: OutputParameters | None = Field(None, description="How it is returned.")
 
 
 class InferBody(Fields):
-    id: str = ""
+    id: str = Field("", description="Returned as it is.")
     parameters: dict[str, Any] = Field({}, description="priority, timeout, and the model's own.")
-    inputs: Items[InputTensor]
-    outputs: Items[WantedOutput] = Field([], description="By default all.")
+    inputs: Items[InputTensor] = Field(description="The tensors that the model takes.")
+    outputs: Items[WantedOutput] = Field([], description="The tensors to return. By default all.")
 
 
 class Asked(NamedTuple):

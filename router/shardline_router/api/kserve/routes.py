@@ -28,8 +28,8 @@ class TextBody(Fields):
 
     model_config = ConfigDict(extra="allow")
 
-    id: str = ""
-    text_input: str | None = None
+    id: str = Field("", description="Returned as it is.")
+    text_input: str | None = Field(None, description="The prompt, for a generator.")
     parameters: dict[str, Any] = Field({}, description="For a generator, as in /v1/completions.")
 
 

@@ -23,8 +23,12 @@ from shardline_router.inference.tensors import MOST_ROWS, Tensor
 
 class EmbeddingBody(Scheduling):
     model: str | None = Field(None, description="With one embedding model, any name reaches it.")
-    input: str | Items[str] | Items[Integer] | Items[Items[Integer]]
-    encoding_format: Literal["float", "base64"] = "float"
+    input: str | Items[str] | Items[Integer] | Items[Items[Integer]] = Field(
+        description="A text or its token ids, or a list of either."
+    )
+    encoding_format: Literal["float", "base64"] = Field(
+        "float", description="base64 holds little-endian float32."
+    )
     dimensions: Integer | None = Field(None, ge=1, description="Keep this many, at the same norm.")
     truncate: bool = Field(True, description="Cut a text that is too long, or else refuse it.")
 

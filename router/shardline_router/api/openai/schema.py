@@ -22,14 +22,16 @@ from shardline_router.http.body import Fields, Integer, Items
 
 
 class CompletionBody(GenerationOptions):
-    prompt: str | Items[str] | Items[Integer] | Items[Items[Integer]]
+    prompt: str | Items[str] | Items[Integer] | Items[Items[Integer]] = Field(
+        description="A text or its token ids, or a list of either."
+    )
     max_tokens: Integer | None = Field(
         None, ge=-1, description="Default: 16. 0 needs `echo`, and -1 fills the context."
     )
     best_of: Integer | None = Field(None, ge=1, description="Sample this many, return the best n.")
     logprobs: Integer | None = Field(None, ge=0, description="Alternatives to report per token.")
     echo: bool = Field(False, description="Put the prompt first, in the text and the logprobs.")
-    add_special_tokens: bool = True
+    add_special_tokens: bool = Field(True, description="Add the tokenizer's own, such as BOS.")
     suffix: str = Field("", description="Not supported: refused.")
 
     @property
@@ -52,24 +54,24 @@ class CompletionBody(GenerationOptions):
 
 class ContentPart(Fields):
     type: Literal["text", "refusal"] = Field("text", description="Images and audio are refused.")
-    text: str = ""
-    refusal: str = ""
+    text: str = Field("", description="The text, if that is its type.")
+    refusal: str = Field("", description="An earlier refusal, which is read as text.")
 
 
 class PastFunction(Fields):
-    name: str
-    arguments: str | dict[str, Any] = "{}"
+    name: str = Field(description="The function that was called.")
+    arguments: str | dict[str, Any] = Field("{}", description="A JSON object, or its text.")
 
 
 class PastCustom(Fields):
-    name: str
-    input: str = ""
+    name: str = Field(description="The custom tool that was called.")
+    input: str = Field("", description="The text that it was given.")
 
 
 class PastCall(Fields):
-    id: str | int = ""
-    function: PastFunction | None = None
-    custom: PastCustom | None = None
+    id: str | int = Field("", description="Its result has this as `tool_call_id`.")
+    function: PastFunction | None = Field(None, description="The call, if it was to a function.")
+    custom: PastCustom | None = Field(None, description="The call, if it was to a custom tool.")
 
     def for_template(self, param: str) -> Json:
         if self.custom:
@@ -80,17 +82,21 @@ class PastCall(Fields):
 
 
 class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool"] = Field(
+        description="Who speaks. `developer` is read as `system`."
+    )
     function_call: None = Field(None, description="Refused: send `tool_calls`.")
     content: str | Annotated[Items[ContentPart], Field(max_length=bounds.CONTENT_PARTS)] | None = (
-        None
+        Field(None, description="A text, or parts that are joined.")
     )
-    name: str | None = None
-    reasoning_content: str | None = None
+    name: str | None = Field(None, description="The speaker's name, for the template.")
+    reasoning_content: str | None = Field(None, description="An assistant's earlier reasoning.")
     reasoning: Any = Field(None, description="If a text, another name for `reasoning_content`.")
-    refusal: str | None = None
-    tool_calls: Items[PastCall] = Field([], max_length=bounds.TOOLS)
-    tool_call_id: str | None = None
+    refusal: str | None = Field(None, description="Stands in for an empty `content`.")
+    tool_calls: Items[PastCall] = Field(
+        [], max_length=bounds.TOOLS, description="The calls that an assistant made."
+    )
+    tool_call_id: str | None = Field(None, description="The call that a tool's message answers.")
 
     def for_template(self, place: int) -> Json:
         content, param = self.content, f"messages[{place}].content"
@@ -117,7 +123,11 @@ class Message(Fields):
 
 
 class _Messages(GenerationOptions):  # a base, so that /docs lists them before the chat options
-    messages: Items[Message] = Field(min_length=1, max_length=bounds.MESSAGES)
+    messages: Items[Message] = Field(
+        min_length=1,
+        max_length=bounds.MESSAGES,
+        description="The conversation so far, oldest first.",
+    )
 
 
 class ChatBody(ChatOptions, _Messages):

@@ -18,18 +18,20 @@ from shardline_router.inference.tensors import MOST_ROWS
 
 
 class Document(Fields):
-    text: str
+    text: str = Field(description="What is scored.")
 
 
 class RerankBody(Scheduling):
     model: str | None = Field(None, description="With one reranker, any name reaches it.")
-    query: str
-    texts: Items[str] = Field([], max_length=MOST_ROWS, description="The reply is then a list.")
+    query: str = Field(description="What each text is scored against.")
+    texts: Items[str] = Field(
+        [], max_length=MOST_ROWS, description="What is ranked. The reply is then a list."
+    )
     documents: Items[str | Document] = Field(
         [], max_length=MOST_ROWS, description="In place of `texts`. The reply then has `results`."
     )
     top_n: Integer | None = Field(None, ge=1, description="Return only the best this many.")
-    return_text: bool = False
+    return_text: bool = Field(False, description="Put each text beside its score.")
     return_documents: bool = Field(False, description="The same as `return_text`.")
     raw_scores: bool = Field(False, description="Logits, even if the checkpoint has a sigmoid.")
     truncate: bool = Field(True, description="Cut a pair that is too long, or else refuse it.")

@@ -18,21 +18,37 @@ from shardline_router.http.body import (
 
 
 class Parameters(Scheduling):
-    max_new_tokens: Integer | None = Field(None, ge=1, description="Default: fill the context.")
+    max_new_tokens: Integer | None = Field(
+        None, ge=1, description="The most tokens to generate. Default: fill the context."
+    )
     do_sample: bool = Field(
         False, description="Implied by top_k, top_p, typical_p and a temperature other than 1."
     )
-    temperature: float = Field(1.0, gt=0, le=bounds.SCALE)
-    top_k: Integer | None = Field(None, ge=1)
-    top_p: float | None = Field(None, gt=0, le=1)
-    typical_p: float | None = Field(None, gt=0, le=1)
-    repetition_penalty: RepetitionPenalty = 1.0
+    temperature: float = Field(1.0, gt=0, le=bounds.SCALE, description="Higher is more random.")
+    top_k: Integer | None = Field(
+        None, ge=1, description="Sample from this many of the likeliest tokens."
+    )
+    top_p: float | None = Field(
+        None, gt=0, le=1, description="Sample from the likeliest tokens that add up to this."
+    )
+    typical_p: float | None = Field(
+        None, gt=0, le=1, description="Sample from the most typical tokens that add up to this."
+    )
+    repetition_penalty: RepetitionPenalty = Field(
+        1.0, description="Above 1, tokens of the prompt and output are less likely."
+    )
     frequency_penalty: Penalty = Field(0.0, description="Times a token's share of the sequence.")
-    seed: Integer | None = Field(None, ge=0, lt=2**64)
-    stop: Items[StopString] | StopString = Field([], description="The match stays in the output.")
+    seed: Integer | None = Field(
+        None, ge=0, lt=2**64, description="Makes sampling repeatable. Default: random."
+    )
+    stop: Items[StopString] | StopString = Field(
+        [], description="Texts that end the output. The match stays in it."
+    )
     truncate: Integer | None = Field(None, ge=1, description="Cut the prompt's text from the left.")
     best_of: Integer = Field(1, ge=1, description="Sample this many, and return the likeliest.")
-    grammar: Constraint | None = None
+    grammar: Constraint | None = Field(
+        None, description="Hold the output to a JSON Schema or a regex."
+    )
     details: bool = Field(False, description="Report each token with its log probability.")
     decoder_input_details: bool = Field(False, description="Report the prompt's tokens too.")
     top_n_tokens: Integer = Field(0, ge=0, description="Alternatives to report for each token.")
@@ -47,7 +63,7 @@ class Parameters(Scheduling):
 
 
 class GenerateBody(GenerationBody):
-    inputs: str = Field(min_length=1)
+    inputs: str = Field(min_length=1, description="The prompt. No chat template is applied.")
     parameters: Parameters = Field(
         default_factory=lambda: Parameters.model_validate({"do_sample": True}),
         description="As in TGI, leaving this out samples, and {} is greedy.",
@@ -63,4 +79,4 @@ class GenerateBody(GenerationBody):
 
 
 class RootBody(GenerateBody):
-    stream: bool = False
+    stream: bool = Field(False, description="Send the reply as server-sent events, as it is made.")

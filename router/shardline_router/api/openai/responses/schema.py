@@ -16,9 +16,11 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 
 class ToolInputFormat(Typed):
     needs: ClassVar[Needs] = {"grammar": ("syntax", "definition")}
-    type: Literal["text", "grammar"]
-    syntax: Literal["lark", "regex"] = "lark"
-    definition: str = ""
+    type: Literal["text", "grammar"] = Field(
+        description="Any text, or text that matches a grammar."
+    )
+    syntax: Literal["lark", "regex"] = Field("lark", description="The language of `definition`.")
+    definition: str = Field("", description="The grammar that the input must match.")
 
 
 class ResponseTool(Typed):
@@ -28,8 +30,8 @@ class ResponseTool(Typed):
         "namespace": ("name", "tools"),
     }
     type: str = Field(description="function, custom, namespace or tool_search.")
-    name: Name = ""
-    description: str = ""
+    name: Name = Field("", description="The name that the model calls it by.")
+    description: str = Field("", description="Tells the model what the tool does.")
     parameters: dict[str, Any] | None = Field(None, description="A JSON Schema.")
     strict: bool = Field(False, description="Refuse a schema that cannot be enforced in full.")
     format: ToolInputFormat | None = Field(None, description="Of a custom tool's input.")
@@ -40,25 +42,37 @@ class ResponseTool(Typed):
 
 class ToolName(Typed):
     needs: ClassVar[Needs] = {"function": ("name",), "custom": ("name",)}
-    type: Literal["function", "custom"]
-    name: str = ""
-    namespace: str = ""
+    type: Literal["function", "custom"] = Field(description="The kind of tool.")
+    name: str = Field("", description="The tool's name.")
+    namespace: str = Field("", description="The namespace that holds it, if any.")
 
 
 class ResponseToolChoice(ToolName):
     needs: ClassVar[Needs] = {**ToolName.needs, "allowed_tools": ("tools",)}
-    type: Literal["function", "custom", "allowed_tools"]  # type: ignore[assignment]
-    mode: Literal["auto", "required"] = "auto"
-    tools: Items[ToolName] = Field([], max_length=bounds.TOOLS)
+    type: Literal["function", "custom", "allowed_tools"] = Field(
+        description="One tool that must be called, or a list of those allowed."
+    )  # type: ignore[assignment]
+    mode: Literal["auto", "required"] = Field(
+        "auto", description="Of allowed_tools: whether a call is required."
+    )
+    tools: Items[ToolName] = Field(
+        [], max_length=bounds.TOOLS, description="Of allowed_tools: the only ones to call."
+    )
 
 
 class TextFormat(Typed):
     model_config = ConfigDict(serialize_by_alias=True)
-    type: Literal["text", "json_object", "json_schema"]
-    name: str = "output"
-    description: str | None = None
-    definition: dict[str, Any] | None = Field(None, alias="schema")
-    strict: bool | None = None
+    type: Literal["text", "json_object", "json_schema"] = Field(
+        description="Any text, any JSON object, or JSON that matches `schema`."
+    )
+    name: str = Field("output", description="Returned as it is.")
+    description: str | None = Field(None, description="Returned as it is.")
+    definition: dict[str, Any] | None = Field(
+        None, alias="schema", description="The JSON Schema that the output must match."
+    )
+    strict: bool | None = Field(
+        None, description="Refuse a schema that cannot be enforced in full."
+    )
 
     @model_validator(mode="after")
     def _check_schema(self) -> "TextFormat":
@@ -68,11 +82,13 @@ class TextFormat(Typed):
 
 
 class TextConfig(Fields):
-    format: TextFormat | None = None
+    format: TextFormat | None = Field(
+        default=None, description="Hold the output to JSON or a schema."
+    )
 
 
 class ReasoningConfig(Fields):
-    effort: Effort | None = None
+    effort: Effort | None = Field(default=None, description="How much to reason, for the template.")
     summary: Literal["auto", "concise", "detailed"] | None = Field(
         default=None,
         description="Any value puts the whole reasoning in `summary`.",
@@ -85,9 +101,11 @@ class ItemPart(Typed):
         "text": ("text",),
         "refusal": ("refusal",),
     }
-    type: Literal["input_text", "output_text", "text", "refusal", "summary_text", "reasoning_text"]
-    text: str = ""
-    refusal: str = ""
+    type: Literal[
+        "input_text", "output_text", "text", "refusal", "summary_text", "reasoning_text"
+    ] = Field(description="Each is read as text. Images and files are refused.")
+    text: str = Field("", description="Of any type but refusal.")
+    refusal: str = Field("", description="An earlier refusal, which is read as text.")
 
 
 Content = str | Annotated[Items[ItemPart], Field(max_length=bounds.CONTENT_PARTS)]
@@ -116,20 +134,26 @@ class Item(Typed):
         "additional_tools",
         "configuration_update",
         "item_reference",
-    ] = "message"
-    id: str = ""
-    status: str = "completed"
-    role: Literal["user", "assistant", "system", "developer"] = "user"
-    content: Content = ""
-    summary: Content = ""
-    encrypted_content: str = ""
-    call_id: str = ""
-    name: str = ""
-    namespace: str = ""
-    arguments: str | dict[str, Any] = "{}"
-    input: str = ""
-    output: Content = ""
-    tools: Items[ResponseTool] = Field([], max_length=bounds.TOOLS)
+    ] = Field("message", description="Decides which other fields are read.")
+    id: str = Field("", description="Its own id, or the stored item that it refers to.")
+    status: str = Field("completed", description="Returned as it is.")
+    role: Literal["user", "assistant", "system", "developer"] = Field(
+        "user", description="Who speaks in a message."
+    )
+    content: Content = Field("", description="Of a message or of reasoning.")
+    summary: Content = Field("", description="Of reasoning: read if it has no other text.")
+    encrypted_content: str = Field("", description="Of reasoning: as a reply gave it.")
+    call_id: str = Field("", description="Joins a call and its output.")
+    name: str = Field("", description="The tool that a call is to.")
+    namespace: str = Field("", description="The namespace of that tool, if any.")
+    arguments: str | dict[str, Any] = Field(
+        "{}", description="Of a function_call: an object, or its text."
+    )
+    input: str = Field("", description="Of a custom_tool_call.")
+    output: Content = Field("", description="What a tool returned.")
+    tools: Items[ResponseTool] = Field(
+        [], max_length=bounds.TOOLS, description="Tools that join the request's own."
+    )
     reasoning: ReasoningConfig | None = Field(None, description="Of a configuration_update.")
     text: None = Field(None, description="Refused: send the request's `text`.")
 
@@ -144,20 +168,32 @@ class Item(Typed):
 class ResponseBody(TurnBody):
     unsupported: ClassVar = ("background", "conversation", "prompt", "moderation")
 
-    input: str | Annotated[Items[Item], Field(max_length=MAX_ITEMS)] = Field([])
-    instructions: str | None = Field(None, description="Not inherited from a previous response.")
-    previous_response_id: str | None = None
+    input: str | Annotated[Items[Item], Field(max_length=MAX_ITEMS)] = Field(
+        [], description="A user's message, or the items so far."
+    )
+    instructions: str | None = Field(
+        None, description="The system prompt. It is not inherited from a previous response."
+    )
+    previous_response_id: str | None = Field(None, description="A stored response to go on from.")
     store: bool = Field(True, description="Keep the response, in memory.")
-    max_output_tokens: Integer | None = Field(None, ge=1, description="It may exceed the context.")
-    tools: Items[ResponseTool] = Field([], max_length=bounds.TOOLS)
-    tool_choice: Literal["auto", "none", "required"] | ResponseToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    text: TextConfig = Field(default_factory=TextConfig)
-    reasoning: ReasoningConfig = Field(default_factory=ReasoningConfig)
+    max_output_tokens: Integer | None = Field(
+        None, ge=1, description="A ceiling: it may exceed the context."
+    )
+    tools: Items[ResponseTool] = Field(
+        [], max_length=bounds.TOOLS, description="The tools that the model may call."
+    )
+    tool_choice: Literal["auto", "none", "required"] | ResponseToolChoice = Field(
+        "auto", description="Whether a tool must be called, and which."
+    )
+    parallel_tool_calls: bool = Field(True, description="Allow several calls in one reply.")
+    text: TextConfig = Field(default_factory=TextConfig, description="The format of the reply.")
+    reasoning: ReasoningConfig = Field(
+        default_factory=ReasoningConfig, description="How much to reason, and how it is returned."
+    )
     include: Items[str] = Field(
         [], description="`reasoning.encrypted_content` or `message.output_text.logprobs`."
     )
-    top_logprobs: Integer = Field(0, ge=0)
+    top_logprobs: Integer = Field(0, ge=0, description="Alternatives to report for each token.")
     max_tool_calls: Integer | None = Field(None, description="It counts only hosted tools.")
     prompt_cache_key: str | None = Field(None, description="Not needed. See `cache_salt`.")
     safety_identifier: str | None = Field(None, description="Returned as it is.")

@@ -17,13 +17,14 @@ from typing import get_args
 import torch
 
 from shardline_bench.random_llama import SHAPES, write_random_llama
+from shardline_checkpoint.cache import CacheGroup
 from shardline_checkpoint.config import DType, ModelConfig, Quantize
 from shardline_checkpoint.hub import download_weights, locate
 from shardline_proto import shard_pb2
 from shardline_proto.shard_config import ShardConfig
 from shardline_shards.backends.base import AnyBackend
 from shardline_shards.hardware.base import Hardware
-from shardline_shards.inputs.synthetic import Prompt, synthetic_step
+from shardline_shards.inputs.synthetic import Prompt, synthetic_decodes, synthetic_step
 from shardline_shards.worker.results import Launched
 from shardline_shards.worker.runner import Runner
 from shardline_shards.worker.shard import Shard
@@ -68,37 +69,35 @@ def _report(model: ModelConfig, options: argparse.Namespace) -> None:
             max_step_tokens=most * blocks * shard.backend.block_size,  # so no window is cut short
             withheld_tokens=most * blocks * shard.backend.block_size - max(most, options.context),
             max_cache_tokens=most * blocks * shard.backend.block_size,
+            max_states=most,
         )
     )
     weights = ready.weight_bytes - _lookup_bytes(model.folder, shard.backend)
     print(f"{ready.device_name}, {bandwidth:.0f} GB/s; {ready.backend} backend, {ready.dtype}")
     print(f"A step reads {weights / 1e9:.2f} GB of weights; prompts have {options.context} tokens")
-    depth = 1 + ready.asynchronous
-    _run(runner, _prompts(most, options.context, blocks, len(ready.caches)), depth)
+    depth, groups = 1 + ready.asynchronous, shard.model.cache_groups
+    _run(runner, _prompts(most, options.context, blocks, groups), depth)
     print(f"{'batch':>5} {'ms/step':>8} {'tokens/s':>9} {'GB/s':>7} {'share':>6}")
     for size in options.batch_sizes:
-        steps = [_decode(size, position) for position in range(options.context, length)]
+        steps = [synthetic_decodes(groups, size, at) for at in range(options.context, length)]
         _run(runner, steps[:_UNTIMED_STEPS], depth)
         seconds = _run(runner, steps[_UNTIMED_STEPS:], depth) / options.steps
-        keys, groups = length - options.steps / 2, shard.model.cache_groups
-        cached = size * sum(min(keys, window or keys) * each for window, each in groups)
+        keys = length - options.steps / 2
+        cached = size * sum(
+            min(keys, window or keys) * each + state for window, each, state in groups
+        )
         speed = (weights + cached) / seconds / 1e9
         figures = f"{seconds * 1000:8.2f} {size / seconds:9.0f} {speed:7.1f}"
         print(f"{size:5} {figures} {speed / bandwidth:6.0%}", flush=True)
 
 
-def _prompts(count: int, context: int, blocks: int, groups: int) -> Iterator[shard_pb2.Step]:
+def _prompts(
+    count: int, context: int, blocks: int, groups: Sequence[CacheGroup]
+) -> Iterator[shard_pb2.Step]:
     for slot in range(count):
         ids = [(slot + position) % 256 for position in range(context)]
         table = range(slot, count * blocks, count)  # interleaved, as in a busy server
-        yield synthetic_step([Prompt(ids, 0, [table] * groups)], slot)
-
-
-def _decode(size: int, position: int) -> shard_pb2.Step:
-    ones = [1] * size
-    return shard_pb2.Step(
-        slots=range(size), starts=[position] * size, lengths=ones, sample_counts=ones
-    )
+        yield synthetic_step([Prompt.held_in(groups, table, ids, 0)], slot)
 
 
 def _run(runner: Runner, steps: Iterable[shard_pb2.Step], depth: int) -> float:

@@ -20,7 +20,12 @@ from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.hub import download_weights, locate
 from shardline_proto import shard_pb2
 from shardline_proto.shard_config import ShardConfig
-from shardline_shards.inputs.synthetic import Prompt, synthetic_batch, synthetic_step
+from shardline_shards.inputs.synthetic import (
+    Prompt,
+    synthetic_batch,
+    synthetic_decodes,
+    synthetic_step,
+)
 from shardline_shards.worker.shard import Shard
 
 _CHOICES = (
@@ -36,9 +41,9 @@ def measure(config: ModelConfig, windows: Tensor) -> tuple[float, int]:
     model, backend, length = shard.model, shard.backend, windows.shape[1]
     blocks = math.ceil(length / backend.block_size)
     model.allocate([blocks] * len(model.cache_groups), length)
-    tables, loss = [range(blocks)] * len(model.cache_groups), 0.0
+    loss = 0.0
     for tokens in windows:
-        prompt = Prompt(tokens.tolist(), 0, tables)
+        prompt = Prompt.held_in(model.cache_groups, range(blocks), tokens.tolist(), 0)
         batch = synthetic_batch([prompt], backend.device, backend.block_size)
         loss += cross_entropy(model.logits(model.forward(batch))[:-1], tokens[1:]).item()
     return math.exp(loss / len(windows)), model.weight_bytes
@@ -48,7 +53,7 @@ def _tokens_per_second(config: ModelConfig) -> float:
     """From the median step, sampling included."""
     shard = Shard.load(ShardConfig.alone(config, "cpu"))
     length = _CONTEXT + _STEPS + shard.backend.block_size
-    runner, ready = shard.start(
+    runner, _ = shard.start(
         shard_pb2.Start(
             max_sequences=1,
             max_sequence_tokens=length,
@@ -56,11 +61,11 @@ def _tokens_per_second(config: ModelConfig) -> float:
             max_cache_tokens=length,
         )
     )
-    tables = [range(length // shard.backend.block_size)] * len(ready.caches)
-    runner.launch(synthetic_step([Prompt(range(_CONTEXT), 0, tables)], 0)).result()
+    groups, blocks = shard.model.cache_groups, range(length // shard.backend.block_size)
+    runner.launch(synthetic_step([Prompt.held_in(groups, blocks, range(_CONTEXT), 0)])).result()
     seconds = []
     for position in range(_CONTEXT, _CONTEXT + _STEPS):
-        step = shard_pb2.Step(slots=[0], starts=[position], lengths=[1], sample_counts=[1])
+        step = synthetic_decodes(groups, 1, position)
         began = time.perf_counter()
         runner.launch(step).result()
         seconds.append(time.perf_counter() - began)

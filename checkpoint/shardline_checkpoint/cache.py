@@ -7,11 +7,20 @@ from typing import NamedTuple
 
 BLOCK_SIZE = 16  # tokens
 _SIZES = range(1, 2**31 // BLOCK_SIZE)  # in blocks; a place in the cache is an int32
+# By default, at most. A running sequence has one state, and leaves two or three snapshots.
+_STATES_PER_SEQUENCE, _STATES_OF_FEW_SEQUENCES = 4, 64
 
 
 class CacheGroup(NamedTuple):
+    """Its sizes are on one rank, over its layers. A recurrent group comes after the others."""
+
     window: int | None
-    bytes_per_token: int  # on one rank, over the group's layers
+    bytes_per_token: int
+    state_bytes: int = 0  # of a block of the recurrent group, which holds one state
+
+    @property
+    def recurrent(self) -> bool:
+        return self.state_bytes > 0
 
 
 def blocks_for(tokens: int) -> int:
@@ -22,7 +31,7 @@ def blocks_for(tokens: int) -> int:
 class CacheSizes:
     """A group with a window needs only what a full batch holds. More serves the prefix cache."""
 
-    groups: Sequence[CacheGroup]
+    groups: Sequence[CacheGroup]  # those of keys and values
     max_sequences: int
     max_step_tokens: int
 
@@ -42,8 +51,19 @@ class CacheSizes:
         """The largest size that fits: if `whole`, with that many blocks in every group."""
         return bisect_right(_SIZES, memory, key=lambda size: self._bytes(size, size * whole))
 
+    def states(self, state_bytes: int, sizes: range, budget: int, memory: int) -> int:
+        """How many states to keep by default, beside a cache whose size may be any of `sizes`.
+
+        They get half of the budget, or what the largest cache leaves of it. But the smallest cache
+        must still fit in `memory`.
+        """
+        share = max(budget // 2, budget - self._bytes(sizes[-1], sizes[-1]))
+        fitting = min(share, memory - self._bytes(sizes[0], 0)) // state_bytes - 1
+        useful = max(_STATES_PER_SEQUENCE * self.max_sequences, _STATES_OF_FEW_SEQUENCES)
+        return max(min(fitting, useful), 1)
+
     def _bytes(self, size: int, least: int) -> int:
         return BLOCK_SIZE * sum(
-            per_token * (max(self.needed(window, size), least) + 1)
-            for window, per_token in self.groups
+            group.bytes_per_token * (max(self.needed(group.window, size), least) + 1)
+            for group in self.groups
         )

@@ -49,11 +49,13 @@ def describe_model(config: ModelConfig, world_size: int, fixed_point: bool = Fal
             for layout in layouts
         )
         cached = item if config.kv_cache_dtype == "auto" else 1
-        cache = tuple(
-            tuple(CacheGroup(window, n * cached) for window, n in layout.cache_values().items())
-            for layout in layouts
-        )
+        cache = tuple(_cache_groups(layout, cached) for layout in layouts)
     return ModelFacts(**vars(model), weight_bytes=weights, cache_groups=cache)
+
+
+def _cache_groups(layout: Layout, item: int) -> tuple[CacheGroup, ...]:
+    paged = tuple(CacheGroup(window, n * item) for window, n in layout.cache_values().items())
+    return (*paged, CacheGroup(None, 0, layout.state_bytes)) if layout.state_bytes else paged
 
 
 def _check_packages(model: Resolved) -> None:

@@ -151,6 +151,8 @@ class Start(_message.Message):
     MAX_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     BLOCK_COUNTS_FIELD_NUMBER: _builtins.int
     WITHHELD_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_STATES_FIELD_NUMBER: _builtins.int
+    LEAST_SEQUENCE_TOKENS_FIELD_NUMBER: _builtins.int
     max_sequences: _builtins.int
     """slots are numbered below this"""
     max_sequence_tokens: _builtins.int
@@ -161,6 +163,10 @@ class Start(_message.Message):
     """0 sizes the cache from free memory"""
     withheld_tokens: _builtins.int
     """of max_step_tokens, that the first steps will not use"""
+    max_states: _builtins.int
+    """blocks of a recurrent group; 0 sizes it from free memory"""
+    least_sequence_tokens: _builtins.int
+    """states sized that way leave the cache room for so many"""
     @_builtins.property
     def block_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """of earlier shards' caches; free memory is then not consulted"""
@@ -174,10 +180,12 @@ class Start(_message.Message):
         max_cache_tokens: _builtins.int = ...,
         block_counts: _abc.Iterable[_builtins.int] | None = ...,
         withheld_tokens: _builtins.int = ...,
+        max_states: _builtins.int = ...,
+        least_sequence_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_counts", b"block_counts", "max_cache_tokens", b"max_cache_tokens", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_step_tokens", b"max_step_tokens", "withheld_tokens", b"withheld_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_counts", b"block_counts", "least_sequence_tokens", b"least_sequence_tokens", "max_cache_tokens", b"max_cache_tokens", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_states", b"max_states", "max_step_tokens", b"max_step_tokens", "withheld_tokens", b"withheld_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -270,19 +278,23 @@ class CacheSpec(_message.Message):
 
     BLOCK_COUNT_FIELD_NUMBER: _builtins.int
     WINDOW_FIELD_NUMBER: _builtins.int
+    RECURRENT_FIELD_NUMBER: _builtins.int
     block_count: _builtins.int
     """blocks 0 to block_count - 1 are the router's"""
     window: _builtins.int
     """a query sees this many keys at most; 0 for all of them"""
+    recurrent: _builtins.bool
+    """a block is a whole state, not keys. One group at most, and the last"""
     def __init__(
         self,
         *,
         block_count: _builtins.int = ...,
         window: _builtins.int = ...,
+        recurrent: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_count", b"block_count", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_count", b"block_count", "recurrent", b"recurrent", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -337,6 +349,8 @@ class Step(_message.Message):
     SAMPLE_COUNTS_FIELD_NUMBER: _builtins.int
     DRAFT_IDS_FIELD_NUMBER: _builtins.int
     MASKS_FIELD_NUMBER: _builtins.int
+    STATE_READS_FIELD_NUMBER: _builtins.int
+    STATE_WRITES_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """counts the crashes that the router has seen"""
     id: _builtins.int
@@ -370,6 +384,16 @@ class Step(_message.Message):
 
     @_builtins.property
     def masks(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenMask]: ...
+    @_builtins.property
+    def state_reads(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With a recurrent group, which has no block table: for each chunk, the block whose state it
+        starts from, or -1 at position 0. Then three numbers each: a chunk, one of its positions, and
+        the block that gets the state after that position. A chunk's last position has one. A chunk
+        may write the block that it reads, but no other chunk reads or writes a block that it writes.
+        """
+
+    @_builtins.property
+    def state_writes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -383,10 +407,12 @@ class Step(_message.Message):
         sample_counts: _abc.Iterable[_builtins.int] | None = ...,
         draft_ids: _abc.Iterable[_builtins.int] | None = ...,
         masks: _abc.Iterable[Global___TokenMask] | None = ...,
+        state_reads: _abc.Iterable[_builtins.int] | None = ...,
+        state_writes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ids", b"draft_ids", "epoch", b"epoch", "id", b"id", "joins", b"joins", "lengths", b"lengths", "masks", b"masks", "new_blocks", b"new_blocks", "sample_counts", b"sample_counts", "slots", b"slots", "starts", b"starts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ids", b"draft_ids", "epoch", b"epoch", "id", b"id", "joins", b"joins", "lengths", b"lengths", "masks", b"masks", "new_blocks", b"new_blocks", "sample_counts", b"sample_counts", "slots", b"slots", "starts", b"starts", "state_reads", b"state_reads", "state_writes", b"state_writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

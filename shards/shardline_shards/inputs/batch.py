@@ -17,6 +17,9 @@ class Batch:
 
     Every tensor is int32, contiguous, and on the backend's device, and grows by one along its
     first axis with each decoding sequence. A tuple has a tensor for each cache group.
+
+    The recurrent group's table is one wide, and names the state that a sequence starts from, or
+    -1 for zeros. Its slots name the block that gets the state after each token, or -1 for none.
     """
 
     token_ids: Tensor  # [tokens]
@@ -34,13 +37,18 @@ class Batch:
         size, tables, upload = slots.block_size, slots.block_tables, slots.upload
         columns, offsets = np.divmod(positions, size)
         longest = max_context_length or int(chunks.ends.max())
+        cache_slots = [*tables[:, owners, columns] * size + offsets]
+        block_tables = [*tables[:, chunks.slots, : -(-longest // size)]]
+        if len(chunks.state_reads):
+            cache_slots.append(chunks.state_blocks())
+            block_tables.append(chunks.state_reads[:, None])
         return cls(
             token_ids=slots.tokens_at(owners, positions),
             positions=upload(positions),
-            cache_slots=tuple(map(upload, tables[:, owners, columns] * size + offsets)),
+            cache_slots=tuple(map(upload, cache_slots)),
             query_starts=upload(chunks.offsets),
             context_lengths=upload(chunks.ends),
-            block_tables=tuple(map(upload, tables[:, chunks.slots, : -(-longest // size)])),
+            block_tables=tuple(map(upload, block_tables)),
             max_query_length=int(chunks.lengths.max()),
             max_context_length=longest,
         )

@@ -36,14 +36,17 @@ class Chunks:
     ends: Array
     sample_counts: Array
     offsets: Array  # [chunks + 1]: where each chunk's tokens begin in the batch, then the total
+    state_reads: Array  # as in the step: both are empty unless a cache group is recurrent
+    state_writes: Array
 
     @classmethod
     def of(cls, step: shard_pb2.Step) -> "Chunks":
         starts, lengths = integers(step.starts), integers(step.lengths)
         offsets = np.zeros(len(lengths) + 1, np.int64)
         lengths.cumsum(out=offsets[1:])
-        counts = integers(step.sample_counts)
-        return cls(integers(step.slots), starts, lengths, starts + lengths, counts, offsets)
+        slots, counts = integers(step.slots), integers(step.sample_counts)
+        states = integers(step.state_reads), integers(step.state_writes)
+        return cls(slots, starts, lengths, starts + lengths, counts, offsets, *states)
 
     def before(self, ends: Array, counts: Array) -> Points:
         """For each chunk i, the counts[i] positions just before ends[i]."""
@@ -67,6 +70,13 @@ class Chunks:
             return _NO_POINTS
         ends = np.minimum(self.ends, limits)
         return self.before(ends, np.maximum(ends - self.starts, 0))
+
+    def state_blocks(self) -> Array:
+        """For each token, the block that gets the state after it, or -1."""
+        chunks, positions, blocks = self.state_writes.reshape(-1, 3).T
+        found = np.full(self.offsets[-1], -1)
+        found[self.batch_indices(Points(chunks, self.slots[chunks], positions))] = blocks
+        return found
 
     def batch_indices(self, points: Points) -> Array:
         """Where the points' tokens lie in the batch."""

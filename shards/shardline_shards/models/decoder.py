@@ -16,7 +16,7 @@ from shardline_shards.layers.gather import gather_columns
 from shardline_shards.layers.positions import PositionTables
 from shardline_shards.models.base import Model
 from shardline_shards.models.blocks import BLOCKS
-from shardline_shards.models.blocks.base import Block, Builder, CachingBlock
+from shardline_shards.models.blocks.base import Block, Builder, CachingBlock, RecurrentBlock
 from shardline_shards.weights.loader import Loader
 
 
@@ -60,7 +60,12 @@ class Decoder(Model):
         self.weight_bytes = loader.bytes_held
         blocks = [sublayer.block for sublayer in self._sublayers]
         self._caching = [block for block in blocks if isinstance(block, CachingBlock)]
-        self._caches = Caches(self._backend, [block.attention for block in self._caching])
+        self._recurrent = [block for block in blocks if isinstance(block, RecurrentBlock)]
+        self._caches = Caches(
+            self._backend,
+            [block.attention for block in self._caching],
+            [block.state_shapes for block in self._recurrent],
+        )
         self.cache_groups = self._caches.groups
         self.replayable = all(block.replayable for block in blocks)
 
@@ -68,7 +73,11 @@ class Decoder(Model):
         caches, tables = self._caches, PositionTables(max_positions, self._backend.device)
         for block in self._caching:  # let go of the old caches before making any new one
             block.bind(block.attention, None, tables)
+        for recurrent in self._recurrent:
+            recurrent.bind(len(blocks) - 1, ())
         caches.allocate(blocks)
+        for recurrent, pools in zip(self._recurrent, caches.states, strict=True):
+            recurrent.bind(len(blocks) - 1, pools)
         for block, grouped, cache in zip(
             self._caching, caches.attentions, caches.layers, strict=True
         ):

@@ -40,7 +40,7 @@ class Runner:
             bounds.max_sequences,
             bounds.max_sequence_tokens,
             block_size,
-            len(model.cache_groups),
+            sum(not group.recurrent for group in model.cache_groups),
         )
         self._settings = Settings(bounds.max_sequences, model.vocab_size)
         self._sampler = Sampler(hardware, self._settings, self._slots)

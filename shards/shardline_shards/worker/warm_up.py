@@ -80,11 +80,13 @@ class WarmUp:
             self._hardware.settle(self._largest_step)
             ready = shard_pb2.Ready(block_count=blocks, cost=self._measure(forward))
         for group, count in zip(model.cache_groups, counts, strict=True):
-            ready.caches.add(block_count=count, window=group.window)
+            ready.caches.add(block_count=count, window=group.window, recurrent=group.recurrent)
         return self._runner(forward), ready
 
     def _padding(self, spare_blocks: list[int], size: int) -> Batch:
-        prompts = [Prompt([0], 0, [[block] for block in spare_blocks])] * size
+        tables = [[block] for block in spare_blocks]
+        state = tables.pop()[0] if self._model.cache_groups[-1].recurrent else None
+        prompts = [Prompt([0], 0, tables, state=state)] * size
         backend, longest = self._backend, self._bounds.max_sequence_tokens
         return synthetic_batch(prompts, backend.device, backend.block_size, longest)
 
@@ -102,11 +104,21 @@ class WarmUp:
         asked = bounds.max_cache_tokens // size
         if bounds.block_counts:
             return asked, list(bounds.block_counts)
+        paged = [group for group in self._model.cache_groups if not group.recurrent]
+        sizes = CacheSizes(paged, bounds.max_sequences, bounds.max_step_tokens)
+        state_bytes = self._model.cache_groups[-1].state_bytes
+        states = [self._count_states(sizes, state_bytes, memory)] if state_bytes else []
         if not bounds.max_cache_tokens:
             memory -= self._hardware.restart_margin_bytes
-        sizes = CacheSizes(self._model.cache_groups, bounds.max_sequences, bounds.max_step_tokens)
-        by_default = sizes.largest(int(memory * self._hardware.cache_share), whole=True)
+        budget, taken = int(memory * self._hardware.cache_share), (sum(states) + 1) * state_bytes
+        memory -= taken
+        by_default = sizes.largest(max(budget - taken, budget // 2), whole=True)
         fitting, by_default = self._least_of_ranks([sizes.largest(memory, whole=False), by_default])
+        if fitting < 1 and states and bounds.max_states:
+            raise SetupError(
+                f"--max-recurrent-states is {bounds.max_states}, and at "
+                f"{state_bytes / 2**20:.1f} MiB each they leave no room for keys and values."
+            )
         if fitting < 1:
             raise SetupError(self._advice())
         wanted = asked if bounds.max_cache_tokens else by_default
@@ -118,7 +130,18 @@ class WarmUp:
                 f"a cache of {fitting * size} tokens."
             )
         blocks = min(blocks, fitting)
-        return blocks, self._least_of_ranks(sizes.counts(blocks, memory))
+        return blocks, self._least_of_ranks(sizes.counts(blocks, memory)) + states
+
+    def _count_states(self, sizes: CacheSizes, state_bytes: int, memory: int) -> int:
+        bounds, hardware = self._bounds, self._hardware
+        if bounds.max_states:
+            return bounds.max_states
+        memory -= hardware.restart_margin_bytes
+        fillable = bounds.max_sequences * blocks_for(bounds.max_sequence_tokens)
+        asked = min(blocks_for(bounds.max_cache_tokens), fillable)
+        possible = range(asked or blocks_for(bounds.least_sequence_tokens), (asked or fillable) + 1)
+        count = sizes.states(state_bytes, possible, int(memory * hardware.cache_share), memory)
+        return self._least_of_ranks([count])[0]
 
     def _least_of_ranks(self, values: list[int]) -> list[int]:
         return self._collectives.gather(self._hardware.upload(np.array(values))).amin(0).tolist()
@@ -133,7 +156,7 @@ class WarmUp:
             spare -= extra
             sampling = _MIXED[index] if index < len(_MIXED) else _COSTLIEST
             prompts.append(self._prompt(1 + extra, 1 + extra if index else longest, sampling))
-        step = synthetic_step(prompts)
+        step = _step_from_zeros(prompts)
         step.joins[0].score_prompt = True
         self._runner(self._model.forward).launch(step).done.synchronize()
 
@@ -152,7 +175,7 @@ class WarmUp:
         )
 
     def _seconds(self, runner: Runner, tokens: int, end: int) -> float:
-        step, timings = synthetic_step([self._prompt(tokens, end, Sampling())]), []
+        step, timings = _step_from_zeros([self._prompt(tokens, end, Sampling())]), []
         for _ in range(_TIMINGS):
             began = time.perf_counter()
             runner.launch(step).done.synchronize()
@@ -171,5 +194,12 @@ class WarmUp:
 
     def _prompt(self, tokens: int, end: int, sampling: Sampling) -> Prompt:
         """It uses block 0 alone, so no other page is touched."""
-        tables = [[0] * blocks_for(end)] * len(self._model.cache_groups)
-        return Prompt([0] * end, end - tokens, tables, sampling)
+        groups, blocks = self._model.cache_groups, [0] * blocks_for(end)
+        return Prompt.held_in(groups, blocks, [0] * end, end - tokens)._replace(sampling=sampling)
+
+
+def _step_from_zeros(prompts: list[Prompt]) -> shard_pb2.Step:
+    """No chunk reads a state, since none has been written."""
+    step = synthetic_step(prompts)
+    step.state_reads[:] = [-1] * len(step.state_reads)
+    return step

@@ -76,12 +76,13 @@ class Group:
 
         def run(rank):
             model, done, found = self.models[rank], [0] * len(prompts), [[] for _ in prompts]
-            groups = len(model.cache_groups)
-            model.allocate([blocks] * groups, max_positions or longest)
+            model.allocate([blocks] * len(model.cache_groups), max_positions or longest)
+            groups = sum(not group.recurrent for group in model.cache_groups)
+            states = [own[0] if model.cache_groups[-1].recurrent else None for own, _ in tables]
             for step in steps:
                 spans = {i: range(done[i], done[i] + n) for i, n in enumerate(step) if n}
                 parts = [
-                    Prompt(prompts[i][: span.stop], span.start, tables[i][:groups])
+                    Prompt(prompts[i][: span.stop], span.start, tables[i][:groups], state=states[i])
                     for i, span in spans.items()
                 ]
                 batch = synthetic_batch(parts, torch.device("cpu"), block_size)

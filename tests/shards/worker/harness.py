@@ -106,9 +106,8 @@ def runner_for(model, hardware=None, collectives=None, **fields):
 
 def accelerated(model, backend, blocks, longest):
     """With that many blocks in each cache group, and a spare one."""
-    groups = len(model.cache_groups)
-    model.allocate([blocks + 1] * groups, longest)
-    idle = Prompt([0], 0, [[blocks]] * groups)
+    model.allocate([blocks + 1] * len(model.cache_groups), longest)
+    idle = Prompt.held_in(model.cache_groups, [blocks], [0], 0)
     return backend.accelerate(
         model.forward, lambda size: synthetic_batch([idle] * size, backend.device, BLOCK, longest)
     )
@@ -119,7 +118,8 @@ class Steps:
     """Writes steps as the router does. Blocks are given out in a scattered order."""
 
     block_count: int = 1 << 20
-    cache_groups: int = 1
+    cache_groups: int = 1  # of keys and values
+    recurrent: bool = False  # then a slot's state is in the block of that number
     step: pb.Step = field(default_factory=pb.Step)
     computed: dict = field(default_factory=dict)
     given: itertools.count = field(default_factory=itertools.count)
@@ -147,6 +147,9 @@ class Steps:
             bits = sum(1 << id for id in allowed)
             mask = bits.to_bytes(-(-bits.bit_length() // 8), "little")
             self.step.masks.add(chunk=len(self.step.slots), allowed=mask)
+        if self.recurrent:
+            self.step.state_reads.append(slot if start else -1)
+            self.step.state_writes.extend([len(self.step.slots), end - 1, slot])
         self.step.slots.append(slot)
         self.step.starts.append(start)
         self.step.lengths.append(end - start)

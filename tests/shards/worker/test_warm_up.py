@@ -87,6 +87,37 @@ def test_a_window_gives_way_to_the_other_layers_when_memory_is_short():
         warm(16 * 401, model, max_cache_tokens=16 * 1565, **fields)
 
 
+def hybrid():
+    """A state takes as much memory as a block of keys and values."""
+    model = TableModel(random_table(1, 301))
+    model.cache_groups = CacheGroup(None, 1000), CacheGroup(None, 0, state_bytes=16_000)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("room", "fields", "blocks", "states"),
+    [
+        (800, {}, 99, 99),  # each has half of a quarter, with its spare block
+        (800, {"max_sequences": 1}, 16, 64),  # what the keys cannot use, as far as it is useful
+        (800, {"max_cache_tokens": 16 * 19}, 19, 179),
+        (800, {"max_cache_tokens": 16 * 790}, 790, 8),  # the operator's figures come first
+        (800, {"max_sequence_tokens": 16 * 790, "least_sequence_tokens": 16 * 790}, 790, 8),
+        (800, {"max_sequence_tokens": 16 * 790}, 699, 99),  # but not the model's whole context
+        (800, {"max_states": 9}, 189, 9),
+        (800, {"max_states": 600}, 99, 600),
+        (8, {"max_cache_tokens": 16 * 20, "block_counts": [20, 7]}, 20, 7),  # a restart
+    ],
+)
+def test_states_and_keys_share_the_memory(room, fields, blocks, states):
+    warm(16 * room, model := hybrid(), **fields)
+    assert model.allocations[-1][0] == [blocks + 1, states + 1]
+
+
+def test_states_that_cannot_fit_are_refused_by_their_flag():
+    with pytest.raises(SetupError, match="--max-recurrent-states is 799"):
+        warm(16 * 800, hybrid(), max_states=799)
+
+
 def test_the_smallest_rank_sets_the_size():
     class Pair(Alone):
         def gather(self, x):

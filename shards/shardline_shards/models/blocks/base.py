@@ -1,6 +1,7 @@
 """The contract between the decoder and its blocks."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from shardline_checkpoint.layout import Projection
 from shardline_shards.backends.base import AnyBackend, Attention, Norm
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.inputs.batch import Batch
+from shardline_shards.layers.cache import Shape
 from shardline_shards.layers.positions import PositionTables
 from shardline_shards.weights.loader import Loader
 
@@ -31,6 +33,16 @@ class CachingBlock(Block):
     @abstractmethod
     def bind(self, attention: Attention, cache: Any, tables: PositionTables) -> None:
         """Take a new cache, and `attention` again, which now names its cache group."""
+
+
+class RecurrentBlock(Block):
+    """A block that keeps a state for each sequence."""
+
+    state_shapes: Sequence[Shape]  # of its float32 parts
+
+    @abstractmethod
+    def bind(self, cache_group: int, pools: Sequence[Tensor]) -> None:
+        """Take a new cache: for each shape, an uninitialised [blocks, *shape]."""
 
 
 @dataclass(frozen=True)

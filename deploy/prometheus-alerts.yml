@@ -22,7 +22,7 @@ groups:
         expr: increase(shardline_restarts_total[10m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "Shards of {{ $labels.instance }} died. The log names the rank, and --max-restarts ends the server if it goes on."
+          summary: "Shards of {{ $labels.instance }} died. The log names the rank, and --max-restarts sets the replica aside if it goes on."
 
       - alert: ShardlineRequestsFailing
         expr: |

@@ -25,6 +25,7 @@ from shardline_router.telemetry.journal import Journal, Telemetry
 from shardline_router.telemetry.metrics import Series
 from shardline_router.text.rows import RowTokenizer
 from shardline_router.transport.link import Supervisor
+from shardline_router.transport.outages import Outages
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Catalog:
         self.registry = ModelRegistry(config.api, metrics.render)
         self.lifecycles: list[Lifecycle[Any]] = []  # one for each model and pipeline
         self._runs: list[tuple[Run, asyncio.Event]] = []  # each with the sign that it is ready
+        self._outages: list[Outages] = []
         self._loading = asyncio.Lock()  # transformers' lazy imports are not safe in two threads
 
         def telemetry(name: str, labelled: bool = True) -> Telemetry:
@@ -55,8 +57,11 @@ class Catalog:
                 self._add(encoder := Encoder(name, model, self.registry.workers, telemetry(name)))
                 tokenizer = asyncio.create_task(self._load(served, partial(RowTokenizer, model)))
                 self._runs.append((partial(encoder.run, own, tokenizer), encoder.ready))
+                self._outages.append(encoder.outages)
             else:  # alone, its series are exactly TGI's
                 self._add_engine(name, model, own, telemetry(name, len(config.models) > 1))
+        for outages in self._outages:
+            outages.all_models = self._outages
         for name, pipeline in config.pipelines.items():
             self._add(Pipeline(name, pipeline, self.registry.models, telemetry(name)))
 
@@ -91,6 +96,7 @@ class Catalog:
         registry.models[name] = TextToTextModel(name, registry.contexts[name], statistics)
         self.lifecycles.append(engine.dispatcher)
         self._runs.append((partial(engine.run, supervisors, codec), engine.ready))
+        self._outages.append(engine.outages)
 
     async def _load(self, model: ServedModel, load: Callable[[], T]) -> T:
         try:

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple, Self
 
 class Message(NamedTuple):
     # To the router: a replica's shards have `started`, or one has `died`.
-    # From the router: `restart` a replica. From any child, as its last word: `failed`.
-    kind: Literal["started", "died", "restart", "failed"]
+    # From the router: `kill` or `restart` a replica. From any child, as its last word: `failed`.
+    kind: Literal["started", "died", "kill", "restart", "failed"]
     replica: int = 0
     text: str = ""
 

@@ -55,6 +55,9 @@ class TorchrunSupervisor:
     async def died(self) -> str:
         return await asyncio.Future[str]()
 
+    def kill(self) -> None:
+        pass
+
     def restart(self) -> None:
         pass
 

@@ -12,6 +12,7 @@ from shardline_launcher.config.settings import Settings
 from shardline_launcher.processes.control import Message
 from shardline_launcher.processes.held import HeldCheckpoint
 from shardline_launcher.processes.process import Child
+from shardline_launcher.processes.run_folder import advice_if_full
 from shardline_launcher.processes.shard_job import become_shard
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,8 @@ class ReplicaProcesses:
         placement = self._settings.placement
         ranks = range(placement.world_size)
         self.addresses = tuple(f"unix:{folder}/{index}-{rank}" for rank in ranks)
-        self.restart_wanted = asyncio.Event()
+        self._kill_wanted = asyncio.Event()
+        self._restart_wanted = asyncio.Event()
         self._index = index
         self._gpus = placement.gpus_of(nth)
         self._name = "shard" + f"-{model}" * (len(settings.models) > 1)
@@ -43,42 +45,63 @@ class ReplicaProcesses:
         self._folder = folder
         self._logs = settings.flags.logs
 
+    def kill(self, *, restart: bool) -> None:
+        self._kill_wanted.set()
+        if restart:
+            self._restart_wanted.set()
+
     async def run(self, tell_router: Callable[[Message], None]) -> None:
         """Until cancelled. No process outlives the call."""
         while True:
-            children: list[Child] = []
-            watchers = []
-            self._held.warn_of_writes()
-            try:
-                for rank in range(len(self.addresses)):
-                    children.append(await self._start(rank))
-                tell_router(Message("started", self._index))
-                watchers = [
-                    asyncio.create_task(self._watch(rank, child, tell_router))
-                    for rank, child in enumerate(children)
-                ]
-                await self.restart_wanted.wait()
-                self.restart_wanted.clear()
-            finally:
-                for watcher in watchers:
-                    watcher.cancel()
-                await asyncio.gather(*(child.kill() for child in children))
-            for leftover in self._folder.glob(f"{self._index}-*"):
-                leftover.unlink()
+            await self._run_once(tell_router)
+            await self._restart_wanted.wait()
+            self._kill_wanted.clear()
+            self._restart_wanted.clear()
 
-    async def _start(self, rank: int) -> Child:
+    async def _run_once(self, tell_router: Callable[[Message], None]) -> None:
+        def report(cause: str) -> None:
+            tell_router(Message("died", self._index, cause + advice_if_full(self._folder)))
+
+        async def watch(rank: int, child: Child) -> None:
+            last_word = await child.channel.receive()
+            cause = f"failed: {last_word.text}" if last_word else await child.ending() or "exited"
+            report(f"rank {rank} {cause}")
+
+        children: list[Child] = []
+        watchers = []
+        self._held.warn_of_writes()
+        try:
+            failure = await self._start_all(children)
+            tell_router(Message("started", self._index))
+            if failure:
+                report(failure)
+            watchers = [asyncio.create_task(watch(*each)) for each in enumerate(children)]
+            await self._kill_wanted.wait()
+        finally:
+            for watcher in watchers:
+                watcher.cancel()
+            await asyncio.gather(*(child.kill() for child in children))
+
+    async def _start_all(self, children: list[Child]) -> str | None:
+        """Return why they could not be started, as when the system is out of processes."""
+        try:
+            for leftover in self._folder.glob(f"{self._index}-*"):
+                leftover.unlink(missing_ok=True)
+            # The ranks meet through a file in memory, which a full disk cannot keep from growing.
+            with os.fdopen(os.memfd_create("rendezvous")) as store:
+                for rank in range(len(self.addresses)):
+                    children.append(await self._start(rank, store.fileno()))
+        except OSError as error:
+            return f"rank {len(children)} could not be started: {error.strerror}"
+        return None
+
+    async def _start(self, rank: int, store: int) -> Child:
         environment = without_secrets(os.environ)  # a model's own code may run there
         if self._gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in self._gpus)
-        rendezvous = f"file://{self._folder}/{self._index}-store"
-        config = self._settings.shard(rank, self.addresses[rank], rendezvous)
+        config = self._settings.shard(rank, self.addresses[rank], f"file:///proc/self/fd/{store}")
         job = partial(become_shard, config, os.getpid(), self._entry_point)
-        name = f"{self._name}-{rank}"
-        child = await Child.start(name, job, self._logs, environment, self._held.descriptors)
+        name, inherited = f"{self._name}-{rank}", (store, *self._held.descriptors)
+        child = await Child.start(name, job, self._logs, environment, inherited)
         log.info("Started %s, process %d", name, child.pid)
         return child
-
-    async def _watch(self, rank: int, child: Child, tell_router: Callable[[Message], None]) -> None:
-        last_word = await child.channel.receive()
-        cause = f"failed: {last_word.text}" if last_word else await child.ending() or "exited"
-        tell_router(Message("died", self._index, f"rank {rank} {cause}"))

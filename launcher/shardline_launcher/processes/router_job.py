@@ -77,5 +77,8 @@ class LauncherSupervisor:
     async def died(self) -> str:
         return (await self.inbox.get()).text
 
+    def kill(self) -> None:
+        self._channel.send(Message("kill", self._replica))
+
     def restart(self) -> None:
         self._channel.send(Message("restart", self._replica))

@@ -36,6 +36,15 @@ def run_folder(prefix: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def advice_if_full(folder: Path) -> str:
+    """To follow the cause of a shard's failure."""
+    with suppress(OSError):
+        room = os.statvfs(folder)
+        if (room.f_blocks and not room.f_bavail) or (room.f_files and not room.f_favail):
+            return f" (the socket folder {folder} is full: make room, or change --shard-uds-path)"
+    return ""
+
+
 def _sweep(prefix: Path) -> None:
     """Remove the folders of servers whose processes were all killed at once."""
     for folder in prefix.parent.iterdir():

@@ -105,8 +105,8 @@ async def _obey_router(router: Child, replicas: list[ReplicaProcesses]) -> str |
     """Until it exits. Return why it failed, if it did."""
     failure = None
     while message := await router.channel.receive():
-        if message.kind == "restart":
-            replicas[message.replica].restart_wanted.set()
+        if message.kind in ("kill", "restart"):
+            replicas[message.replica].kill(restart=message.kind == "restart")
         else:
             failure = message.text
     ending = await router.ending()

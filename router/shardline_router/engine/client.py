@@ -43,7 +43,7 @@ class EngineClient(Protocol):
 
     @property
     def unready_reason(self) -> str | None:
-        """Why requests cannot be served now: loading, restarting or draining. Else None."""
+        """Why requests cannot be served now: loading, restarting, set aside or draining."""
 
     @property
     def facts(self) -> Mapping[str, object]:

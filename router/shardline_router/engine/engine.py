@@ -23,6 +23,7 @@ from shardline_router.telemetry.request_trace import RequestTrace
 from shardline_router.telemetry.status import meters, sentence
 from shardline_router.transport import messages
 from shardline_router.transport.link import Supervisor
+from shardline_router.transport.outages import SET_ASIDE, Outages
 from shardline_router.transport.weights import ServedWeights
 
 log = logging.getLogger(__name__)
@@ -47,9 +48,12 @@ class Engine:
         telemetry.journal.models.append(self._status)
         self.dispatcher = Dispatcher(name, telemetry, self.scheduler, self._metrics, self._wake)
         shared = self.scheduler, self.dispatcher, Recovery(config.max_restarts), self._metrics
+        self.outages = Outages(name, len(addresses), self.dispatcher.note_outage)
         weights = ServedWeights()
         self._loops = [
-            StepLoop(replica, *shared, config, weights, partial(self._on_ready, index))
+            StepLoop(
+                replica, *shared, config, weights, self.outages, partial(self._on_ready, index)
+            )
             for index, replica in enumerate(self.scheduler.replicas)
         ]
         self._first_reports: dict[int, list[pb.Ready]] = {}
@@ -70,7 +74,8 @@ class Engine:
         if self.dispatcher.text_streams is None:
             return self.dispatcher.refusal or LOADING
         serving = any(replica.up for replica in self.scheduler.replicas)
-        return self.dispatcher.refusal or (None if serving else "restarting")
+        down = SET_ASIDE if self.outages.is_total else "restarting"
+        return self.dispatcher.refusal or (None if serving else down)
 
     def reserve(
         self, sequences: int, trace: RequestTrace | None = None
@@ -94,7 +99,8 @@ class Engine:
             self.ready.set()
 
     def _status(self) -> Status:
-        said = sentence(self.scheduler, self.unready_reason, self.dispatcher.overload)
+        said = self.outages.sentences()
+        said += sentence(self.scheduler, self.unready_reason, self.dispatcher.overload)
         tokens = int(self._metrics.requests.tokens.value)
         return Status(self.dispatcher.name, said, meters(self.scheduler), tokens)
 
@@ -103,14 +109,13 @@ class Engine:
             loop.wake()
 
     async def _on_ready(self, index: int, reports: list[pb.Ready]) -> None:
-        """The first shards of all the replicas settle the limits, and later ones must meet them."""
+        """The first shards of all the replicas settle the limits."""
         if self._sized.is_set():
-            _check_fit(_cache_tokens(reports), self.limits.max_total_tokens)
             log.info("Replica %d has restarted", index)
             return
         self._first_reports[index] = reports
         if len(self._first_reports) == len(self._loops):
-            self._settle_limits(min(map(_cache_tokens, self._first_reports.values())))
+            self._settle_limits(min(map(messages.cache_tokens, self._first_reports.values())))
             facts = messages.facts(reports, self._config)
             self._facts = {**facts, "num_replicas": len(self._loops)}
             self._sized.set()
@@ -134,7 +139,3 @@ def _check_fit(cache_tokens: int, needed: int) -> None:
             f"the cache has room for {cache_tokens} tokens, and one request may need {needed}: "
             "lower --max-total-tokens and --max-input-tokens, or add shards or --quantize"
         )
-
-
-def _cache_tokens(reports: list[pb.Ready]) -> int:
-    return reports[0].block_count * reports[0].block_size

@@ -43,6 +43,7 @@ class Lifecycle(ABC, Generic[R]):
         """`stages` have series from the start. Any other gets its own when it first occurs."""
         self.name = name
         self.refusal: str | None = None  # set once it drains or closes
+        self._outage: str | None = None  # set while every replica is set aside
         self.listeners: list[Callable[[str, Progress], None]] = []  # told of each outcome
         self._journal, series = telemetry
         self._open: set[R] = set()
@@ -76,6 +77,8 @@ class Lifecycle(ABC, Generic[R]):
         # A pipeline that was admitted before the drain needs its steps in order to finish.
         if self.refusal and not (self.refusal == DRAINING and request.identity.is_step):
             raise Unavailable.because(self.refusal)
+        if self._outage:
+            raise Unavailable.because(self._outage)
         self._reserve(request, places)
 
     def end(self, request: R, raised: Exception | None) -> Report:
@@ -113,6 +116,15 @@ class Lifecycle(ABC, Generic[R]):
     def close(self, reason: str) -> None:
         """Refuse every new request, and fail the open ones."""
         self.refusal = reason
+        self._fail_all(reason)
+
+    def note_outage(self, reason: str | None) -> None:
+        """As `close`, until it is called with None."""
+        self._outage = reason
+        if reason:
+            self._fail_all(reason)
+
+    def _fail_all(self, reason: str) -> None:
         for request in self._open:
             self._fail(request, Unavailable.because(reason))
 

@@ -10,16 +10,18 @@ from time import monotonic
 from shardline_proto import shard_pb2 as pb
 from shardline_router.config import EngineConfig
 from shardline_router.engine.dispatcher import Dispatcher
+from shardline_router.engine.probe import probe
 from shardline_router.engine.token_times import TokenTimes
 from shardline_router.scheduling import steps
 from shardline_router.scheduling.plan import Plan, Sampled
 from shardline_router.scheduling.recovery import Recovery
-from shardline_router.scheduling.replica import Replica
+from shardline_router.scheduling.replica import Capacity, Replica
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.telemetry.batches import BatchSpans
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.transport import messages
 from shardline_router.transport.link import ShardLink, ShardsLost
+from shardline_router.transport.outages import Outages
 from shardline_router.transport.shard_loop import ShardLoop
 from shardline_router.transport.weights import ServedWeights
 
@@ -36,9 +38,11 @@ class StepLoop(ShardLoop):
         metrics: Metrics,
         config: EngineConfig,
         weights: ServedWeights,
+        outages: Outages,
         on_ready: Callable[[list[pb.Ready]], Awaitable[None]],
     ) -> None:
-        super().__init__(config.step_timeout, recovery, weights)
+        index = scheduler.replicas.index(replica)
+        super().__init__(index, config.step_timeout, recovery, weights, outages)
         self._replica = replica
         self._scheduler = scheduler
         self._dispatcher = dispatcher
@@ -49,7 +53,7 @@ class StepLoop(ShardLoop):
         self._sent_at: deque[float] = deque()  # of the steps in flight
         self._last_result_at = 0.0
         self._token_times = TokenTimes(metrics.requests)
-        self._batches = BatchSpans(scheduler.replicas.index(replica))
+        self._batches = BatchSpans(index)
 
     def _bounds(self) -> pb.Start:
         limits, replica = self._scheduler.limits, self._replica
@@ -63,10 +67,23 @@ class StepLoop(ShardLoop):
             block_counts=[cache.block_count for cache in replica.capacity.caches],
         )
 
+    async def _probe(
+        self, reports: list[pb.Ready], run: Callable[[pb.Command], Awaitable[pb.StepResult]]
+    ) -> None:
+        room, needed = messages.cache_tokens(reports), self._scheduler.limits.max_total_tokens
+        if room < needed:
+            raise ShardsLost(
+                f"the new shards' cache has room for {room} tokens, and a request may need {needed}"
+            )
+        await probe(self._scheduler.limits, self._capacity(reports), run)
+
     async def _open(self, reports: list[pb.Ready]) -> None:
         await self._on_ready(reports)
+        self._replica.open(self._capacity(reports))
+
+    def _capacity(self, reports: list[pb.Ready]) -> Capacity:
         smallest = self._scheduler.limits.max_batch_total_tokens or 0  # of the replicas' caches
-        self._replica.open(messages.capacity(reports[0], self._config, smallest))
+        return messages.capacity(reports[0], self._config, smallest)
 
     async def _serve(self, link: ShardLink) -> None:
         epoch = self._recovery.epoch
@@ -125,15 +142,19 @@ class StepLoop(ShardLoop):
             async with asyncio.timeout(deadline and deadline - monotonic()):
                 await self._news.wait()
 
-    def _recover(self, loss: ShardsLost) -> None:
+    def _recover(self, loss: ShardsLost) -> bool:
         for plan in self._replica.in_flight:
             self._metrics.steps[plan.method].failure.value += 1
         stalled = max(self._sent_at[0], self._last_result_at) if self._sent_at else monotonic()
         self._sent_at.clear()
-        self._judge(self._replica, loss, stalled, self._dispatcher.fail_sequence)
+        restarts = self._judge(self._replica, loss, stalled, self._dispatcher.fail_sequence)
+        if restarts:
+            log.warning("%s. Restarting, to replay %d sequences", loss, len(self._replica.members))
+        else:
+            self._replica.set_aside()
         self._scheduler.explain_queue(stalled)
         self._metrics.restarts.value += 1
-        log.warning("%s. Restarting, to replay %d sequences", loss, len(self._replica.members))
         if loss.out_of_memory:
             log.warning("For now, steps hold %d prompt tokens", self._replica.prefill_budget.tokens)
         self._dispatcher.wake()  # other replicas may take its sequences
+        return restarts

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -18,9 +19,11 @@ from shardline_router.scheduling.batcher import RowBatch
 from shardline_router.scheduling.recovery import Recovery
 from shardline_router.scheduling.timeline import Stage
 from shardline_router.signature import RERANKING
-from shardline_router.telemetry.journal import Telemetry
+from shardline_router.telemetry.journal import Status, Telemetry
+from shardline_router.telemetry.metrics import declare_standing
 from shardline_router.text.rows import Row, RowTokenizer
 from shardline_router.transport.link import Supervisor
+from shardline_router.transport.outages import SET_ASIDE, Outages
 from shardline_router.transport.weights import ServedWeights
 from shardline_router.workers import Workers
 
@@ -50,6 +53,13 @@ class Encoder(RowModel):
         self.ready = asyncio.Event()
         self.recovery = Recovery(config.max_restarts)
         self.weights = ServedWeights()
+        self.outages = Outages(name, replicas, self.note_outage)
+        for index in range(replicas):
+            declare_standing(
+                telemetry.series.labelled(replica=str(index)),
+                partial(self.batching.batcher.up.__getitem__, index),
+                partial(self.outages.__contains__, index),
+            )
         counter = telemetry.series.counter
         self.restarts = counter("shardline_restarts_total", "Restarts of a replica")
         self.tokens = counter("shardline_row_tokens_total", "Tokens of the rows computed")
@@ -62,7 +72,8 @@ class Encoder(RowModel):
     def unready_reason(self) -> str | None:
         if self._tokenizer is None:
             return self.refusal or LOADING
-        return self.refusal or (None if any(self.batching.batcher.up) else "restarting")
+        down = SET_ASIDE if self.outages.is_total else "restarting"
+        return self.refusal or (None if any(self.batching.batcher.up) else down)
 
     def card(self) -> dict[str, object]:
         cut, budget = self.config.max_input_tokens, self.batching.batcher.budget.tokens
@@ -117,6 +128,10 @@ class Encoder(RowModel):
         if not all(np.isfinite(tensor).all() for tensor in outputs.values()):
             raise GenerationError("the model's output is not finite: try --dtype float32")
         return outputs
+
+    def _status(self) -> Status:
+        status = super()._status()
+        return status._replace(sentence=self.outages.sentences() + status.sentence)
 
     def _loaded(self) -> RowTokenizer:
         if self._tokenizer is None:

@@ -49,6 +49,7 @@ class Replica:
         self.prefill_budget = TokenBudget(limits.max_batch_prefill_tokens)
         self.policy = ConcatPolicy(limits.waiting_served_ratio, limits.max_waiting_tokens)
         self.up = False
+        self.is_set_aside = False  # down, and not expected back soon
         self.capacity = Capacity(block_count=0, block_size=1)
         self.cache = KvCache([], 1, share_prefixes=False)
         self.members: list[Sequence] = []  # most urgent first
@@ -66,11 +67,16 @@ class Replica:
     def free_places(self) -> int:
         return self.places - len(self.members)
 
+    @property
+    def blocks(self) -> int:
+        """What it adds to the size of the model's cache."""
+        return 0 if self.is_set_aside else self.capacity.block_count
+
     def open(self, capacity: Capacity) -> None:
         """New shards are ready, with an empty cache."""
         size, step = capacity.block_size, self.prefill_budget.limit
         managers = [BlockManager(spec, size, step) for spec in capacity.caches]
-        self.up, self.capacity = True, capacity
+        self.up, self.is_set_aside, self.capacity = True, False, capacity
         self.cache = KvCache(managers, size, capacity.share_prefixes)
 
     def running(self) -> set[Sequence]:
@@ -93,6 +99,13 @@ class Replica:
             self._preempt(sequence, Stage.RESTART, now)
             sequence.chunks_in_flight = sequence.scheduled = sequence.drafted = 0
         return self.members
+
+    def set_aside(self) -> None:
+        """After `close`. Its suspects may move too, and one more crash makes them so again."""
+        self.is_set_aside = True
+        for sequence in self._suspects:
+            sequence.suspect = False
+        self._suspects = []
 
     def obstacle(self, newcomers: list[Sequence]) -> Stage | None:
         """What would stop these from all being placed now."""

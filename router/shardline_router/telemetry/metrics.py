@@ -198,7 +198,7 @@ def _declare_load(series: Series, scheduler: Scheduler) -> None:
         return lambda: sum(map(read, scheduler.replicas))
 
     used = summed(lambda replica: replica.cache.blocks_in_use * replica.capacity.block_size)
-    size = summed(lambda replica: replica.capacity.block_count * replica.capacity.block_size)
+    size = summed(lambda replica: replica.blocks * replica.capacity.block_size)
     held = summed(lambda replica: sum(len(sequence.tokens) for sequence in replica.members))
     gauge = series.gauge
     gauge("tgi_queue_size", "Sequences that wait", lambda: len(scheduler.queue))
@@ -237,7 +237,11 @@ def _declare_for_gateways(series: Series, scheduler: Scheduler) -> None:
     replicas = scheduler.replicas
 
     def blocks() -> int:
-        return sum(replica.capacity.block_count for replica in replicas)
+        return sum(replica.blocks for replica in replicas)
+
+    def usage() -> float:
+        shares = [replica.cache.usage for replica in replicas if not replica.is_set_aside]
+        return sum(shares) / max(len(shares), 1)
 
     def shape() -> Labels:
         return {"block_size": str(replicas[0].capacity.block_size), "num_gpu_blocks": str(blocks())}
@@ -247,13 +251,19 @@ def _declare_for_gateways(series: Series, scheduler: Scheduler) -> None:
     series.gauge(
         "vllm:kv_cache_usage_perc",
         "The share of the cache in use, from 0 to 1",
-        lambda: sum(replica.cache.usage for replica in replicas) / len(replicas),
+        usage,
     )
     series.info("vllm:cache_config_info", "The shape of the cache", shape)
 
 
+def declare_standing(series: Series, up: Callable[[], bool], set_aside: Callable[[], bool]) -> None:
+    """For a replica of any kind of model."""
+    series.gauge("shardline_replica_up", "1 while a replica's shards serve", up)
+    series.gauge("shardline_replica_set_aside", "1 from its last restart to its return", set_aside)
+
+
 def _declare_replica(series: Series, replica: Replica) -> None:
-    series.gauge("shardline_replica_up", "1 while a replica's shards serve", lambda: replica.up)
+    declare_standing(series, lambda: replica.up, lambda: replica.is_set_aside)
     series.gauge(
         "shardline_replica_batch_size",
         "Sequences that hold a place on a replica",

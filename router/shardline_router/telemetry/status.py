@@ -8,6 +8,7 @@ _UNREADY = {
     "loading": "The model is loading, so requests are refused until the shards have warmed up.",
     "draining": "The server is shutting down: it finishes its requests and takes no more.",
     "restarting": "The shards are restarting, and requests wait to be replayed on the new ones.",
+    "set aside": "Requests are refused until a replica is back. The log says why they failed.",
 }
 _MORE_MEMORY = "raise --max-batch-total-tokens, or free memory with --quantize or --num-shard"
 _QUEUE = {
@@ -66,7 +67,8 @@ def _waiting(count: int) -> str:
 
 
 def meters(scheduler: Scheduler) -> list[Meter]:
-    limits, replicas = scheduler.limits, scheduler.replicas
+    limits = scheduler.limits
+    replicas = [replica for replica in scheduler.replicas if not replica.is_set_aside]
     batch_flag = "--max-batch-size" if limits.max_batch_size else "--max-concurrent-requests"
     places = min(sum(replica.places for replica in replicas), limits.max_concurrent_requests)
     used = sum(replica.cache.blocks_in_use * replica.capacity.block_size for replica in replicas)

@@ -47,6 +47,9 @@ class Supervisor(Protocol):
     async def died(self) -> str:
         """Wait until one of those processes ends, and say which and how."""
 
+    def kill(self) -> None:
+        """End those processes, and start none until `restart`."""
+
     def restart(self) -> None: ...
 
 

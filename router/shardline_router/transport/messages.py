@@ -42,6 +42,10 @@ def top_tokens(top: pb.TopTokens) -> TopTokens:
     return tuple(zip(top.ids, top.logprobs, strict=True))
 
 
+def cache_tokens(reports: list[pb.Ready]) -> int:
+    return reports[0].block_count * reports[0].block_size
+
+
 def capacity(report: pb.Ready, config: EngineConfig, most_tokens: int) -> Capacity:
     cost, blocks = report.cost, min(report.block_count, most_tokens // report.block_size)
     caches = (CacheSpec(min(c.block_count, blocks), c.window or None) for c in report.caches)

@@ -30,6 +30,10 @@ class FaultyShard(SimulatedShard):
         return self._fault(self, command, super().answer(command))
 
 
+def sound(shard, command, reply):
+    return reply
+
+
 class Supervisor:
     start_seconds = 0.0
     handshake = trusted_certificates = None
@@ -49,6 +53,9 @@ class Supervisor:
 
     async def died(self):
         await asyncio.Future()
+
+    def kill(self):
+        pass
 
     def restart(self):
         pass
@@ -77,6 +84,7 @@ class Rig:
     engine: Engine
     registry: MetricRegistry
     supervisor: Supervisor
+    supervisors: list[Supervisor] = field(init=False)
     running: asyncio.Task = field(init=False)
 
     async def generate(self, trace=None, **fields):
@@ -109,27 +117,29 @@ def engine_config(**changes):
     return EngineConfig(**defaults | changes)
 
 
-def built(limits, config, addresses):
+def built(limits, config, *addresses):
     registry = MetricRegistry()
-    return Engine(
-        limits, config, (addresses,), "", Telemetry(Journal(), Series(registry))
-    ), registry
+    return Engine(limits, config, addresses, "", Telemetry(Journal(), Series(registry))), registry
 
 
 @asynccontextmanager
-async def running(fault=lambda shard, command, reply: reply, engine=None, **changes):
+async def running(fault=sound, engine=None, replicas=1, **changes):
+    """`fault` and `supervisor` are the first replica's."""
+
     async def text_streams():
         return TextStreams()
 
     with tempfile.TemporaryDirectory() as folder:
-        addresses = tuple(f"unix:{folder}/{rank}" for rank in range(2))
-        engine, registry = built(limits(**changes), engine_config(**engine or {}), addresses)
-        rig = Rig(engine, registry, Supervisor(addresses, fault))
-        rig.running = asyncio.create_task(engine.run([rig.supervisor], text_streams()))
+        addresses = [(f"unix:{folder}/{n}-0", f"unix:{folder}/{n}-1") for n in range(replicas)]
+        engine, registry = built(limits(**changes), engine_config(**engine or {}), *addresses)
+        rig = Rig(engine, registry, Supervisor(addresses[0], fault))
+        rig.supervisors = [rig.supervisor, *(Supervisor(each, sound) for each in addresses[1:])]
+        rig.running = asyncio.create_task(engine.run(rig.supervisors, text_streams()))
         try:
             await until(lambda: not engine.unready_reason or rig.running.done())
             yield rig
         finally:
             rig.running.cancel()
             await asyncio.wait([rig.running])
-            await rig.supervisor.stop()
+            for supervisor in rig.supervisors:
+                await supervisor.stop()

@@ -8,13 +8,18 @@ from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.registry import ModelRegistry
 from shardline_router.api.tgi.routes import DIALECT
 from shardline_router.api.version import VERSION
+from shardline_router.engine.lifecycle import DRAINING, LOADING
 from shardline_router.errors import Unavailable
 from shardline_router.http.wire import json_response
 
 
 async def health(call: Call) -> Response:
-    if (reason := call.registry.unready_reason) is None:
+    """A model whose shards are down must not take the server's other models out of service."""
+    reasons = [model.unready_reason for model in call.registry.models.values()]
+    reason = next((each for each in reasons if each in (LOADING, DRAINING)), None)
+    if not reason and None in reasons:
         return Response()
+    reason = reason or reasons[0]
     return json_response({"error": "unhealthy", "error_type": "healthcheck", "reason": reason}, 503)
 
 

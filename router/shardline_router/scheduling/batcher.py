@@ -1,7 +1,7 @@
 """The dynamic batcher: requests of rows in, batches out, each with the reason why it closed.
 
-A request that fits a batch is never split. A larger one is cut into parts that do, and each part
-waits and runs by itself, as the sequences of a generation do.
+A request that fits a batch is never split. A larger one is cut into parts that do. Each part after
+its first joins the queue only when a worker is free, so what has arrived meanwhile goes before it.
 """
 
 import sys
@@ -39,7 +39,7 @@ class Job(Generic[Payload]):
         self.row_tokens = row_tokens
         self.priority = priority
         self.kind = kind
-        self.parts: list[Part[Payload]] = []
+        self.parts: list[Part[Payload]] = []  # those cut so far
         self.queue: WaitQueue[Part[Payload]] | None = None
         self.started = False  # from then on the queue's limit and timeout do not apply
 
@@ -51,12 +51,17 @@ class Part(Waiter, Generic[Payload]):
         self.rows = rows
         self.size: int = rows.stop - rows.start
         self.tokens = tokens
+        self.earlier: dict[Stage, float] = {}  # how its request spent the time until it was cut
 
     def progress(self, now: float) -> tuple[dict[Stage, float], Stage]:
-        """Its seconds in each stage, and its present one. While it waits, the queue knows why."""
-        if self.timeline.stage.in_queue and (queue := self.job.queue) and queue.reason:
-            return queue.spent(self, now), queue.reason
-        return self.timeline.seconds(now), self.timeline.stage
+        """The seconds in each stage since its request came, and the stage that it is in."""
+        own, stage = self.timeline.seconds(now), self.timeline.stage
+        if stage.in_queue and (queue := self.job.queue) and queue.reason:
+            own, stage = queue.spent(self, now), queue.reason
+        seconds = dict(self.earlier)
+        for each, spent in own.items():
+            seconds[each] = seconds.get(each, 0.0) + spent
+        return seconds, stage
 
 
 @dataclass(eq=False)
@@ -85,15 +90,13 @@ class Batcher(Generic[Payload]):
         self.delay_ends: float | None = None  # when to call `plan` though nothing has happened
         self._most_rows = limits.max_batch_size or inf
         self._retries: list[Part[Payload]] = []  # they go first
+        self._between_parts: list[Job[Payload]] = []  # with rows to cut, and no part in the queue
         self._unannounced: list[int] = []
 
     def submit(self, job: Job[Payload], now: float) -> None:
         """Queue a request whole, or raise Overloaded. Call `plan` soon after, in either case."""
-        job.parts, job.queue = list(self._cut(job, 0, len(job.row_tokens), now)), self.queue
-        if not self.queue:
-            self.queue.hold(Stage.QUEUE_STEP if any(self.up) else Stage.QUEUE_RESTART, now)
-        for part in job.parts:
-            self.queue.push(part)
+        job.queue = self.queue
+        self._queue_next_part(job, now)
         self.waiting += 1
         limit = self.limits.max_queued_requests
         if limit is not None and self.waiting > limit:
@@ -107,6 +110,8 @@ class Batcher(Generic[Payload]):
         unfinished = [part for part in job.parts if not part.ended]
         if unfinished and not job.started:
             self.waiting -= 1
+        if job in self._between_parts:
+            self._between_parts.remove(job)
         for part in unfinished:
             if part.timeline.stage.in_queue:
                 self.queue.remove(part, now)
@@ -123,6 +128,7 @@ class Batcher(Generic[Payload]):
     def finish(self, worker: int, now: float) -> list[tuple[Part[Payload], slice]]:
         """The parts that are still wanted, each with its rows in the batch."""
         self.budget.succeed(self.running[worker].tokens)
+        self._queue_next_parts(now)
         done, offset = [], 0
         for part in self.running.pop(worker).parts:
             if not part.ended:
@@ -141,18 +147,39 @@ class Batcher(Generic[Payload]):
         self._retries = sorted(self._retries + parts, key=by_rank)
         return parts
 
+    def _queue_next_parts(self, now: float) -> None:
+        for job in list(self._between_parts):
+            if job.parts[-1].timeline.stage is not Stage.RESTART:
+                self._between_parts.remove(job)
+                self._queue_next_part(job, now)
+
+    def _queue_next_part(self, job: Job[Payload], now: float) -> None:
+        last = job.parts[-1] if job.parts else None
+        part = next(self._cut(job, last.rows.stop if last else 0, len(job.row_tokens), now))
+        if last:
+            part.earlier, _ = last.progress(now)
+        job.parts.append(part)
+        if not self.queue:
+            self.queue.hold(Stage.QUEUE_STEP if any(self.up) else Stage.QUEUE_RESTART, now)
+        self.queue.push(part)
+
+    def _take_from_queue(self, part: Part[Payload], now: float) -> None:
+        self.queue.remove(part, now)
+        if part.rows.stop < len(part.job.row_tokens):
+            self._between_parts.append(part.job)
+
     def _fit_head(self, now: float) -> None:
         """The part that goes next may have been cut for a larger budget."""
         part = self._retries[0] if self._retries else self.queue.head
         if part.size == 1 or part.tokens <= self.budget.tokens:
             return
         if not self._retries:
-            self.queue.remove(part, now)
+            self._take_from_queue(part, now)
             part.timeline.enter(Stage.RESTART, now)
         pieces = list(self._cut(part.job, part.rows.start, part.rows.stop, part.submitted))
         for piece in pieces:
             piece.rank, piece.timeline = part.rank, deepcopy(part.timeline)
-            piece.crashes, piece.suspect = part.crashes, part.suspect
+            piece.crashes, piece.suspect, piece.earlier = part.crashes, part.suspect, part.earlier
         place = part.job.parts.index(part)
         part.job.parts[place : place + 1] = self._retries[:1] = pieces
 
@@ -171,12 +198,16 @@ class Batcher(Generic[Payload]):
         if not any(self.up):
             self.queue.hold(Stage.QUEUE_RESTART, now)
         for worker, up in enumerate(self.up):
-            if not up or worker in self.running or not (self._retries or self.queue):
+            if not up or worker in self.running:
                 continue
+            self._queue_next_parts(now)
+            if not (self._retries or self.queue):
+                return
             self._fit_head(now)
             batch = self._gather(now)
             if batch.reason is Reason.DELAY_OVER:
-                due = min(part.submitted for part in batch.parts) + self.limits.max_queue_delay
+                oldest = min(part.job.parts[0].submitted for part in batch.parts)
+                due = oldest + self.limits.max_queue_delay
                 if now < due and not waive:
                     self.delay_ends = due
                     self.queue.hold(Stage.QUEUE_DELAY, now)
@@ -213,7 +244,7 @@ class Batcher(Generic[Payload]):
             if batch.reason is Reason.RETRY:
                 self._retries.remove(part)
             else:
-                self.queue.remove(part, now)
+                self._take_from_queue(part, now)
             part.timeline.enter(Stage.COMPUTE, now)
             self.waiting -= not part.job.started
             part.job.started = True

@@ -97,7 +97,7 @@ async def test_a_step_gets_whole_batches_and_each_caller_its_own_rows(models):
     asked = [[1], [2, 3], list(range(10, 19)), [4]]
     answers = await asyncio.gather(*(models.ask("double", rows) for rows in asked))
     assert answers == [[2 * row for row in rows] for rows in asked]
-    assert double.batches == [[1, 2, 3], [10, 11, 12, 13], [14, 15, 16, 17], [18, 4]]
+    assert double.batches == [[1, 2, 3], [10, 11, 12, 13], [4], [14, 15, 16, 17], [18]]
 
 
 @on_a_loop

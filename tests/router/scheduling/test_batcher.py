@@ -68,6 +68,55 @@ def test_a_request_that_fits_is_not_split_and_a_larger_one_is():
     assert [batch.rows for batch in run_all(rows)] == [5, 5, 8, 8, 3]
 
 
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_word_goes_next_beside_a_request_of_many_batches(workers):
+    rows = batcher(128, workers=workers)
+    large = submit(rows, 8192)
+    assert [batch.rows for _, batch in rows.plan(0)] == [128] * workers
+    word = submit(rows, 1, now=0.5)
+    rows.finish(0, 1)
+    assert [part.job for part in rows.plan(1)[0][1].parts] == [word]
+    rows.finish(0, 2)
+    assert [part.job for part in rows.plan(2)[0][1].parts] == [large]
+
+
+def test_large_requests_take_turns_and_a_stream_of_small_ones_does_not_starve_them():
+    rows = batcher(8)
+    first, second, order = submit(rows, 24), submit(rows, 24), []
+    for now in range(12):
+        order.append(rows.plan(now)[0][1].parts[0].job)
+        submit(rows, 1, now=now + 0.5)
+        rows.finish(0, now + 1)
+    assert [job for job in order if job in (first, second)] == [first, second] * 3
+
+
+def test_a_request_of_many_batches_reports_its_computing_and_its_waits_as_they_were():
+    rows = batcher(8)
+    large = submit(rows, 24)
+    rows.plan(0)
+    submit(rows, 1, now=5)
+    for now in (10, 11):  # the word has the second between these
+        rows.finish(0, now)
+        rows.plan(now)
+    Worker(rows, 0).close(13)
+    rows.up[0] = True
+    for now in (17, 27):
+        rows.plan(now)
+        rows.finish(0, now + 10)
+    seconds, _ = large.parts[-1].progress(37)
+    assert sum(seconds.values()) == 37
+    assert seconds[Stage.COMPUTE] == 10 + 2 + 10 + 10
+    assert (seconds[Stage.RESTART], seconds[Stage.QUEUE_BATCH_SIZE]) == (4, 1)
+
+
+def test_the_last_rows_of_a_large_request_are_not_held_for_the_delay_again():
+    rows = batcher(8, delay=10)
+    submit(rows, 9)
+    rows.plan(0)
+    rows.finish(0, 10)
+    assert shapes(run_all(rows, 10)) == [(1, 1, Reason.DELAY_OVER)]
+
+
 def test_the_token_budget_closes_a_batch():
     rows = batcher(8, tokens=100)
     for _ in range(3):
@@ -191,7 +240,9 @@ def test_limits_hold_and_every_row_runs_once_whatever_happens(seed):
     for job in jobs:
         assert all(answered[job, row] == 1 for row in range(len(job.row_tokens)))
         for part in job.parts:
-            assert sum(part.timeline.seconds(now).values()) == pytest.approx(now - part.submitted)
+            seconds, _ = part.progress(now)
+            assert sum(seconds.values()) == pytest.approx(now - job.parts[0].submitted)
+        assert not any(part.earlier.get(Stage.DELIVERY) for part in job.parts)
 
 
 def test_the_critical_path_follows_the_slower_branch():

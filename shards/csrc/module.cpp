@@ -77,6 +77,26 @@ class Kernels {
     }};
   }
 
+  Operation recur(const Recurrence& layer, const States& states, uintptr_t x, uintptr_t out) const {
+    return {[=, *this](Index rows, const Batch* batch) {
+      if (!batch) throw std::invalid_argument("a recurrence needs a batch");
+      set_->recur(*pool_, layer, states, *batch, at(x), at(out), rows);
+    }};
+  }
+
+  Operation group_squares(const GatedNorm& norm, uintptr_t y, uintptr_t x, uintptr_t out) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->group_squares(*pool_, norm, at(y), at(x), at(out), rows);
+    }};
+  }
+
+  Operation gated_norm(const GatedNorm& norm, uintptr_t y, uintptr_t x, uintptr_t squares,
+                       uintptr_t out) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->gated_norm(*pool_, norm, at(y), at(x), at(squares), at(out), rows);
+    }};
+  }
+
   bool has_fixed_point() const { return set_->pack_fixed_bfloat16; }
   void pack_fixed_bfloat16(uintptr_t rows, Index panels, Index inputs, uintptr_t out) const {
     if (!has_fixed_point()) throw std::invalid_argument("these kernels have no fixed point");
@@ -169,6 +189,25 @@ void bind_arguments(nb::module_& m) {
       });
   nb::class_<Attention>(m, "Attention")
       .def(nb::init<Index, float, Index, float, Rotary, Norm, Norm>());
+  nb::class_<Recurrence>(m, "Recurrence")
+      .def("__init__", [](Recurrence* self, bool delta_rule, std::array<Index, 5> sizes,
+                          uintptr_t filter, uintptr_t filter_bias, uintptr_t rate,
+                          uintptr_t step_bias, uintptr_t skip, std::array<float, 2> limits) {
+        const auto [heads, groups, key_size, value_size, taps] = sizes;
+        *self = {delta_rule, heads,      groups,          key_size, value_size,
+                 taps,       at(filter), at(filter_bias), at(rate), at(step_bias),
+                 at(skip),   limits[0],  limits[1]};
+      });
+  nb::class_<GatedNorm>(m, "GatedNorm")
+      .def("__init__", [](GatedNorm* self, uintptr_t weight, float eps, bool gate_first,
+                          std::array<Index, 5> sizes) {
+        const auto [width, inputs, group_size, group, groups] = sizes;
+        *self = {at(weight), eps, gate_first, width, inputs, group_size, group, groups};
+      });
+  nb::class_<States>(m, "States")
+      .def("__init__", [](States* self, Index blocks, uintptr_t tails, uintptr_t heads) {
+        *self = {blocks, at(tails), at(heads)};
+      });
   nb::class_<Batch>(m, "Batch")
       .def("__init__", [](Batch* self, Index sequences, Index table_width, uintptr_t positions,
                           uintptr_t slots, uintptr_t starts, uintptr_t lengths, uintptr_t tables) {
@@ -199,6 +238,9 @@ void bind_kernels(nb::module_& m) {
       .def("add_norm", &Kernels::add_norm)
       .def("linear", &Kernels::linear)
       .def("attend", &Kernels::attend)
+      .def("recur", &Kernels::recur)
+      .def("group_squares", &Kernels::group_squares)
+      .def("gated_norm", &Kernels::gated_norm)
       .def_prop_ro("has_fixed_point", &Kernels::has_fixed_point)
       .def("pack_fixed_bfloat16", &Kernels::pack_fixed_bfloat16)
       .def("pack_codes", &Kernels::pack_codes)

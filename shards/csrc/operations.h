@@ -118,6 +118,30 @@ struct Attention {
   Norm key_norm;
 };
 
+// backends/recurrence.py says what these mean.
+struct Recurrence {
+  bool delta_rule;
+  Index heads, groups, key_size, value_size, taps;
+  const float *filter, *filter_bias, *rate, *step_bias, *skip;
+  float least_step, most_step;
+};
+
+struct GatedNorm {
+  const float* weight;
+  float eps;
+  bool gate_first;
+  Index width;
+  Index inputs;  // of the rows that begin with the gates
+  Index group_size, group, groups;
+};
+
+// A block is one sequence's state at one position.
+struct States {
+  Index blocks;
+  float* tails;  // [blocks, taps - 1, channels]
+  float* heads;  // [blocks, heads, key_size * value_size]
+};
+
 // The arrays of shardline_shards.batch.Batch.
 struct Batch {
   Index sequences;
@@ -150,6 +174,14 @@ struct InstructionSet {
   // Loops that do nothing else, to find the machine's limits by.
   void (*read_memory)(Pool&, const std::byte* data, Index bytes);
   void (*do_arithmetic)(Pool&, Index operations);
+
+  void (*recur)(Pool&, const Recurrence&, const States&, const Batch&, float* x, float* out,
+                Index rows);
+  void (*group_squares)(Pool&, const GatedNorm&, const float* y, const float* x, float* out,
+                        Index rows);
+  // `squares` may be null.
+  void (*gated_norm)(Pool&, const GatedNorm&, const float* y, const float* x, const float* squares,
+                     float* out, Index rows);
 };
 
 }  // namespace shardline

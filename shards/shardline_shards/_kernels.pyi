@@ -103,6 +103,33 @@ class Attention:
         /,
     ) -> None: ...
 
+class Recurrence:
+    def __init__(
+        self,
+        delta_rule: bool,
+        sizes: tuple[int, int, int, int, int],  # heads, groups, key_size, value_size, taps
+        filter: _Address,
+        filter_bias: _Address,
+        rate: _Address,
+        step_bias: _Address,
+        skip: _Address,
+        step_limits: tuple[float, float],
+        /,
+    ) -> None: ...
+
+class GatedNorm:
+    def __init__(
+        self,
+        weight: _Address,
+        eps: float,
+        gate_first: bool,
+        sizes: tuple[int, int, int, int, int],  # width, inputs, group_size, group, groups
+        /,
+    ) -> None: ...
+
+class States:
+    def __init__(self, blocks: int, tails: _Address, heads: _Address, /) -> None: ...
+
 class Batch:
     def __init__(
         self,
@@ -143,6 +170,15 @@ class Kernels:
     ) -> Operation: ...
     def attend(
         self, attention: Attention, cache: Cache, qkv: _Address, out: _Address, /
+    ) -> Operation: ...
+    def recur(
+        self, layer: Recurrence, states: States, x: _Address, out: _Address, /
+    ) -> Operation: ...
+    def group_squares(
+        self, norm: GatedNorm, y: _Address, x: _Address, out: _Address, /
+    ) -> Operation: ...
+    def gated_norm(
+        self, norm: GatedNorm, y: _Address, x: _Address, squares: _Address, out: _Address, /
     ) -> Operation: ...
     @property
     def has_fixed_point(self) -> bool: ...

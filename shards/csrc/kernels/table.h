@@ -18,6 +18,11 @@ void pack_codes(const Grouping&, const uint8_t* codes, const uint8_t* high_codes
 void read_memory(Pool&, const std::byte* data, Index bytes);
 void do_arithmetic(Pool&, Index operations);
 
+void recur(Pool&, const Recurrence&, const States&, const Batch&, float* x, float* out, Index rows);
+void group_squares(Pool&, const GatedNorm&, const float* y, const float* x, float* out, Index rows);
+void gated_norm(Pool&, const GatedNorm&, const float* y, const float* x, const float* squares,
+                float* out, Index rows);
+
 extern const InstructionSet kernels;
 
 // The products with one matrix, into rows that lie `stride` floats apart.

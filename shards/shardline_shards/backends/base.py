@@ -1,7 +1,7 @@
 """The contract between a model and the device that runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardline_checkpoint.cache import BLOCK_SIZE
 from shardline_shards.backends.packed import Weight
+from shardline_shards.backends.recurrence import GatedNorm, Recurrence
 from shardline_shards.inputs.batch import Batch, Padding
 
 Activation = Literal["silu", "gelu", "gelu_tanh"]
@@ -99,6 +100,32 @@ class Backend(ABC, Generic[Matrix, Cache]):
 
         qkv is [tokens, (heads + 2 * kv_heads) * head_size] and may be overwritten.
         The result is [tokens, heads * head_size].
+        """
+
+    @abstractmethod
+    def recur(
+        self, x: Tensor, pools: Sequence[Tensor], batch: Batch, cache_group: int, layer: Recurrence
+    ) -> Tensor:
+        """Take each sequence's state through its tokens. The result is float32 [tokens, width].
+
+        x is [tokens, layer.inputs], and all but its gates may be overwritten. `pools` are float32
+        [blocks, *shape] for the layer's `state_shapes`. The group's block table names the state
+        that a sequence starts from, and its slots where to store the state after each token.
+        Either may be -1, for zeros or nowhere, but a sequence's last token has a block.
+        No block is written twice, and only the sequence that writes a block may read it.
+        """
+
+    @abstractmethod
+    def group_squares(self, y: Tensor, x: Tensor, norm: GatedNorm) -> Tensor:
+        """float32 [rows, norm.groups]: this rank's terms of the norm's sums of squares."""
+
+    @abstractmethod
+    def gated_norm(
+        self, y: Tensor, x: Tensor, norm: GatedNorm, squares: Tensor | None = None
+    ) -> Tensor:
+        """Normalise and gate `y`, the result of `recur` on `x`. It has the type of `x`.
+
+        Where ranks share a group, `squares` is the sum of their `group_squares`.
         """
 
     def accelerate(self, forward: Forward, padding: Padding) -> Forward:

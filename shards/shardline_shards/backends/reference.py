@@ -4,14 +4,17 @@ No value is read back to the host, so it runs unchanged on any device. A result 
 the activations that it was given, which need not be the type of the weights.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardline_shards.backends import reference_recurrence
 from shardline_shards.backends.base import Activation, Attention, Backend, Norm, Rotary
 from shardline_shards.backends.packed import Part, Weight, dequantize, parts_of
+from shardline_shards.backends.recurrence import GatedNorm, Recurrence
 from shardline_shards.inputs.batch import Batch
 
 _TILE_ROWS = 32  # queries of one sequence that share one copy of its context
@@ -99,6 +102,19 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
         _store(cache.keys, slots, keys)
         _store(cache.values, slots, values)
         return self._attend_in_tiles(queries, cache, batch, attention).flatten(1).to(qkv.dtype)
+
+    def recur(
+        self, x: Tensor, pools: Sequence[Tensor], batch: Batch, cache_group: int, layer: Recurrence
+    ) -> Tensor:
+        return reference_recurrence.recur(x, pools, batch, cache_group, layer)
+
+    def group_squares(self, y: Tensor, x: Tensor, norm: GatedNorm) -> Tensor:
+        return reference_recurrence.group_squares(y, x, norm)
+
+    def gated_norm(
+        self, y: Tensor, x: Tensor, norm: GatedNorm, squares: Tensor | None = None
+    ) -> Tensor:
+        return reference_recurrence.gated_norm(y, x, norm, squares)
 
     def _attend_in_tiles(
         self, queries: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention

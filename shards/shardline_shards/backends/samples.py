@@ -1,4 +1,4 @@
-"""Layouts that the formats use, and random matrices in any layout, for checking kernels."""
+"""For checking kernels: the formats' layouts, random matrices in any, and random recurrences."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,6 +9,7 @@ from torch import Generator, Tensor
 from shardline_checkpoint.formats import rounded
 from shardline_checkpoint.packing import PackedLayout
 from shardline_shards.backends.packed import Packed
+from shardline_shards.backends.recurrence import Recurrence
 
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 _k_quant = partial(PackedLayout, scale_type="int8", super_type="float16", super_size=256)
@@ -88,3 +89,34 @@ def _random_tensor(
         return torch.randint(low, high, shape, generator=generator)
     factors = torch.rand(shape, generator=generator) * 1.5 + 0.5
     return factors * -(1 << layout.bits - 1) if name.endswith("minimums") else factors
+
+
+def random_recurrence(
+    delta_rule: bool,
+    heads: int,
+    groups: int,
+    key_size: int,
+    value_size: int,
+    taps: int,
+    step_limits: tuple[float, float] = (0.0, torch.inf),
+    *,
+    generator: Generator | None = None,
+    device: torch.device | None = None,
+) -> Recurrence:
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device)
+
+    channels = 2 * groups * key_size + heads * value_size
+    return Recurrence(
+        delta_rule=delta_rule,
+        heads=heads,
+        groups=groups,
+        key_size=key_size,
+        value_size=value_size,
+        filter=normal(taps, channels) / 3,
+        filter_bias=normal(channels) / 4,
+        rate=-normal(heads).abs() / 8,
+        step_bias=normal(heads) - 1,
+        skip=normal(heads) * (not delta_rule),
+        step_limits=step_limits,
+    )

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from math import sqrt
 
@@ -13,8 +14,9 @@ from shardline_checkpoint.formats.packed import PackedFormat
 from shardline_checkpoint.packing import PackedLayout
 from shardline_shards.backends.base import Activation, AnyBackend, Attention, Norm, Rotary
 from shardline_shards.backends.packed import Weight
+from shardline_shards.backends.recurrence import GatedNorm
 from shardline_shards.backends.reference import ReferenceBackend
-from shardline_shards.backends.samples import random_packed
+from shardline_shards.backends.samples import random_packed, random_recurrence
 from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,12 @@ _STEPS = (
     (range(560), range(15)),  # prompts
     (range(560, 579), range(15, 16)),  # a mixed step
     (range(579, 580), range(16, 17)),  # decodes
+)
+# The state that each of two sequences reads, and those that its tokens write.
+_STATE_STEPS = (
+    ((-1, [*[-1] * 8, 2, -1, 0]), (-1, [1])),  # prompts, one with a snapshot
+    ((2, [-1, 0]), (1, [1, 3])),  # from the snapshot, beside a draft
+    ((0, [0]), (3, [3])),  # decodes
 )
 
 
@@ -150,6 +158,33 @@ class _Bench:
             results.append(self._backend.attend(qkv, cache, batch, attention))
         return results
 
+    def recur(self, delta_rule: bool) -> list[Tensor]:
+        """With its norm. Mamba-2's is that of a rank which holds half of a group."""
+        backend, device, results = self._backend, self._backend.device, []
+        layer = random_recurrence(
+            delta_rule, 2, 1, 128, 64, 4, generator=self._generator, device=device
+        )
+        norm = GatedNorm(
+            weight=self._norm(layer.width).weight,
+            eps=1e-5,
+            group_size=layer.value_size if delta_rule else 2 * layer.width,
+            gate_first=not delta_rule,
+        )
+        pools = [torch.full((4, *shape), torch.nan, device=device) for shape in layer.state_shapes]
+        blocks = partial(torch.tensor, dtype=torch.int32, device=device)
+        for chunks in _STATE_STEPS:
+            prompts = [Prompt([0] * len(writes), 0, [[0]]) for _, writes in chunks]
+            batch = replace(
+                synthetic_batch(prompts, device, backend.block_size),
+                block_tables=(blocks([[read] for read, _ in chunks]),),
+                cache_slots=(blocks([block for _, writes in chunks for block in writes]),),
+            )
+            x = self._activations(len(batch.positions), layer.inputs)
+            y = backend.recur(x, pools, batch, 0, layer)
+            squares = None if delta_rule else backend.group_squares(y, x, norm)
+            results += [y, backend.gated_norm(y, x, norm, squares)]
+        return results
+
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)
 
@@ -175,4 +210,6 @@ _OPERATIONS: Operations = {
     "gated tanh gelu": partial(_Bench.linear, activation="gelu_tanh", gated=True),
     "attention": partial(_Bench.attend, every_option=False),
     "windowed attention": partial(_Bench.attend, every_option=True),
+    "gated delta-net": partial(_Bench.recur, delta_rule=True),
+    "Mamba-2": partial(_Bench.recur, delta_rule=False),
 }

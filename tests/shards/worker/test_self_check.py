@@ -15,7 +15,7 @@ from shardline_shards.collectives.base import Alone
 from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.hardware.cpu import Cpu
 from shardline_shards.worker import doctor, select
-from shardline_shards.worker.self_check import check
+from shardline_shards.worker.self_check import _OPERATIONS, check
 from tests.shards.worker.harness import shard_config
 
 CPU = torch.device("cpu")
@@ -41,6 +41,18 @@ class ForgetsOldKeys(ReferenceBackend):
         return super().attend(qkv, cache, batch, replace(attention, window=window))
 
 
+class ForgetsItsState(ReferenceBackend):
+    def recur(self, x, pools, batch, cache_group, layer):
+        if layer.delta_rule and batch.max_query_length == 1:
+            pools[1].zero_()
+        return super().recur(x, pools, batch, cache_group, layer)
+
+
+class DoublesItsSquares(ReferenceBackend):
+    def group_squares(self, y, x, norm):
+        return super().group_squares(y, x, norm) * 2
+
+
 class LeavesNan(ReferenceBackend):
     def embed(self, ids, table, first_id=0):
         return super().embed(ids, table, first_id).index_fill_(0, torch.tensor([0]), math.nan)
@@ -58,6 +70,8 @@ class DoesNotCompile(ReferenceBackend):
     [
         (IgnoresWindows, "windowed attention", "is off by"),
         (ForgetsOldKeys, "attention", "is off by"),
+        (ForgetsItsState, "gated delta-net", "is off by"),
+        (DoublesItsSquares, "Mamba-2", "is off by"),
         (LeavesNan, "embedding", "is off by nan"),
         (DoesNotCompile, "norm", "raised RuntimeError: out of shared memory"),
     ],
@@ -138,7 +152,7 @@ def test_doctor_checks_every_rank_and_times_a_sum(kind, capsys, monkeypatch):
     report, ranks = capsys.readouterr().out, torch.cuda.device_count() or 2
     assert f"torch {torch.__version__.split('+')[0]}" in report
     assert f"rank {ranks - 1}: {kind} backend, 5-bit weights: 2 operations match" in report
-    assert "fp8_e5m2 cache: 8 operations match" in report
+    assert f"fp8_e5m2 cache: {len(_OPERATIONS)} operations match" in report
     assert report.count("all-reduce of") == (2 if ranks > 1 else 0)
 
 

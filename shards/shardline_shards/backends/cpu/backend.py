@@ -3,6 +3,8 @@
 The kernels take addresses, so shapes and types are checked here.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -12,9 +14,11 @@ from shardline_shards.backends.base import Activation, Attention, Backend, Forwa
 from shardline_shards.backends.cpu.cache import PagedCache, new_cache
 from shardline_shards.backends.cpu.memory import Arena
 from shardline_shards.backends.cpu.packing import PackedMatrix, pack
-from shardline_shards.backends.cpu.panels import PANEL, address
+from shardline_shards.backends.cpu.panels import PANEL, checked
+from shardline_shards.backends.cpu.recurrence import describe_layer, describe_norm, describe_states
 from shardline_shards.backends.cpu.replay import new_rows, replaying, submit
 from shardline_shards.backends.packed import Weight
+from shardline_shards.backends.recurrence import GatedNorm, Recurrence
 from shardline_shards.inputs.batch import Batch, Padding
 
 
@@ -66,8 +70,8 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         operation = self._kernels.add_norm(
             _norm(norm, width),
             width,
-            _floats(x, rows, width),
-            0 if residual is None else _floats(residual, rows, width),
+            checked(x, rows, width),
+            0 if residual is None else checked(residual, rows, width),
             out.data_ptr(),
         )
         submit(operation, x, norm)
@@ -80,7 +84,7 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         operation = self._kernels.linear(
             matrix.handle,
             _kernels.Activation[activation or "none"],
-            _floats(x, x.shape[0], matrix.inputs),
+            checked(x, x.shape[0], matrix.inputs),
             out.data_ptr(),
         )
         submit(operation, x, matrix)
@@ -99,30 +103,59 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
             _norm(attention.query_norm, size),
             _norm(attention.key_norm, size),
         )
-        source = _floats(qkv, batch.positions.shape[0], (heads + 2 * kv_heads) * size)
+        source = checked(qkv, batch.positions.shape[0], (heads + 2 * kv_heads) * size)
         out = new_rows(qkv, heads * size)
         operation = self._kernels.attend(settings, cache.handle, source, out.data_ptr())
         submit(operation, qkv, (cache, attention), batch, attention.cache_group)
+        return out
+
+    def recur(
+        self, x: Tensor, pools: Sequence[Tensor], batch: Batch, cache_group: int, layer: Recurrence
+    ) -> Tensor:
+        source = checked(x, batch.positions.shape[0], layer.inputs)
+        out = new_rows(x, layer.width)
+        operation = self._kernels.recur(
+            describe_layer(layer), describe_states(pools, layer), source, out.data_ptr()
+        )
+        submit(operation, x, (tuple(pools), layer), batch, cache_group)
+        return out
+
+    def group_squares(self, y: Tensor, x: Tensor, norm: GatedNorm) -> Tensor:
+        (rows, width), inputs = y.shape, x.shape[1]
+        out = new_rows(y, norm.groups)
+        operation = self._kernels.group_squares(
+            describe_norm(norm, width, inputs),
+            checked(y, rows, width),
+            checked(x, rows, inputs),
+            out.data_ptr(),
+        )
+        submit(operation, y, norm)
+        return out
+
+    def gated_norm(
+        self, y: Tensor, x: Tensor, norm: GatedNorm, squares: Tensor | None = None
+    ) -> Tensor:
+        (rows, width), inputs = y.shape, x.shape[1]
+        out = new_rows(y, width)
+        operation = self._kernels.gated_norm(
+            describe_norm(norm, width, inputs),
+            checked(y, rows, width),
+            checked(x, rows, inputs),
+            0 if squares is None else checked(squares, rows, norm.groups),
+            out.data_ptr(),
+        )
+        submit(operation, y, norm)
         return out
 
     def accelerate(self, forward: Forward, padding: Padding) -> Forward:
         return replaying(forward, padding(1))
 
 
-def _floats(tensor: Tensor, *shape: int) -> int:
-    """The address of a tensor that a kernel can read as `shape`."""
-    if tensor.shape != shape or tensor.dtype != torch.float32 or not tensor.is_contiguous():
-        raise ValueError(
-            f"expected contiguous float32 {list(shape)}, got {tensor.dtype} {list(tensor.shape)}"
-        )
-    return address(tensor)
-
-
 def _norm(norm: Norm | None, width: int) -> _kernels.Norm:
     if norm is None:
         return _kernels.Norm(0, 0, 0.0, False)
-    bias = 0 if norm.bias is None else _floats(norm.bias, width)
-    return _kernels.Norm(_floats(norm.weight, width), bias, norm.eps, norm.centered)
+    bias = 0 if norm.bias is None else checked(norm.bias, width)
+    return _kernels.Norm(checked(norm.weight, width), bias, norm.eps, norm.centered)
 
 
 def _rotary(rotary: Rotary | None, head_size: int) -> _kernels.Rotary:
@@ -131,5 +164,5 @@ def _rotary(rotary: Rotary | None, head_size: int) -> _kernels.Rotary:
     positions, half = rotary.cos.shape
     if 2 * half > head_size:
         raise ValueError(f"cannot rotate {2 * half} values of a head of {head_size}")
-    cos, sin = _floats(rotary.cos, positions, half), _floats(rotary.sin, positions, half)
+    cos, sin = checked(rotary.cos, positions, half), checked(rotary.sin, positions, half)
     return _kernels.Rotary(cos, sin, positions, half)

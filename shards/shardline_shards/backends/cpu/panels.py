@@ -27,6 +27,14 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def checked(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> int:
+    """The address of a tensor that a kernel can read as `shape`."""
+    if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_contiguous():
+        wanted = f"{str(dtype).removeprefix('torch.')} {list(shape)}"
+        raise ValueError(f"expected contiguous {wanted}, got {tensor.dtype} {list(tensor.shape)}")
+    return tensor.data_ptr()
+
+
 def row_order(rows: int, gated: bool) -> Tensor:
     """The source row of each packed output. Padding repeats row 0; its results are dropped."""
     halves = torch.arange(rows).view(2 if gated else 1, rows // 2 if gated else rows)

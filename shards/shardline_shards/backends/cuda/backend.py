@@ -1,15 +1,17 @@
 """The backend's operations. Importing this raises ImportError where Triton is not installed."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from shardline_shards.backends.base import Activation, Attention, Forward, Norm
-from shardline_shards.backends.cuda import matmul, rowwise
+from shardline_shards.backends.cuda import matmul, recurrence, rowwise
 from shardline_shards.backends.cuda.attention import attend
 from shardline_shards.backends.cuda.graphs import CudaGraphs, Record, RecordedDecodes
 from shardline_shards.backends.packed import Weight
+from shardline_shards.backends.recurrence import GatedNorm, Recurrence
 from shardline_shards.backends.reference import ReferenceBackend, ReferenceCache, ReferenceMatrix
 from shardline_shards.inputs.batch import Batch, Padding
 
@@ -59,6 +61,19 @@ class CudaBackend(ReferenceBackend):
     ) -> Tensor:
         queries = rowwise.store(qkv, cache, batch, attention)
         return attend(queries, cache, batch, attention, self.block_size)
+
+    def recur(
+        self, x: Tensor, pools: Sequence[Tensor], batch: Batch, cache_group: int, layer: Recurrence
+    ) -> Tensor:
+        return recurrence.recur(x, pools, batch, cache_group, layer)
+
+    def group_squares(self, y: Tensor, x: Tensor, norm: GatedNorm) -> Tensor:
+        return recurrence.group_squares(y, x, norm)
+
+    def gated_norm(
+        self, y: Tensor, x: Tensor, norm: GatedNorm, squares: Tensor | None = None
+    ) -> Tensor:
+        return recurrence.gated_norm(y, x, norm, squares)
 
     def accelerate(self, forward: Forward, padding: Padding) -> Forward:
         if not self._graph_sizes:

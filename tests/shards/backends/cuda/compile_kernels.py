@@ -15,8 +15,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from shardline_shards.backends.cuda.backend import CudaBackend
+from shardline_shards.backends.samples import random_recurrence
 from tests.shards.backends.cpu.cases import batch_of, qkv_width, random_attention, random_norm
 from tests.shards.backends.layouts import random_weight
+from tests.shards.backends.recurrences import (
+    poisoned_pools,
+    random_gated_norm,
+    state_batch,
+)
 
 # (width, MLP width, attention) on one rank.
 LAYERS = {
@@ -30,6 +36,11 @@ LAYERS = {
     "GPT-2": (768, 3072, {"heads": 12, "kv_heads": 12, "size": 64, "rotated": 0}),
 }
 ACTIVATIONS = {"Gemma": "gelu_tanh", "GPT-2": "gelu"}
+# The layer on one rank, and the size of its norm's groups.
+RECURRENCES = {
+    "Qwen3.5-27B": ((True, 48, 16, 128, 128, 4), 128),
+    "Granite-4": ((False, 64, 1, 128, 64, 4), 8192),  # on two
+}
 
 
 class AbsentGpu:
@@ -78,6 +89,18 @@ def run_layout(name, dtype):
         backend.embed(torch.zeros(rows, dtype=torch.int32), matrix)
 
 
+def run_recurrence(name, dtype):
+    shape, group_size = RECURRENCES[name]
+    backend, layer = CudaBackend(torch.device("cpu"), dtype), random_recurrence(*shape)
+    norm = random_gated_norm(layer.width, group_size, not layer.delta_rule)
+    for sequences, length in [(1, 1), (16, 1), (3, 16)]:
+        x = torch.zeros(sequences * length, layer.inputs, dtype=dtype)
+        batch = state_batch([(0, [0] * length)] * sequences)
+        y = backend.recur(x, poisoned_pools(layer, 1), batch, 0, layer)
+        squares = backend.group_squares(y, x, norm) if group_size > layer.width else None
+        backend.gated_norm(y, x, norm, squares)
+
+
 def resources(binary):
     """Registers for each thread, and the bytes of its stack, where spilled registers go."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -97,7 +120,8 @@ def compile_case(name, dtype, capability, *options):
 
     triton.runtime.driver.set_active(AbsentGpu(capability))
     JITFunction.run = compile_only
-    (run_layer if name in LAYERS else run_layout)(name, getattr(torch, dtype), *options)
+    runs = dict.fromkeys(LAYERS, run_layer) | dict.fromkeys(RECURRENCES, run_recurrence)
+    runs.get(name, run_layout)(name, getattr(torch, dtype), *options)
     JITFunction.run = run
     return list(compiled.values())
 

@@ -27,6 +27,7 @@ LAYOUT_CASES = [
     ("q2_k", "float16", 90),
     ("q5_k", "bfloat16", 90),
 ]
+RECURRENCE_CASES = [("Qwen3.5-27B", "bfloat16", 90), ("Granite-4", "float16", 80)]
 
 
 def compile_all(cases, root):
@@ -42,7 +43,7 @@ def compile_all(cases, root):
 
 @pytest.fixture(scope="module")
 def compiled(pytestconfig):
-    return compile_all(CASES + LAYOUT_CASES, pytestconfig.rootpath)
+    return compile_all(CASES + LAYOUT_CASES + RECURRENCE_CASES, pytestconfig.rootpath)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -57,6 +58,16 @@ def test_each_kernel_compiles_once_and_fits_the_chip(compiled, case):
         assert binary["tensor_cores"] == (binary["name"] in ("decodes", "prompts"))
         if len(case) > 3:  # with an 8-bit cache
             assert binary["stack"] == 0
+
+
+@pytest.mark.parametrize("case", RECURRENCE_CASES, ids=str)
+def test_a_recurrence_compiles_once_and_keeps_its_state_in_registers(compiled, case):
+    norms = 2 if case[0] == "Granite-4" else 1  # ranks that share a group first sum its squares
+    counts = Counter(binary["name"] for binary in compiled[case])
+    assert counts == {"_convolve": 1, "_scan": 1, "_gated_norm": norms}
+    for binary in compiled[case]:
+        assert binary["shared"] <= min(SHARED_BYTES.values())
+        assert binary["stack"] == 0
 
 
 def check_layout(case, binaries):

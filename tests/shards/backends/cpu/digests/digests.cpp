@@ -69,6 +69,7 @@ class Digests {
     for (const Grouped& layout : kGrouped) {
       for (const bool indexed : {false, true}) grouped_products(layout, indexed);
     }
+    recurrences();
     for (const auto& [name, digest] : digests_) std::printf("%016llx %s\n", digest, name.c_str());
   }
 
@@ -325,6 +326,37 @@ class Digests {
         Floats out(rows * shape.heads * shape.size);
         kernels_.attend(pool_, settings, cache, batch, qkv.data(), out.data(), rows);
         record(std::string("attend ") + layout.name, out);
+      }
+    }
+  }
+
+  // One sequence, in chunks of several lengths, with whole panels and a narrow one.
+  void recurrences() {
+    random_.seed(0);
+    constexpr Index kHeads = 4, kGroups = 2, kKey = 22, kValue = 37, kTaps = 4;
+    constexpr Index kWidth = kHeads * kValue, kChannels = 2 * kGroups * kKey + kWidth;
+    for (const bool delta_rule : {false, true}) {
+      const Floats filter = floats(kTaps * kChannels), bias = floats(kChannels);
+      const Floats rate{-0.01f, -0.3f, -1, -40}, scalars = floats(2 * kHeads, 3);
+      const Recurrence layer{delta_rule,  kHeads,      kGroups,          kKey,
+                             kValue,      kTaps,       filter.data(),    bias.data(),
+                             rate.data(), &scalars[0], &scalars[kHeads], 0,
+                             kInfinity};
+      const Index inputs = kWidth + kChannels + kHeads * (delta_rule ? 2 : 1);
+      const GatedNorm norm{bias.data(), 1e-5f, !delta_rule, kWidth, inputs, kWidth / kGroups, 0, 1};
+      Floats tails((kTaps - 1) * kChannels), heads(kWidth * kKey);
+      int32_t read = -1;
+      for (const int32_t rows : {2, 37, 1, 1, 5}) {
+        std::vector<int32_t> writes(rows, -1);
+        writes.back() = 0;
+        const int32_t starts[] = {0, rows};
+        const Batch batch{1, 1, nullptr, writes.data(), starts, nullptr, &read};
+        Floats x = floats(rows * inputs, 6), y(rows * kWidth), out(rows * kWidth);
+        kernels_.recur(pool_, layer, {1, tails.data(), heads.data()}, batch, x.data(), y.data(),
+                       rows);
+        kernels_.gated_norm(pool_, norm, y.data(), x.data(), nullptr, out.data(), rows);
+        record(delta_rule ? "recur by the delta rule" : "recur as Mamba-2", out);
+        read = 0;
       }
     }
   }

@@ -140,10 +140,10 @@ class Server:
     def survivors(self):
         """The processes that it has ever started and that still run."""
         pids = map(int, re.findall(r"Started \S+, process (\d+)", self.log))
-        return [pid for pid in pids if _runs(pid)]
+        return [pid for pid in pids if runs(pid)]
 
 
-def _runs(pid):
+def runs(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

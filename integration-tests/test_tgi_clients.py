@@ -64,8 +64,8 @@ def test_grammar_chat_and_errors(client):
     phone = Grammar(type="regex", value=r"\d{3}-\d{4}")
     assert re.fullmatch(phone.value, client.generate("Call ", grammar=phone).generated_text)
     assert "Paris" in client.chat(QUESTION, temperature=0, max_tokens=12).choices[0].message.content
-    with pytest.raises(text_generation.errors.ValidationError, match="watermark"):
-        list(client.generate_stream(COUNTING, watermark=True))
+    with pytest.raises(text_generation.errors.ValidationError, match="top_n_tokens"):
+        list(client.generate_stream(COUNTING, top_n_tokens=1000))
 
 
 def test_inference_client_generates(hub):

@@ -38,6 +38,7 @@ from shardline_proto.flag_values import (
 Device = Literal["cpu", "cuda"]
 BackendName = Literal["auto", "reference", "cpu", "cuda"]
 CollectivesName = Literal["auto", "shm", "gloo", "nccl"]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
 Command = Literal["serve", "router", "shard"]
 Commands = tuple[Command, ...]
 EVERY: Commands = get_args(Command)
@@ -134,6 +135,16 @@ class ModelFlags:
         "Keep reasoning apart from the text of every chat. auto, or any of vLLM's names",
         of=ROUTING,
     )
+    logprobs_mode: LogprobsMode = flag(
+        one_of(LogprobsMode),
+        "On /v1: the model's own, or those that a token was drawn from",
+        "raw_logprobs",
+        of=ROUTING,
+    )
+    watermark_gamma: float = flag(
+        NOT_NEGATIVE, "The share of the vocabulary that a watermark favours", 0.5, of=ROUTING
+    )
+    watermark_delta: float = flag(NOT_NEGATIVE, "What it adds to their logits", 2.0, of=ROUTING)
     huggingface_hub_cache: Path | None = flag(PATH, "The folder for downloads")
 
 
@@ -273,8 +284,6 @@ class HarmlessFlags:
     master_port: int | None = flag(PORT, "Local ranks meet in a private folder")
     enable_prefill_logprobs: bool = switch("Prompt logprobs are always available")
     disable_custom_kernels: bool = switch("--backend reference runs without custom kernels")
-    watermark_gamma: float | None = flag(NOT_NEGATIVE, "Requests for a watermark are refused")
-    watermark_delta: float | None = flag(NOT_NEGATIVE, "Requests for a watermark are refused")
     usage_stats: str | None = flag(choice("on", "off", "no-stack"), "Nothing is ever reported")
     disable_usage_stats: bool = switch("Nothing is ever reported")
     disable_crash_reports: bool = switch("Nothing is ever reported")

@@ -14,6 +14,8 @@ class Sampling:
     """
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    watermark_gamma: float = 0.0  # the share of the vocabulary that the last token makes green
+    watermark_delta: float = 0.0  # added to the logits of the green tokens
     repetition_penalty: float = 1.0  # over prompt and output
     frequency_penalty: float = 0.0  # OpenAI's: times the occurrences in the output
     presence_penalty: float = 0.0  # OpenAI's: once for any token in the output

@@ -590,6 +590,7 @@ class ChunkDetails(_message.Message):
     TOP_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_TOP_FIELD_NUMBER: _builtins.int
+    PROMPT_RANKS_FIELD_NUMBER: _builtins.int
     chunk: _builtins.int
     error: _builtins.str
     """fails this sequence alone"""
@@ -605,6 +606,10 @@ class ChunkDetails(_message.Message):
 
     @_builtins.property
     def prompt_top(self) -> _containers.RepeatedCompositeFieldContainer[Global___TopTokens]: ...
+    @_builtins.property
+    def prompt_ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """1 more than the tokens that are likelier"""
+
     def __init__(
         self,
         *,
@@ -613,10 +618,11 @@ class ChunkDetails(_message.Message):
         top: _abc.Iterable[Global___TopTokens] | None = ...,
         prompt_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         prompt_top: _abc.Iterable[Global___TopTokens] | None = ...,
+        prompt_ranks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "error", b"error", "prompt_logprobs", b"prompt_logprobs", "prompt_top", b"prompt_top", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "error", b"error", "prompt_logprobs", b"prompt_logprobs", "prompt_ranks", b"prompt_ranks", "prompt_top", b"prompt_top", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -195,7 +195,7 @@ _HINTS = {
         model-loader-extra-config ignore-patterns use-tqdm-on-load pt-load-map-location
         max-parallel-loading-workers""",
     "Sampling is set by each request, and logprobs on /v1 are the model's own": """
-        logprobs-mode use-fp64-gumbel return-sampling-mask enable-batch-sharded-sampling
+        use-fp64-gumbel return-sampling-mask enable-batch-sharded-sampling
         enable-return-routed-experts enable-trace-replay aux-output-config""",
     "There are no plug-ins. A pipeline in --config can run your own Python around a model": """
         model-class-overrides logits-processors io-processor-plugin reasoning-parser-plugin

@@ -15,6 +15,7 @@ class PromptReport:
     # Under score_prompt, one for each prompt token after the first; `top` also needs top_n.
     logprobs: tuple[float, ...] = ()
     top: tuple[TopTokens, ...] = ()
+    ranks: tuple[int, ...] = ()  # 1 for a token that the model would have chosen
 
 
 @dataclass(slots=True)

@@ -36,7 +36,7 @@ TGI_FLAGS = {
     "disable-custom-kernels": None, "cuda-memory-fraction": "0.9", "rope-scaling": "dynamic",
     "rope-factor": "2", "json-output": None, "otlp-endpoint": "http://localhost:4317",
     "otlp-service-name": "tgi", "cors-allow-origin": "https://a.example", "api-key": "secret",
-    "watermark-gamma": "0.5", "watermark-delta": "2", "ngrok": None, "ngrok-authtoken": "token",
+    "watermark-gamma": "0.4", "watermark-delta": "3", "ngrok": None, "ngrok-authtoken": "token",
     "ngrok-edge": "edge", "tokenizer-config-path": "/config.json", "disable-grammar-support": None,
     "env": None, "max-client-batch-size": "8", "lora-adapters": "a,b", "usage-stats": "off",
     "payload-limit": "1000", "enable-prefill-logprobs": None, "graceful-termination-timeout": "5",

@@ -160,7 +160,8 @@ def prompt_report(request, candidate):
     scored = candidate.prompt_ids[1:]
     ranks = range(request.sampling.top_n)
     top = tuple(tuple((id + 1 + rank, -0.1 - rank) for rank in ranks) for id in scored if ranks)
-    return PromptReport(0, tuple(-float(place) for place in range(1, len(scored) + 1)), top)
+    logprobs = tuple(-float(place) for place in range(1, len(scored) + 1))
+    return PromptReport(0, logprobs, top, (len(ranks) + 7,) * len(scored))
 
 
 class FakeServer:

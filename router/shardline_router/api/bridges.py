@@ -1,41 +1,49 @@
 """TGI's routes that take OpenAI's bodies. They are here to keep the two dialects apart."""
 
+from collections.abc import Awaitable, Callable
+
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.openai import routes as openai
+from shardline_router.api.openai import tokens
 from shardline_router.api.openai.schema import ChatBody, CompletionBody
 from shardline_router.api.tgi import routes as tgi
-from shardline_router.api.tgi.schema import RootBody
+from shardline_router.api.tgi.schema import GenerateBody, RootBody
 from shardline_router.api.tgi.tokens import token_list
 from shardline_router.errors import InvalidRequest, RequestError
 from shardline_router.http.body import validate
 from shardline_router.http.wire import dump, json_response
 
-_BY_KEY = (
-    ("inputs", tgi.DIALECT, tgi.root),
-    ("messages", openai.DIALECT, openai.chat),
-    ("prompt", openai.DIALECT, openai.completions),
-)
+Handler = Callable[[Call], Awaitable[ASGIApp]]
 
 
-async def invocations(call: Call) -> ASGIApp:
-    for key, dialect, handle in _BY_KEY:
-        if call.data.get(key) is not None:
-            try:
-                return await handle(call)
-            except RequestError as error:
-                return dialect.refusal(error)
-    raise InvalidRequest("the body needs `inputs`, `messages` or `prompt`")
+def _by_key(inputs: Handler, messages: Handler, prompt: Handler) -> Handler:
+    """A body's keys say whose it is, and so whose errors it gets."""
+
+    async def handle(call: Call) -> ASGIApp:
+        for key, dialect, handler in (
+            ("inputs", tgi.DIALECT, inputs),
+            ("messages", openai.DIALECT, messages),
+            ("prompt", openai.DIALECT, prompt),
+        ):
+            if call.data.get(key) is not None:
+                try:
+                    return await handler(call)
+                except RequestError as error:
+                    return dialect.refusal(error)
+        raise InvalidRequest("the body needs `inputs`, `messages` or `prompt`", "inputs")
+
+    return handle
 
 
 async def chat_tokenize(call: Call) -> Response:
     def work() -> bytes:
         chat = validate(ChatBody, call.data).to_conversation()
         text = call.context.codec.chat.prompt(chat)
-        tokens = token_list(call.context.codec, text, add_special_tokens=False)
-        return b'{"tokenize_response":%b,"templated_text":%b}' % (tokens, dump(text))
+        listed = token_list(call.context.codec, text, add_special_tokens=False)
+        return b'{"tokenize_response":%b,"templated_text":%b}' % (listed, dump(text))
 
     return json_response(await call.context.off_loop(work, call.is_heavy))
 
@@ -46,8 +54,24 @@ OPERATIONS = (
         "/invocations",
         "SageMaker's route: as /, chat or completions, by the keys of the body",
         tgi.DIALECT,
-        invocations,
+        _by_key(tgi.root, openai.chat, openai.completions),
         (RootBody, ChatBody, CompletionBody),
+    ),
+    Operation(
+        "POST",
+        "/tokenize",
+        "The tokens of `inputs` as TGI lists them, or of `prompt` or `messages` as vLLM does",
+        tgi.DIALECT,
+        _by_key(tgi.tokenize, tokens.tokenize_chat, tokens.tokenize_text),
+        (GenerateBody, tokens.TokenizeTextBody, tokens.TokenizeChatBody),
+    ),
+    Operation(
+        "POST",
+        "/detokenize",
+        "The text of token ids",
+        openai.DIALECT,
+        tokens.detokenize,
+        (tokens.DetokenizeBody,),
     ),
     Operation(
         "POST",

@@ -166,7 +166,7 @@ class GenerationOptions(TokenOptions, ConstraintFields, PeerFields, GenerationBo
             penalty_window=max(self.repeat_last_n, 0),
             min_new_tokens=self.min_tokens,
             end_ids=model_ends.union(self.stop_token_ids),
-            logprobs="none" if top_n is None else "raw",
+            logprobs="none" if top_n is None else context.model.logprobs_mode.split("_")[0],
             top_n=top_n or 0,
             **{"temperature": 0.0, "top_p": 1.0} if greedy else {},
             **_NO_PENALTIES if self.repeat_last_n == 0 else {},

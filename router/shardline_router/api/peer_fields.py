@@ -51,10 +51,10 @@ UNSUPPORTED = {
     # vLLM
     "use_beam_search": Unsupported(instead="`best_of` on /v1/completions"),
     "best_of": Unsupported((1,), "it to /v1/completions"),
-    "prompt_logprobs": Unsupported((), "`echo` and `logprobs` to /v1/completions"),
+    "prompt_logprobs": Unsupported((), "it to /v1/completions"),
     "logprob_token_ids": Unsupported(),
-    "return_token_ids": Unsupported(),
-    "return_tokens_as_token_ids": Unsupported(),
+    "return_token_ids": Unsupported(instead="it to /v1/completions"),
+    "return_tokens_as_token_ids": Unsupported(instead="it to /v1/completions"),
     "prompt_embeds": Unsupported(),
     "logits_processors": Unsupported(),
     "vllm_xargs": Unsupported(),
@@ -71,7 +71,7 @@ UNSUPPORTED = {
     "custom_logit_processor": Unsupported(),
     "return_hidden_states": Unsupported(),
     "return_routed_experts": Unsupported(),
-    "watermark": Unsupported((*_OFF, {"enabled": False})),
+    "watermark": Unsupported((*_OFF, {"enabled": False}), "it to /generate"),
     # llama.cpp
     "mirostat": Unsupported(),
     "mirostat_mode": Unsupported(),
@@ -94,12 +94,6 @@ UNSUPPORTED = {
 
 # vLLM's chat has these, with other meanings than completions and KServe give them.
 UNSUPPORTED_IN_CHAT = UNSUPPORTED | {"echo": Unsupported(), "add_special_tokens": Unsupported()}
-# Other APIs' ways to ask for reasoning.
-UNSUPPORTED_IN_CHAT |= {
-    "reasoning": Unsupported(({},), "`reasoning_effort`"),
-    "thinking": Unsupported(({},), "`reasoning_effort` and `thinking_budget`"),
-    "reasoning_format": Unsupported(("auto",), "`separate_reasoning`"),
-}
 
 
 def _names(field: str) -> str | AliasChoices:

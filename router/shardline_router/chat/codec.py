@@ -62,6 +62,13 @@ class Codec:
             del ids[start : start + len(ids) - length]
         return ids
 
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0]
+        return text
+
+    def token_names(self, ids: Sequence[int]) -> list[str]:
+        return [self._tokenizer.id_to_token(token_id) or "" for token_id in ids]
+
     def token_texts(self, prompt_ids: Sequence[int]) -> list[str]:
         """What each token of a prompt says in its place."""
         detokenizer = Detokenizer(self.vocabulary)

@@ -31,11 +31,13 @@ class Output:
         self._text = text
         self._prompt_logprobs: list[float] = []
         self._prompt_top: list[TopTokens] = []
+        self._prompt_ranks: list[int] = []
 
     def add_scores(self, start: int, details: pb.ChunkDetails) -> None:
         """By position, because a preempted prompt is scored again from its beginning."""
         self._prompt_logprobs[start:] = details.prompt_logprobs
         self._prompt_top[start:] = map(top_tokens, details.prompt_top)
+        self._prompt_ranks[start:] = details.prompt_ranks
 
     def add_token(
         self, token_id: int, logprob: float, top: TopTokens, reason: FinishReason | None
@@ -47,8 +49,7 @@ class Output:
         token = Token(self._index, token_id, logprob, text, delta, reason, top, None, stop)
         if not self.last_token_at:
             cached = self._sequence.cached_tokens or 0
-            token.prompt = PromptReport(
-                cached, tuple(self._prompt_logprobs), tuple(self._prompt_top)
-            )
+            scores = tuple(self._prompt_logprobs), tuple(self._prompt_top)
+            token.prompt = PromptReport(cached, *scores, tuple(self._prompt_ranks))
         self.state.add(token)
         return reason

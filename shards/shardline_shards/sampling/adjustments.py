@@ -1,4 +1,4 @@
-"""What changes the logits before the temperature: biases, penalties, bans and masks."""
+"""What changes the logits before the temperature: biases, a watermark, penalties, bans, masks."""
 
 from collections.abc import Mapping
 
@@ -12,6 +12,7 @@ from shardline_shards.inputs.slots import Slots
 from shardline_shards.sampling.bans import ban
 from shardline_shards.sampling.settings import Settings
 from shardline_shards.sampling.subset import Subset
+from shardline_shards.sampling.watermark import mark
 
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -33,6 +34,8 @@ class Adjuster:
             biases = self._hardware.upload(np.concatenate(self._settings.biases[slots]))
             cells = _cells(logits, rows, self._settings.bias_ids[slots])
             logits.view(-1).index_add_(0, cells, biases)
+        if rows := Subset(self._hardware, records["green_count"]):
+            logits = mark(self._hardware, self._slots, logits, rows, points, records)
         if rows := Subset(self._hardware, records["penalised"]):
             logits = rows.put(logits, self._penalise(rows.take(logits), rows, points, records))
         if rows := Subset(self._hardware, points.positions < records["endless_below"]):

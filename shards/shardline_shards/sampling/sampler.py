@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Generic, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from shardline_shards.hardware.base import Array, Hardware
@@ -27,6 +28,7 @@ class Picks(NamedTuple, Generic[Table]):
     logprobs: Table  # [n, 1]
     top_ids: Table  # [n, top_n]
     top_logprobs: Table
+    ranks: Table  # [n, 1] of a scored token, from 1; [n, 0] of a sampled one
 
 
 class Sampler:
@@ -76,15 +78,15 @@ class Sampler:
         """Report on the token that already follows each point."""
         ids = self._slots.tokens_at(points.slots, points.positions + 1).long()[:, None]
         known = logits.gather(1, ids)
-        picks = _unreported(ids, known, known, top_n)
+        ranks = (logits > known).sum(-1, keepdim=True, dtype=torch.int32) + 1
+        picks = _unreported(ids, known, known, top_n)._replace(ranks=ranks)
         every = Subset(self._hardware, points.chunks >= 0)
         return _report(picks, every, logits.log_softmax(-1), self._settings.records[points.slots])
 
 
 def _unreported(ids: Tensor, peaks: Tensor, allowed_peaks: Tensor, top_n: int) -> Picks[Tensor]:
-    top = len(ids), top_n
-    logprobs = peaks.new_zeros(peaks.shape)
-    return Picks(ids, peaks, allowed_peaks, logprobs, ids.new_zeros(top), peaks.new_zeros(top))
+    top = ids.new_zeros(len(ids), top_n), peaks.new_zeros(len(ids), top_n)
+    return Picks(ids, peaks, allowed_peaks, peaks.new_zeros(peaks.shape), *top, ids[:, :0])
 
 
 def _report(picks: Picks[Tensor], rows: Subset, logprobs: Tensor, records: Array) -> Picks[Tensor]:

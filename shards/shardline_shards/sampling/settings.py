@@ -20,6 +20,7 @@ _RECORD = np.dtype(
         ("prompt_length", np.int64),
         ("scored_below", np.int64),  # the logits of earlier positions score the prompt
         ("endless_below", np.int64),  # the logits of earlier positions may not end the sequence
+        ("green_count", np.int64),  # the tokens that the watermark favours
         ("raw_logprobs", np.bool_),
         ("processed_logprobs", np.bool_),
         ("biased", np.bool_),
@@ -63,6 +64,7 @@ class Settings:
             join.prompt_length,
             join.prompt_length - 1 if join.score_prompt else 0,
             join.prompt_length - 1 + sampling.min_new_tokens,
+            int(size * min(sampling.watermark_gamma, 1)),
             sampling.logprobs == "raw" or (sampling.logprobs == "none" and top_n > 0),
             sampling.logprobs == "processed",
             bool(bias),

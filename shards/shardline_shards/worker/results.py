@@ -110,5 +110,6 @@ def _add_scores(details: defaultdict[int, shard_pb2.ChunkDetails], scored: Readi
             details[chunk].error = NOT_FINITE
             continue
         details[chunk].prompt_logprobs.extend(logprobs[own].tolist())
+        details[chunk].prompt_ranks.extend(scored.picks.ranks[own, 0].tolist())
         if scored.top_n[own[0]]:
             details[chunk].prompt_top.extend(map(scored.top, own.tolist()))

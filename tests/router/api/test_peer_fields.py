@@ -6,7 +6,6 @@ import re
 import pytest
 
 from shardline_router.api.openai.schema import ChatBody
-from shardline_router.errors import InvalidRequest
 from tests.router.fake_engine import LIMITS, allowed_ids
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -75,7 +74,8 @@ def test_a_grammar_allows_what_a_greedy_lexer_would_swallow(server):
         ({"xtc_probability": 0.5}, "xtc_probability"),
         ({"samplers": ["temperature"]}, "samplers"),
         ({"stop_regex": "a+"}, "stop_regex"),
-        ({"prompt_logprobs": 0}, "prompt_logprobs"),
+        ({"prompt_logprobs": 0, "stream": True}, "prompt_logprobs"),
+        ({"prompt_logprobs": 6}, "prompt_logprobs"),
         ({"n_predict": "many"}, "n_predict"),
         ({"repeat_penalty": -1}, "repeat_penalty"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
@@ -172,16 +172,31 @@ def test_a_prompt_is_truncated(server):
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "advice"),
+    ("theirs", "ours"),
     [
-        ("reasoning", {"effort": "low"}, "reasoning_effort"),
-        ("thinking", {"type": "disabled"}, "reasoning_effort"),
-        ("reasoning_format", "none", "separate_reasoning"),
+        ({"reasoning": {}, "thinking": {"type": "adaptive"}, "reasoning_format": "auto"}, {}),
+        ({"reasoning": {"effort": "low", "summary": "auto"}}, {"reasoning_effort": "low"}),
+        ({"reasoning": {"enabled": False}}, {"reasoning_effort": "none"}),
+        ({"reasoning": True}, {"reasoning_effort": "medium"}),
+        ({"reasoning": {"max_tokens": 9}}, {"thinking_budget": 9}),
+        ({"reasoning": {"exclude": True}}, {"include_reasoning": False}),
+        ({"thinking": {"type": "disabled"}}, {"reasoning_effort": "none"}),
+        ({"thinking": False}, {"reasoning_effort": "none"}),
+        (
+            {"thinking": {"type": "enabled", "budget_tokens": 9}, "reasoning_effort": "high"},
+            {"reasoning_effort": "high", "thinking_budget": 9},
+        ),
+        ({"reasoning_format": "none"}, {"separate_reasoning": False}),
+        ({"reasoning_format": "parsed"}, {"separate_reasoning": True}),
+        ({"reasoning_format": "hidden"}, {"include_reasoning": False}),
     ],
 )
-def test_other_ways_to_ask_for_reasoning_are_refused_with_ours(name, value, advice):
-    with pytest.raises(InvalidRequest, match=f"`{name}` is not supported: send `{advice}`"):
-        ChatBody.model_validate({"messages": [{"role": "user", "content": "Hi"}], name: value})
+def test_other_ways_to_ask_for_reasoning_mean_what_ours_do(theirs, ours):
+    def read(fields):
+        body = ChatBody.model_validate({"messages": [{"role": "user", "content": "Hi"}], **fields})
+        return body.to_conversation(), body.include_reasoning
+
+    assert read(theirs) == read(ours)
 
 
 def test_thinking_budget_tokens_is_the_thinking_budget():

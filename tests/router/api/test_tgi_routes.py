@@ -154,7 +154,6 @@ def test_decoder_input_details_fill_prefill(server):
         ({"best_of": 2, "do_sample": True, "seed": 1}, ["`best_of`", "`seed`"]),
         ({"best_of": 2, "do_sample": True}, ["`best_of`", "streamed"]),
         ({"decoder_input_details": True}, ["`decoder_input_details`", "streamed"]),
-        ({"watermark": True}, ["`watermark`"]),
         ({"adapter_id": "lora"}, ["`adapter_id`"]),
         ({"priority": 101}, ["priority`", "100", "Given: 101"]),
         ({"grammar": {"type": "banana"}}, ["`parameters.grammar.type`", 'Given: "banana"']),

@@ -52,6 +52,13 @@ PROCESSORS = {
         [hf.SequenceBiasLogitsProcessor({(3,): 9.5, (1002,): -100.0})],
     ),
     "repetition": ({"repetition_penalty": 1.7}, [hf.RepetitionPenaltyLogitsProcessor(1.7)]),
+    "watermark": (
+        {"watermark_gamma": 0.3, "watermark_delta": 2.5, "repetition_penalty": 1.7},
+        [
+            hf.WatermarkLogitsProcessor(VOCAB, "cpu", greenlist_ratio=0.3, bias=2.5),
+            hf.RepetitionPenaltyLogitsProcessor(1.7),
+        ],
+    ),
     "reward": ({"repetition_penalty": 0.5}, [hf.RepetitionPenaltyLogitsProcessor(0.5)]),
     "too short to end": (
         {"min_new_tokens": 6, "end_ids": [2, 77]},

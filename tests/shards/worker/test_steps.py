@@ -121,6 +121,8 @@ def test_a_prompt_is_scored_in_chunks_and_in_bounded_pieces():
     assert logprobs == pytest.approx(expected[range(39), prompt[1:]].tolist(), abs=1e-5)
     tops = [list(top.ids) for detail in details for top in detail.prompt_top]
     assert tops == expected.topk(3).indices.tolist()
+    places = expected.argsort(descending=True).argsort()[range(39), prompt[1:]]
+    assert [rank for detail in details for rank in detail.prompt_ranks] == (places + 1).tolist()
     assert max(model.logit_rows) == 7
     assert sum(model.logit_rows) == 39 + 2
 

@@ -19,12 +19,12 @@ class ChatReply(ChoicesReply):
         super().__init__(body, context)
         chat = body.to_conversation()
         prepared = body.prepare(context, chat)
-        self.request = prepared.request
+        self.request = body.scoring(prepared.request, context)
         self.samples = body.n
         self.prompt_characters = len(prepared.prompt)
         self._vocabulary = context.codec.vocabulary
-        self._reports_logprobs = body.logprobs
-        self._sends_reasoning = body.include_reasoning
+        self._body = body
+        self._reports_tokens = body.logprobs or body.return_token_ids
         self._begun = [False] * body.n
         self._readers = [] if prepared.is_plain else [prepared.reader() for _ in range(body.n)]
 
@@ -38,8 +38,11 @@ class ChatReply(ChoicesReply):
         if not self._begun[token.index]:
             self._begun[token.index] = True
             delta = {"role": "assistant", **delta}
-        logprobs = self._logprobs([token]) if self._reports_logprobs else None
-        return {"index": token.index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
+        choice = {"index": token.index, "delta": delta, "logprobs": None, "finish_reason": finish}
+        return choice | self._report([token]) if self._reports_tokens else choice
+
+    def beside_choices(self, token: Token) -> Json:
+        return self._body.prompt_fields(self.request, self._vocabulary, token)
 
     def choices(self, outputs: Sequence[list[Token]]) -> list[Json]:
         return [self._choice(index, tokens) for index, tokens in enumerate(outputs)]
@@ -53,8 +56,8 @@ class ChatReply(ChoicesReply):
             message |= {"content": None if calls else ""} | texts
             if calls:
                 message["tool_calls"] = [_call(call) for call in calls]
-        logprobs = self._logprobs(tokens) if self._reports_logprobs else None
-        return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": finish}
+        choice = {"index": index, "message": message, "logprobs": None, "finish_reason": finish}
+        return choice | self._report(tokens)
 
     def _read(
         self, tokens: list[Token], finish: str | None
@@ -66,7 +69,7 @@ class ChatReply(ChoicesReply):
         if content := "".join(e.text for e in events if isinstance(e, TextDelta)):
             texts["content"] = content
         reasoning = "".join(e.text for e in events if isinstance(e, ReasoningDelta))
-        if reasoning and self._sends_reasoning:  # clients know it by either name
+        if reasoning and self._body.include_reasoning:  # clients know it by either name
             texts |= {"reasoning_content": reasoning, "reasoning": reasoning}
         calls = [event for event in events if isinstance(event, CallDelta)]
         return (
@@ -82,18 +85,23 @@ class ChatReply(ChoicesReply):
             usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
         return usage
 
-    def _logprobs(self, tokens: list[Token]) -> Json:
-        content = [
-            self._entry(token.id, token.logprob)
-            | {"top_logprobs": [self._entry(*alternative) for alternative in token.top]}
-            for token in tokens
-            if token.finish_reason != "eos_token"  # it is no part of the content
-        ]
-        return {"content": content, "refusal": None}
+    def _report(self, tokens: list[Token]) -> Json:
+        report: Json = {}
+        if self._body.return_token_ids:
+            report["token_ids"] = [token.id for token in tokens]
+        else:  # the end token is no part of the content, but each id needs its logprob
+            tokens = [token for token in tokens if token.finish_reason != "eos_token"]
+        if self._body.logprobs:
+            report["logprobs"] = {"content": list(map(self._logprobs, tokens)), "refusal": None}
+        return report
+
+    def _logprobs(self, token: Token) -> Json:
+        top = [self._entry(*alternative) for alternative in token.top[: self._body.top_logprobs]]
+        return self._entry(token.id, token.logprob) | {"top_logprobs": top}
 
     def _entry(self, token_id: int, logprob: float) -> Json:
         return {
-            "token": self._vocabulary.label(token_id),
+            "token": self._body.label(self._vocabulary, token_id),
             "logprob": finite(logprob),
             "bytes": list(self._vocabulary[token_id].data),
         }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from shardline_router.api.context import Context
 from shardline_router.api.exchange import Reply
-from shardline_router.api.options import GenerationOptions
+from shardline_router.api.openai.rollouts import RolloutOptions
 from shardline_router.api.version import system_fingerprint
 from shardline_router.chat.conversation import Json
 from shardline_router.events import Token
@@ -29,9 +29,10 @@ class ChoicesReply(Reply):
     chunk_object: str
     counts_output = True
 
-    def __init__(self, body: GenerationOptions, context: Context) -> None:
+    def __init__(self, body: RolloutOptions, context: Context) -> None:
         self.streamed = body.stream
         self._options = body.stream_options
+        self._is_short = not (self._options.continuous_usage_stats or body.return_token_ids)
         self._envelope = {
             "id": self.id_prefix + secrets.token_hex(12),
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -51,12 +52,19 @@ class ChoicesReply(Reply):
     @abstractmethod
     def choices(self, outputs: Sequence[list[Token]]) -> list[Json]: ...
 
+    def beside_choices(self, token: Token) -> Json:
+        """What the envelope says of the prompt, given the first token of a reply or a chunk."""
+        return {}
+
     def event(self, token: Token) -> bytes:
         self._count(token)
         choice = self.chunk_choice(token)
+        if self._is_short:
+            return self._chunk_head + dump_line(choice) + self._chunk_tail
+        chunk = {**self._envelope, "choices": [choice], **self.beside_choices(token)}
         if self._options.continuous_usage_stats:
-            return event({**self._envelope, "choices": [choice], "usage": self._usage()})
-        return self._chunk_head + dump_line(choice) + self._chunk_tail
+            return event(chunk | {"usage": self._usage()})
+        return event(chunk | {"usage": None} if self._options.include_usage else chunk)
 
     def last_events(self) -> bytes:
         if not self._options.include_usage:
@@ -67,7 +75,8 @@ class ChoicesReply(Reply):
         for tokens in outputs:
             for token in tokens:
                 self._count(token)
-        return {**self._envelope, "choices": self.choices(outputs), "usage": self._usage()}
+        reply = {**self._envelope, "choices": self.choices(outputs), "usage": self._usage()}
+        return reply | self.beside_choices(outputs[0][0])
 
     def _count(self, token: Token) -> None:
         self._generated += 1

@@ -17,14 +17,15 @@ def _translate(body: CompletionBody, context: Context) -> Request:
     prompts, ranks = body.prompts, body.samples > body.n
     refuse_if(body.suffix, "suffix", "is not supported")
     refuse_if("" in prompts, "prompt", "cannot be empty")
-    refuse_if(body.max_tokens == 0 and not body.echo, "max_tokens", "of 0 needs `echo`")
+    reads_prompt = body.echo or body.prompt_logprobs is not None
+    refuse_if(body.max_tokens == 0 and not reads_prompt, "max_tokens", "of 0 needs `echo`")
     refuse_if((body.best_of or body.n) < body.n, "best_of", "must be at least `n`")
     refuse_if(ranks and body.stream, "best_of", "above `n` cannot be streamed")
     reports = body.logprobs is not None
     top_n = context.top_n(body.logprobs or 0, "logprobs") if reports or ranks else None
     add_special_tokens = body.add_special_tokens
     request = body.completion_request(context, prompts, add_special_tokens, body.samples, top_n)
-    return replace(request, score_prompt=body.echo and reports)
+    return body.scoring(replace(request, score_prompt=body.echo and reports), context)
 
 
 class _Entry(NamedTuple):
@@ -53,7 +54,7 @@ class CompletionReply(ChoicesReply):
         self.counts_output = body.max_tokens != 0
         self._body = body
         self._codec = context.codec
-        self._is_plain = not body.echo and body.logprobs is None
+        self._is_plain = not (body.echo or body.return_token_ids) and body.logprobs is None
         self._offsets: dict[int, int] = {}  # for each candidate that has begun
         firsts = zip(body.prompts, self.request.candidates[:: self.samples], strict=True)
         self._echoes = [self._echo(prompt, first) for prompt, first in firsts if body.echo]
@@ -109,7 +110,10 @@ class CompletionReply(ChoicesReply):
             entries += [_Entry(t.id, self._width(t), t.logprob, t.top) for t in tokens]
             finish = FINISH_REASONS[tokens[-1].finish_reason]
         table = None if self._body.logprobs is None else self._table(first.index, entries)
-        return {"index": index, "text": text, "logprobs": table, "finish_reason": finish}
+        choice = {"index": index, "text": text, "logprobs": table, "finish_reason": finish}
+        if self._body.return_token_ids:
+            choice["token_ids"] = [token.id for token in tokens if self.counts_output]
+        return choice | self._body.prompt_fields(self.request, self._codec.vocabulary, first)
 
     def _width(self, token: Token) -> int:
         hidden = self._body.skip_special_tokens and self._codec.vocabulary[token.id].special
@@ -129,7 +133,7 @@ class CompletionReply(ChoicesReply):
             offsets.append(self._offsets[candidate])
             self._offsets[candidate] += entry.width
         return {
-            "tokens": [self._codec.vocabulary.label(entry.id) for entry in entries],
+            "tokens": [self._label(entry.id) for entry in entries],
             "token_logprobs": [entry.logprob and finite(entry.logprob) for entry in entries],
             "top_logprobs": [self._alternatives(entry) for entry in entries],
             "text_offset": offsets,
@@ -139,7 +143,10 @@ class CompletionReply(ChoicesReply):
         if entry.logprob is None:
             return None
         alternatives: dict[str, float] = {}
-        for token_id, logprob in (*entry.top, (entry.id, entry.logprob)):
+        for token_id, logprob in (*entry.top[: self._body.logprobs], (entry.id, entry.logprob)):
             # Two tokens can have one text. The better stays: lm-eval looks for the maximum here.
-            alternatives.setdefault(self._codec.vocabulary.label(token_id), finite(logprob))
+            alternatives.setdefault(self._label(token_id), finite(logprob))
         return alternatives
+
+    def _label(self, token_id: int) -> str:
+        return self._body.label(self._codec.vocabulary, token_id)

@@ -1,12 +1,14 @@
 """OpenAI's request bodies, with the extra fields that vLLM's and TGI's clients send."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from shardline_router.api.chat_options import ChatOptions
 from shardline_router.api.context import check_limit, refuse_if
-from shardline_router.api.options import GenerationOptions
+from shardline_router.api.openai.peer_reasoning import PeerReasoning
+from shardline_router.api.openai.rollouts import RolloutOptions
 from shardline_router.api.peer_fields import UNSUPPORTED_IN_CHAT
 from shardline_router.chat.conversation import (
     Conversation,
@@ -21,7 +23,7 @@ from shardline_router.http import bounds
 from shardline_router.http.body import Fields, Integer, Items
 
 
-class CompletionBody(GenerationOptions):
+class CompletionBody(RolloutOptions):
     prompt: str | Items[str] | Items[Integer] | Items[Items[Integer]] = Field(
         description="A text or its token ids, or a list of either."
     )
@@ -122,7 +124,7 @@ class Message(Fields):
         return {key: value for key, value in turn.items() if value is not None}
 
 
-class _Messages(GenerationOptions):  # a base, so that /docs lists them before the chat options
+class _Messages(RolloutOptions):  # a base, so that /docs lists them before the chat options
     messages: Items[Message] = Field(
         min_length=1,
         max_length=bounds.MESSAGES,
@@ -130,9 +132,21 @@ class _Messages(GenerationOptions):  # a base, so that /docs lists them before t
     )
 
 
-class ChatBody(ChatOptions, _Messages):
+class ChatBody(PeerReasoning, ChatOptions, _Messages):
     unsupported = UNSUPPORTED_IN_CHAT
+
+    @model_validator(mode="after")
+    def _read_peer_reasoning(self) -> Self:
+        for name, value in self.reasoning_fields().items():
+            if name not in self.model_fields_set:
+                setattr(self, name, value)
+        return self
 
     def to_conversation(self) -> Conversation:
         messages = (message.for_template(place) for place, message in enumerate(self.messages))
-        return self.conversation(messages)
+        chat = self.conversation(messages)
+        if self.return_token_ids and self.tool_choice == "none":
+            # A trainer shows the model its tools, and reads the calls from the ids itself.
+            tools = [tool.to_tool(place) for place, tool in enumerate(self.tools)]
+            return replace(chat, tools=tools, allowed_tools=frozenset())
+        return chat

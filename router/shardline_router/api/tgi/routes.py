@@ -66,5 +66,4 @@ OPERATIONS = (
     Operation(
         "POST", "/generate_stream", "Stream tokens", DIALECT, generate_stream, (GenerateBody,)
     ),
-    Operation("POST", "/tokenize", "The tokens of `inputs`", DIALECT, tokenize, (GenerateBody,)),
 )

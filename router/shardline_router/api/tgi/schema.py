@@ -53,7 +53,7 @@ class Parameters(Scheduling):
     decoder_input_details: bool = Field(False, description="Report the prompt's tokens too.")
     top_n_tokens: Integer = Field(0, ge=0, description="Alternatives to report for each token.")
     return_full_text: bool | None = Field(None, description="Put the prompt before the output.")
-    watermark: bool = Field(False, description="Not supported: true is refused.")
+    watermark: bool = Field(False, description="Favour tokens that a detector can count.")
     adapter_id: str | None = Field(None, description="Not supported: refused.")
 
     @property

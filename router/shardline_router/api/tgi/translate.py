@@ -31,7 +31,6 @@ def to_request(body: GenerateBody, context: Context, streamed: bool) -> Request:
 def _check(options: Parameters, context: Context, streamed: bool) -> None:
     longest = context.engine.limits.max_input_tokens
     check_limit("truncate", options.truncate or 0, longest, "--max-input-tokens")
-    refuse_if(options.watermark, "watermark", "is not supported")
     refuse_if(options.adapter_id, "adapter_id", "is not supported: this server has no adapters")
     if options.best_of > 1:
         refuse_if(not options.samples, "best_of", "above 1 needs sampling")
@@ -48,6 +47,8 @@ def _sampling(options: Parameters, context: Context, streamed: bool) -> Sampling
         options,
         frequency_penalty=0.0,  # TGI means another formula by this name
         share_penalty=options.frequency_penalty,
+        watermark_gamma=context.model.watermark_gamma if options.watermark else 0.0,
+        watermark_delta=context.model.watermark_delta if options.watermark else 0.0,
         end_ids=context.codec.end_ids,
         temperature=max(options.temperature, 1 / bounds.SCALE) if options.samples else 0.0,
         logprobs="processed" if reports or options.best_of > 1 else "none",

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from shardline_checkpoint.errors import SetupError
-from shardline_launcher import commands, logs
+from shardline_launcher import commands, entry_points, logs
 from shardline_launcher.config.parsing import add_flags
 from shardline_launcher.config.vllm_line import translate
 from shardline_proto.flags import Command, LogFlags
@@ -27,6 +27,10 @@ SERVING: dict[Command, tuple[Run, str]] = {
     "serve": (commands.serve, "Serve a model from this host"),
     "shard": (commands.shard, "Run one rank of a replica that spans hosts, under torchrun"),
     "router": (commands.router, "Serve from shards that torchrun has started"),
+}
+TOOLS = {
+    "batch": (entry_points.BATCH, "Answer a file of requests"),
+    "bench": (entry_points.BENCH, "Measure a running server under load"),
 }
 
 
@@ -65,12 +69,11 @@ def shardline_parser() -> argparse.ArgumentParser:
     doctor = subcommands.add_parser("doctor", help="Check the devices, kernels and collectives")
     doctor.add_argument("--num-shard", type=int, help="Ranks to test; by default one for each GPU")
     doctor.set_defaults(run=commands.doctor)
-    # With no prefix for options here, every argument is passed on to its own parser.
-    bench = subcommands.add_parser(
-        "bench", help="Measure a running server under load", add_help=False, prefix_chars="\0"
-    )
-    bench.add_argument("arguments", nargs="*")
-    bench.set_defaults(run=commands.bench)
+    for tool_name, (entry_point, summary) in TOOLS.items():
+        # With no prefix for options here, every argument is passed on to its own parser.
+        tool = subcommands.add_parser(tool_name, help=summary, add_help=False, prefix_chars="\0")
+        tool.add_argument("arguments", nargs="*")
+        tool.set_defaults(run=partial(commands.hand_over, entry_point))
     return parser
 
 

@@ -6,7 +6,7 @@ import logging
 import os
 import platform
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from importlib.metadata import version
 from pkgutil import resolve_name
@@ -31,6 +31,7 @@ def serve(
     arguments: argparse.Namespace,
     default_host: str = LOOPBACK,
     shard_entry_point: str = entry_points.SHARD,
+    on_listening: Callable[[str], None] = lambda url: None,
 ) -> None:
     path = read_flags(arguments, os.environ).server.config
     file = ConfigFile(path) if path else None
@@ -41,6 +42,7 @@ def serve(
         settings = settle(flags, hardware.place(flags.shards, os.environ))
     settings = replace(settings, shard_entry_point=shard_entry_point)
     settings, listeners = _open_ports(settings, default_host)
+    on_listening(url(listeners[0]))
     with run_folder(flags.server.shard_uds_path) as folder:
         asyncio.run(supervision.supervise(settings, listeners, folder))
     log.info("Stopped")
@@ -66,8 +68,8 @@ def doctor(arguments: argparse.Namespace) -> int:
     return int(resolve_name(entry_points.DOCTOR)(arguments.num_shard))
 
 
-def bench(arguments: argparse.Namespace) -> int:
-    return int(resolve_name(entry_points.BENCH)(arguments.arguments))
+def hand_over(entry_point: str, arguments: argparse.Namespace) -> int:
+    return int(resolve_name(entry_point)(arguments.arguments))
 
 
 def _begin(process: str, arguments: argparse.Namespace, saved: Mapping[str, object] = {}) -> Flags:

@@ -8,3 +8,4 @@ SHARD = "shardline_shards.worker.main:run"  # takes a ShardConfig
 PREFLIGHT = "shardline_shards.models.transformers_backend.preflight:check"
 DOCTOR = "shardline_shards.worker.doctor:run"  # takes a shard count, and returns an exit status
 BENCH = "shardline_bench.cli:main"  # takes the arguments, and returns an exit status
+BATCH = "shardline._batch.cli:main"  # likewise

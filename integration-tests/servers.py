@@ -16,6 +16,7 @@ import psutil
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BIN = Path(sys.executable).parent
+SIMULATED = (sys.executable, "-m", "shardline_bench.router.simulated_server")
 
 
 def wait_until(condition, timeout=120, what=None):
@@ -119,6 +120,9 @@ class Server:
         finally:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGCONT)
+
+    def resume(self, name):
+        os.kill(self.pid(name), signal.SIGCONT)
 
     def post_completion(self, prompt, tokens, **fields):
         """Greedy and of exactly that length, unless `fields` say otherwise."""

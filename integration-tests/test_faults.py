@@ -1,17 +1,16 @@
 """One replica, one model or one disk fails, and the rest of the server does not."""
 
 import os
+import re
 import subprocess
-import sys
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGSTOP
 
+import httpx
 import pytest
-from servers import BIN, Server, text_of, wait_until
-
-SIMULATED = (sys.executable, "-m", "shardline_bench.router.simulated_server")
+from servers import BIN, SIMULATED, Server, completion, parse_metrics, text_of, wait_until
 
 
 def kill_twice(server, name):
@@ -95,3 +94,26 @@ def test_a_full_socket_folder_stops_no_restart_or_is_named(tiny):
             assert server.process.wait(60) == 1
     last = server.log.splitlines()[-1]
     assert f"{disk}/sockets-" in last and "is full" in last and "--shard-uds-path" in last
+
+
+def test_output_that_nobody_reads_is_dropped_and_counted(tiny):
+    command = [*SIMULATED, "--model-id", tiny, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = re.search(r"http://\S+", next(x for x in process.stderr if "Serving" in x))[0]
+            next(line for line in process.stderr if "Connected" in line)
+            with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
+
+                def dropped():
+                    for _ in range(200):  # each is refused, and logged
+                        body = completion([5], 10**6)
+                        assert client.post("/v1/completions", json=body).status_code == 400
+                    metrics = parse_metrics(client.get("/metrics").text)
+                    return metrics["shardline_dropped_lines_total"]
+
+                wait_until(dropped)
+                assert client.post("/v1/completions", json=completion([5], 1)).status_code == 200
+            next(line for line in process.stderr if "lines of output were dropped" in line)
+        finally:
+            process.terminate()
+        assert process.wait(60) == 0

@@ -18,6 +18,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from shardline_router.chat.codec import Codec
+from shardline_router.text.long_texts import enough_of, excess
 
 TEXT = "The  cat sat,\n\tdidn't it ? Crème 🦊猫 12345 <|im_end|> </s> Steps:\n\n1. Mix"
 PLAIN = [
@@ -111,3 +112,25 @@ def test_only_tekken_and_then_its_conversion_with_the_wrong_regex(tmp_path):
     assert Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(PLAIN[1]).ids != expected[1]
     codec = load(tmp_path, size)
     assert [codec.encode(text, True).ids for text in PLAIN] == expected
+
+
+@pytest.mark.parametrize("name", [SMOL, "google-t5/t5-small"])
+def test_a_long_text_is_refused_or_cut_from_a_part_of_it(name):
+    folder = Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.model"]))
+    oracle, rng, read = AutoTokenizer.from_pretrained(folder), random.Random(0), []
+    codec = load(folder, len(oracle))
+    words = ["the", "12345", "naïve", "进入。", "\n\n", "   ", "x" * 40, "🙂", "don't"]
+
+    def encode(part):
+        read.append(len(part))
+        return codec.encode(part)
+
+    text = " ".join(rng.choices(words, k=40_000))
+    whole = codec.encode(text).ids
+    assert excess(text, 1000, encode) and sum(read) < len(text) / 10
+    sparse = "a" + " " * 200_000  # many characters, and few tokens
+    assert not excess(sparse, len(codec.encode(sparse)), encode)
+    for end in (True, False):
+        part = enough_of(text, 1000, encode, end=end)
+        kept = slice(-1000, None) if end else slice(1000)
+        assert len(part) < len(text) / 10 and codec.encode(part).ids[kept] == whole[kept]

@@ -14,6 +14,7 @@ from shardline_checkpoint.errors import SetupError
 from shardline_launcher import commands, entry_points, logs
 from shardline_launcher.config.parsing import add_flags
 from shardline_launcher.config.vllm_line import translate
+from shardline_launcher.output import OutputRelay
 from shardline_proto.flags import Command, LogFlags
 
 log = logging.getLogger(__name__)
@@ -97,6 +98,7 @@ def main_as_tgi() -> NoReturn:
 
 def execute(parser: argparse.ArgumentParser) -> NoReturn:
     arguments = parser.parse_args()
+    arguments.relay = relay = OutputRelay()  # the commands that serve start it
     logs.configure("launcher", LogFlags())
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until there is something to drain
     try:
@@ -111,11 +113,12 @@ def execute(parser: argparse.ArgumentParser) -> NoReturn:
         status = 1
     sys.stdout.flush()
     logging.shutdown()
+    relay.close()
     os._exit(status)  # without waiting for the threads of a download or a collective
 
 
 def _parser(name: str, description: str) -> _Parser:
     parser = _Parser(name, description=description, allow_abbrev=False)
-    parser.set_defaults(vllm_renamed={}, vllm_warnings=())
+    parser.set_defaults(vllm_renamed={}, vllm_warnings=(), relay=None)
     parser.add_argument("-V", "--version", action="version", version=version("shardline"))
     return parser

@@ -5,8 +5,9 @@ import asyncio
 import logging
 import os
 import platform
+import signal
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import version
 from pkgutil import resolve_name
@@ -15,7 +16,7 @@ from shardline_checkpoint.errors import SetupError
 from shardline_launcher import entry_points, logs
 from shardline_launcher.config import hardware
 from shardline_launcher.config.config_file import ConfigFile
-from shardline_launcher.config.parsing import read_flags
+from shardline_launcher.config.reload import Reloader, read_command
 from shardline_launcher.config.settings import Settings, settle, settle_file
 from shardline_launcher.processes import supervision
 from shardline_launcher.processes.listeners import authority, bind_address, listen, url
@@ -33,14 +34,12 @@ def serve(
     shard_entry_point: str = entry_points.SHARD,
     on_listening: Callable[[str], None] = lambda url: None,
 ) -> None:
-    path = read_flags(arguments, os.environ).server.config
-    file = ConfigFile(path) if path else None
-    flags = _begin("launcher", arguments, file.settings if file else {})
-    if file and (file.models or file.pipelines):
+    flags, file = _begin("launcher", arguments)
+    if file and file.has_tables:
         settings = settle_file(flags, file, os.environ)
     else:
-        settings = settle(flags, hardware.place(flags.shards, os.environ))
-    settings = replace(settings, shard_entry_point=shard_entry_point)
+        settings = settle(flags, hardware.place(flags.shards, os.environ), file=file)
+    settings = _reloadable(replace(settings, shard_entry_point=shard_entry_point), arguments)
     settings, listeners = _open_ports(settings, default_host)
     on_listening(url(listeners[0]))
     with run_folder(flags.server.shard_uds_path) as folder:
@@ -51,17 +50,19 @@ def serve(
 def router(arguments: argparse.Namespace) -> None:
     from shardline_launcher.processes.hosts import join_shards
 
-    flags = _begin("router", arguments)
+    flags, _ = _begin("router", arguments)
     if not flags.hosts.shard_addresses:
         raise SetupError("--shard-addresses is required")
-    join_shards(*_open_ports(settle(flags, hardware.ELSEWHERE), LOOPBACK))
+    settings = _reloadable(settle(flags, hardware.ELSEWHERE), arguments)
+    join_shards(*_open_ports(settings, LOOPBACK))
     log.info("Stopped")
 
 
 def shard(arguments: argparse.Namespace) -> None:
     from shardline_launcher.processes.hosts import run_shard
 
-    run_shard(_begin(f"shard-{os.environ.get('RANK', 0)}", arguments), os.environ)
+    flags, _ = _begin(f"shard-{os.environ.get('RANK', 0)}", arguments)
+    run_shard(flags, os.environ)
 
 
 def doctor(arguments: argparse.Namespace) -> int:
@@ -72,8 +73,10 @@ def hand_over(entry_point: str, arguments: argparse.Namespace) -> int:
     return int(resolve_name(entry_point)(arguments.arguments))
 
 
-def _begin(process: str, arguments: argparse.Namespace, saved: Mapping[str, object] = {}) -> Flags:
-    flags = read_flags(arguments, os.environ, saved)
+def _begin(process: str, arguments: argparse.Namespace) -> tuple[Flags, ConfigFile | None]:
+    flags, file = read_command(arguments)
+    if arguments.relay:
+        arguments.relay.start()
     logs.configure(process, flags.logs)
     for theirs, ours in arguments.vllm_renamed.items():
         log.info("%s is %s here", theirs, ours)
@@ -87,7 +90,14 @@ def _begin(process: str, arguments: argparse.Namespace, saved: Mapping[str, obje
         system = f"{platform.platform()}, Python {platform.python_version()}"
         log.info("%s, %s", system, ", ".join(packages))
         log.info("GPUs: %s", [gpu.name for gpu in hardware.installed_gpus().values()] or "none")
-    return flags
+    return flags, file
+
+
+def _reloadable(settings: Settings, arguments: argparse.Namespace) -> Settings:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    flags = argparse.Namespace(**vars(arguments) | {"run": None, "relay": None})  # it is pickled
+    output = arguments.relay and arguments.relay.dropped
+    return replace(settings, source=Reloader(flags, settings), output=output)
 
 
 def _open_ports(settings: Settings, default_host: str) -> tuple[Settings, list[socket.socket]]:

@@ -57,9 +57,9 @@ class Route:
 
     def body(self, prompt: str | Iterable[Any], options: Json) -> Json:
         if self.shape is ChatBody:
-            if isinstance(prompt, str):
-                return {"messages": [{"role": "user", "content": prompt}], **options}
-            return {"messages": [dict(turn) for turn in prompt], **options}
+            asked = [{"role": "user", "content": prompt}]
+            turns: Iterable[Any] = asked if isinstance(prompt, str) else prompt
+            return {"messages": [dict(turn) for turn in turns], **options}
         return {"prompt": prompt if isinstance(prompt, str) else list(map(int, prompt)), **options}
 
 

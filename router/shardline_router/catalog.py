@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
@@ -23,6 +23,7 @@ from shardline_router.inference.statistics import Statistics
 from shardline_router.telemetry.instruments import MetricRegistry
 from shardline_router.telemetry.journal import Journal, Telemetry
 from shardline_router.telemetry.metrics import Series
+from shardline_router.telemetry.usage import declare_usage
 from shardline_router.text.rows import RowTokenizer
 from shardline_router.transport.link import Supervisor
 from shardline_router.transport.outages import Outages
@@ -42,6 +43,8 @@ class Catalog:
         metrics = MetricRegistry()
         self.registry = ModelRegistry(config.api, metrics.render)
         self.lifecycles: list[Lifecycle[Any]] = []  # one for each model and pipeline
+        self.series = Series(metrics)  # of the server as a whole
+        self._set_limits: dict[str, Callable[[Mapping[str, Any]], None]] = {}
         self._runs: list[tuple[Run, asyncio.Event]] = []  # each with the sign that it is ready
         self._outages: list[Outages] = []
         self._loading = asyncio.Lock()  # transformers' lazy imports are not safe in two threads
@@ -49,6 +52,9 @@ class Catalog:
         def telemetry(name: str, labelled: bool = True) -> Telemetry:
             return Telemetry(journal, Series(metrics, **{"model": name} if labelled else {}))
 
+        declare_usage(self.series, lambda: self.registry.keys.accounts)
+        meaning = "Lines of output that nothing read in time"
+        self.series.total("shardline_dropped_lines_total", meaning, config.dropped_lines)
         remaining = iter(supervisors)
         for name, model in config.models.items():
             own = list(islice(remaining, len(model.shard_addresses)))
@@ -74,7 +80,11 @@ class Catalog:
                 await ready.wait()
             log.info("Connected")  # TGI's word for ready, which start-up scripts wait for
 
+    def set_limits(self, name: str, values: Mapping[str, Any]) -> None:
+        self._set_limits[name](values)
+
     def _add(self, model: RowModel) -> None:
+        self._set_limits[model.name] = model.set_limits
         self.registry.models[model.name] = model
         self.lifecycles.append(model)
 
@@ -94,6 +104,7 @@ class Catalog:
         engine.dispatcher.listeners += statistics.count, statistics.count_as_batch
         registry.contexts[name] = Context(served, registry.api, registry.workers, engine, codec)
         registry.models[name] = TextToTextModel(name, registry.contexts[name], statistics)
+        self._set_limits[name] = engine.set_limits
         self.lifecycles.append(engine.dispatcher)
         self._runs.append((partial(engine.run, supervisors, codec), engine.ready))
         self._outages.append(engine.outages)

@@ -1,8 +1,10 @@
 """What the router process is told. The launcher imports this, so it stays light."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from hashlib import sha256
 from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 from shardline_proto.flags import ModelFlags, ServerFlags, ShardFlags
 from shardline_router.signature import GENERATION, Signature
@@ -66,8 +68,45 @@ class Limits(QueueLimits):
 
 
 @dataclass(frozen=True, kw_only=True)
+class KeyConfig:
+    """An API key, as docs/keys.md describes it. None is no limit."""
+
+    name: str
+    digests: frozenset[bytes] = field(default=frozenset(), repr=False)  # its secrets' SHA-256
+    is_named: bool = True  # a plain key is given a name, and sees every key's requests in /debug
+    weight: float = 1.0
+    max_concurrent_requests: int | None = None  # sequences, over all the models
+    tokens_per_minute: int | None = None
+    best_priority: int | None = None
+    models: frozenset[str] | None = None
+    private_cache: bool = False
+
+
+def digest_of(secret: str) -> bytes:
+    return sha256(secret.encode(errors="surrogateescape")).digest()
+
+
+@dataclass(frozen=True, kw_only=True)
 class ApiConfig(ServerFlags):
-    api_keys: tuple[str, ...] = field(repr=False)  # from both flags; empty leaves every route open
+    api_keys: tuple[str, ...] = field(repr=False)  # from both flags
+    named_keys: tuple[KeyConfig, ...] = ()  # with neither kind, every route is open
+
+
+class Reload(NamedTuple):
+    """What the flags and files say now. Values are by the names of the fields that they replace."""
+
+    api: Mapping[str, Any]
+    limits: Mapping[str, Mapping[str, Any]]  # of each model and pipeline
+    needs_restart: tuple[str, ...]  # the other changes
+
+
+class ConfigSource(Protocol):
+    """Both block, and raise SetupError for a file that cannot be used."""
+
+    def read(self) -> Reload: ...
+
+    def read_keys(self) -> Mapping[str, Any]:
+        """Only the keys' fields of ApiConfig, from the key files that `read` last found."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,3 +170,5 @@ class RouterConfig:
     pipelines: Mapping[str, PipelineConfig]
     api: ApiConfig
     grpc_address: str | None = None
+    source: ConfigSource | None = None
+    dropped_lines: Callable[[], int] = int  # of the server's output

@@ -44,6 +44,14 @@ class Overloaded(RequestError):
     retry_after = 1
 
 
+class RateLimited(Overloaded):
+    """A limit of the caller's own key is reached, whatever the load."""
+
+    def __init__(self, rule: str, retry_after: int = 1) -> None:
+        super().__init__(f"Rate limit reached: {rule}")
+        self.retry_after = retry_after
+
+
 class Unavailable(RequestError):
     """The server is loading, draining or has lost its shards."""
 

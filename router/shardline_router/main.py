@@ -15,6 +15,7 @@ from shardline_router.config import RouterConfig
 from shardline_router.engine.lifecycle import drain
 from shardline_router.errors import CannotServe
 from shardline_router.http.server import HttpServer
+from shardline_router.reloads import Reloads
 from shardline_router.telemetry.journal import Journal
 from shardline_router.text.tokenizer import prepare_process
 from shardline_router.transport.link import Supervisor
@@ -29,14 +30,16 @@ async def serve(
     supervisors: Sequence[Supervisor],
     sockets: list[socket.socket],
     metrics_sockets: list[socket.socket],
+    reload: asyncio.Event,
     on_draining: Callable[[], None] = lambda: None,
 ) -> None:
-    """Return after SIGTERM or SIGINT, once drained. Raises CannotServe."""
+    """Return after SIGTERM or SIGINT, once drained. Raises CannotServe. SIGHUP sets `reload`."""
     prepare_process()
     sys.setswitchinterval(0.001)  # so that a thread which validates soon yields to the streams
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload.set)
     journal = Journal(config.api.otlp_endpoint, config.api.otlp_service_name)
     catalog = Catalog(config, supervisors, journal)
     http = HttpServer(create_app(catalog.registry, journal), config.api, sockets, metrics_sockets)
@@ -50,7 +53,9 @@ async def serve(
     reason, deadline = "it is shutting down", 0.0
     try:
         async with asyncio.TaskGroup() as tasks:
-            running = tasks.create_task(catalog.run())
+            running = [tasks.create_task(catalog.run())]
+            if config.source:
+                running.append(tasks.create_task(Reloads(catalog, config.source).run(reload)))
             await stopping.wait()
             on_draining()
             log.info("Draining, for up to %g s", config.api.graceful_termination_timeout)
@@ -58,7 +63,8 @@ async def serve(
             with suppress(TimeoutError):
                 async with asyncio.timeout(config.api.graceful_termination_timeout):
                     await drain(catalog.lifecycles)
-            running.cancel()
+            for task in running:
+                task.cancel()
     except ExceptionGroup as errors:
         error = _first(errors)
         reason = str(error) if isinstance(error, CannotServe) else "the router has failed"

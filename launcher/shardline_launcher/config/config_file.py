@@ -48,10 +48,16 @@ class ConfigFile:
             raise SetupError(f"{path} is not valid TOML: {error}{stray}") from None
         if not self._root:  # a file that lost its keys must not leave the server open
             raise SetupError(f"--config {path} is empty")
-        self.settings = self.flags((), _serve_flags(sections()), ("models", "pipelines"))
+        self.settings = self.flags((), _serve_flags(sections()), ("models", "pipelines", "keys"))
         self.models, self.pipelines = self._names("models"), self._names("pipelines")
+        self.key_names = self._names("keys")
         for name in set(self.models) & set(self.pipelines):
             self.refuse(("pipelines", name), "a model has that name too")
+
+    @property
+    def has_tables(self) -> bool:
+        """Whether it says what to serve."""
+        return bool(self.models or self.pipelines)
 
     def model_flags(self, defaults: Flags) -> dict[str, Flags]:
         """Of each [models.NAME]. What its table leaves out, it takes from the server's flags."""
@@ -114,7 +120,7 @@ class ConfigFile:
         for name in (names := list(self.table((kind,)))):
             if not _NAME.fullmatch(name) or name == "stats":
                 rule = "a name has letters, digits and any of _.- and is not `stats`"
-                self.refuse((kind, name), f"{rule}, since it goes in URLs")
+                self.refuse((kind, name), f"{rule}, since it goes in URLs and labels")
             self.table((kind, name))
         return names
 

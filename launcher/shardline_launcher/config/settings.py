@@ -8,12 +8,19 @@ from shardline_checkpoint.hub import Checkpoint
 from shardline_launcher import entry_points
 from shardline_launcher.config import hardware
 from shardline_launcher.config.config_file import ConfigFile
-from shardline_launcher.config.files import read_keys
+from shardline_launcher.config.keys import KeySources
 from shardline_launcher.config.models import ModelSettings, check_flags, settle_model, short_name
 from shardline_launcher.config.parsing import fill
 from shardline_launcher.config.pipelines import Pipelines
-from shardline_proto.flags import Flags, ModelFlags, ServerFlags
-from shardline_router.config import ApiConfig, GeneratorConfig, PipelineConfig, RouterConfig
+from shardline_launcher.output import SharedCount
+from shardline_proto.flags import Flags, ModelFlags
+from shardline_router.config import (
+    ApiConfig,
+    ConfigSource,
+    GeneratorConfig,
+    PipelineConfig,
+    RouterConfig,
+)
 
 Addresses = tuple[tuple[str, ...], ...]  # for each replica, for each rank
 
@@ -21,10 +28,13 @@ Addresses = tuple[tuple[str, ...], ...]  # for each replica, for each rank
 @dataclass(frozen=True)
 class Settings:
     flags: Flags
+    keys: KeySources
     api: ApiConfig
     models: Mapping[str, ModelSettings]
     pipelines: Mapping[str, PipelineConfig] = field(default_factory=dict)
     grpc_address: str | None = None
+    source: ConfigSource | None = None
+    output: SharedCount | None = None  # of the lines that were dropped
     shard_entry_point: str = entry_points.SHARD  # benchmarks of the router simulate the shards
 
     def router(self, addresses: Mapping[str, Addresses]) -> RouterConfig:
@@ -36,18 +46,23 @@ class Settings:
             pipelines=self.pipelines,
             api=self.api,
             grpc_address=self.grpc_address,
+            source=self.source,
+            dropped_lines=self.output.read if self.output else int,
         )
 
 
 def settle(
-    flags: Flags, placement: hardware.Placement, found: Checkpoint | None = None
+    flags: Flags,
+    placement: hardware.Placement,
+    found: Checkpoint | None = None,
+    file: ConfigFile | None = None,
 ) -> Settings:
     """One model. Raises SetupError, first for what needs no download."""
     check_flags(flags)
-    api = _api(flags.server)
-    return Settings(
-        flags, api, {short_name(flags.model): settle_model(flags, placement, None, found)}
-    )
+    name = short_name(flags.model)
+    keys = KeySources.of(flags.server, file, [name])
+    api = fill(ApiConfig, flags.server, **keys.read())
+    return Settings(flags, keys, api, {name: settle_model(flags, placement, None, found)})
 
 
 def settle_file(flags: Flags, file: ConfigFile, environment: Mapping[str, str]) -> Settings:
@@ -55,7 +70,9 @@ def settle_file(flags: Flags, file: ConfigFile, environment: Mapping[str, str]) 
     if not file.models and flags.model.model_id != ModelFlags.model_id:
         raise SetupError(f"--model-id belongs in a [models.NAME] table of {file.path}")
     asked, placements = file.model_flags(flags), {}
-    pipelines, api = Pipelines(file, flags.limits), _api(flags.server)
+    pipelines = Pipelines(file, flags.limits)
+    keys = KeySources.of(flags.server, file, [*file.models, *file.pipelines])
+    api = fill(ApiConfig, flags.server, **keys.read())
     for name, each in asked.items():
         with file.at(("models", name)):
             check_flags(each)
@@ -66,7 +83,7 @@ def settle_file(flags: Flags, file: ConfigFile, environment: Mapping[str, str]) 
             models[name] = settle_model(each, placements[name], name)
     _check_aliases(models, file)
     wired = pipelines.wire({name: model.router.signature for name, model in models.items()})
-    return Settings(flags, api, _deal_gpus(models, file), wired)
+    return Settings(flags, keys, api, _deal_gpus(models, file), wired)
 
 
 def _check_aliases(models: Mapping[str, ModelSettings], file: ConfigFile) -> None:
@@ -98,8 +115,3 @@ def _deal_gpus(models: dict[str, ModelSettings], file: ConfigFile) -> dict[str, 
                 advice = "set cuda-memory-fraction so that the generators' add up to less than 1"
                 file.refuse(("models", name), f"the models have to share a GPU: {advice}")
     return models
-
-
-def _api(flags: ServerFlags) -> ApiConfig:
-    keys = flags.api_key + read_keys("--api-key-file", flags.api_key_file)
-    return fill(ApiConfig, flags, api_keys=keys)

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple, Self
 
 
 class Message(NamedTuple):
-    # To the router: a replica's shards have `started`, or one has `died`.
+    # To the router: a replica's shards have `started`, or one has `died`; `reload`.
     # From the router: `kill` or `restart` a replica. From any child, as its last word: `failed`.
-    kind: Literal["started", "died", "kill", "restart", "failed"]
+    kind: Literal["started", "died", "kill", "restart", "failed", "reload"]
     replica: int = 0
     text: str = ""
 

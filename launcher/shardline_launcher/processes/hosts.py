@@ -70,7 +70,7 @@ def join_shards(settings: Settings, listeners: list[socket.socket]) -> None:
         for replica in flags.shard_addresses
     ]
     config = settings.router({name: flags.shard_addresses})
-    uvloop.run(route(config, supervisors, listeners, _stop_at_next_signal))
+    uvloop.run(route(config, supervisors, listeners, asyncio.Event(), _stop_at_next_signal))
 
 
 def _stop_at_next_signal() -> None:

@@ -22,6 +22,7 @@ async def route(
     config: RouterConfig,
     supervisors: Sequence["Supervisor"],
     listeners: list[socket.socket],
+    reload: asyncio.Event,
     on_draining: Callable[[], None] = lambda: None,
 ) -> None:
     """Be the router, until it has drained. Listeners after the first are for metrics."""
@@ -31,7 +32,7 @@ async def route(
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # for --max-connections
     try:
-        await serve(config, supervisors, listeners[:1], listeners[1:], on_draining)
+        await serve(config, supervisors, listeners[:1], listeners[1:], reload, on_draining)
     except CannotServe as error:
         raise SetupError(str(error)) from None
 
@@ -43,16 +44,22 @@ def run_router(config: RouterConfig, fds: list[int], folder: Path, control: sock
         channel = await Channel.open(control.dup())
         replicas = range(sum(len(each.shard_addresses) for each in config.models.values()))
         supervisors = [LauncherSupervisor(replica, channel) for replica in replicas]
-        relay = asyncio.create_task(_relay(channel, supervisors, folder))
-        await route(config, supervisors, [socket.socket(fileno=fd) for fd in fds])
+        reload = asyncio.Event()
+        relay = asyncio.create_task(_relay(channel, supervisors, reload, folder))
+        await route(config, supervisors, [socket.socket(fileno=fd) for fd in fds], reload)
         relay.cancel()
 
     uvloop.run(supervised())
 
 
-async def _relay(channel: Channel, supervisors: list["LauncherSupervisor"], folder: Path) -> None:
+async def _relay(
+    channel: Channel, supervisors: list["LauncherSupervisor"], reload: asyncio.Event, folder: Path
+) -> None:
     while message := await channel.receive():
-        supervisors[message.replica].inbox.put_nowait(message)
+        if message.kind == "reload":
+            reload.set()
+        else:
+            supervisors[message.replica].inbox.put_nowait(message)
     # The launcher was killed, and the shards with it.
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)

@@ -13,7 +13,7 @@ PR_SET_PDEATHSIG = 1
 
 def become_shard(config: ShardConfig, parent_pid: int, entry_point: str, _: socket.socket) -> None:
     # A service manager signals every process, but shards must outlast the router's draining.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() == parent_pid:

@@ -13,6 +13,7 @@ from pathlib import Path
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.hub import download_weights
 from shardline_launcher.config.settings import Settings
+from shardline_launcher.processes.control import Message
 from shardline_launcher.processes.held import HeldCheckpoint
 from shardline_launcher.processes.preflight import preflight
 from shardline_launcher.processes.process import Child
@@ -43,7 +44,10 @@ async def supervise(settings: Settings, listeners: list[socket.socket], folder: 
     config = settings.router(addresses)
     fds = [listener.fileno() for listener in listeners]
     job = partial(run_router, config, fds, folder)
-    router = await Child.start("router", job, settings.flags.logs, os.environ, fds)
+    inherited = [*fds, settings.output.fd] if settings.output else fds
+    router = await Child.start("router", job, settings.flags.logs, os.environ, inherited)
+    reload = partial(router.channel.send, Message("reload"))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
     log.info("Started router, process %d", router.pid)
     for listener in listeners:
         listener.close()

@@ -45,7 +45,7 @@ async def chat_tokenize(call: Call) -> Response:
         listed = token_list(call.context.codec, text, add_special_tokens=False)
         return b'{"tokenize_response":%b,"templated_text":%b}' % (listed, dump(text))
 
-    return json_response(await call.context.off_loop(work, call.is_heavy))
+    return json_response(await call.off_loop(work))
 
 
 OPERATIONS = (

@@ -15,6 +15,7 @@ from shardline_router.http import bounds
 from shardline_router.http.body import Fields, given
 from shardline_router.request import Candidate
 from shardline_router.text.grammar import CompiledGrammar
+from shardline_router.text.long_texts import excess
 from shardline_router.workers import Workers
 
 _SEEDS = 2**64
@@ -48,15 +49,19 @@ class Context:
         self, prompt: str | Sequence[int], param: str, add_special_tokens: bool = True
     ) -> tuple[int, ...]:
         """Tokenise a prompt and check it."""
+        limit = self.engine.limits.max_input_tokens
+
+        def too_long(length: int | str) -> ContextTooLong:
+            rule = f"must have at most {limit} tokens (--max-input-tokens)"
+            return ContextTooLong(f"`{param}` {rule}. Given: {length}", param)
+
+        if isinstance(prompt, str) and (least := excess(prompt, limit, self.codec.encode)):
+            raise too_long(least)
         tokens = (
             self.codec.encode(prompt, add_special_tokens) if isinstance(prompt, str) else prompt
         )
-        length, limit = len(tokens), self.engine.limits.max_input_tokens
-        if length > limit:
-            raise ContextTooLong(
-                f"`{param}` must have at most {limit} tokens (--max-input-tokens). Given: {length}",
-                param,
-            )
+        if (length := len(tokens)) > limit:
+            raise too_long(length)
         refuse_if(length == 0, param, "cannot be empty")
         ids = tuple(tokens if isinstance(tokens, Sequence) else tokens.ids)
         self.check_token_ids(ids, param)

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
@@ -16,7 +16,9 @@ from shardline_router.http.body import Fields, parse_object
 from shardline_router.http.connection import OVER_LIMIT
 from shardline_router.http.wire import Dialect, HttpError
 from shardline_router.telemetry.request_trace import Identity, RequestTrace
-from shardline_router.workers import HEAVY_BYTES
+from shardline_router.workers import caller
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +40,8 @@ class Call:
     def size(self) -> int:
         return len(self.raw)
 
-    @property
-    def is_heavy(self) -> bool:
-        return self.size > HEAVY_BYTES
+    def off_loop(self, work: Callable[[], T], heavy: bool = False) -> Awaitable[T]:
+        return self.registry.workers.off_loop(work, heavy, self.size)
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,12 @@ class Endpoint:
             raise HttpError(405, "method", f"this route takes {allowed}", {"allow": allowed})
         if not operation.is_probe:
             trace.identity = self._admit(http)
+        caller.set(key := trace.identity.key)
         raw = await self._read(http) if operation.method == "POST" else b"{}"
         data = {}
         if operation.takes_json:
             data = await self._registry.workers.in_proportion(len(raw), lambda: parse_object(raw))
-        return await operation.handle(Call(self._registry, http, data, raw, trace))
+        return await operation.handle(Call(self._registry.seen_by(key), http, data, raw, trace))
 
     def _admit(self, http: HttpRequest) -> Identity:
         if http.scope.get(OVER_LIMIT):

@@ -108,8 +108,7 @@ def generating(
         except InvalidRequest:
             with context.engine.reserve(1, call.trace):  # counts it as one that failed validation
                 raise
-        heavy = call.is_heavy or body.is_heavy
-        off_loop = partial(context.off_loop, lambda: translate(body, context), heavy)
+        off_loop = partial(call.off_loop, lambda: translate(body, context), body.is_heavy)
         exchange = Exchange(context, call.trace, dialect, sequences, off_loop)
         return CancelOnDisconnect(dialect, call, exchange.answer)
 
@@ -152,7 +151,7 @@ class Exchange:
             await stream.write(first)
         async for tokens in generation:
             if reply.is_long(len(tokens)):
-                data = await self.context.off_loop(partial(reply.events, tokens), heavy=False)
+                data = await self.context.off_loop(partial(reply.events, tokens))
             else:
                 data = reply.events(tokens)
             await stream.write(data)
@@ -160,7 +159,7 @@ class Exchange:
     async def _respond(self, reply: Reply, outputs: list[list[Token]], timing: Timing) -> Response:
         generated = sum(map(len, outputs))
         if reply.is_long(generated):
-            content = await self.context.off_loop(lambda: dump(reply.whole(outputs)), heavy=False)
+            content = await self.context.off_loop(lambda: dump(reply.whole(outputs)))
         else:
             content = dump(reply.whole(outputs))
         total = timing.validation + timing.queue + timing.inference

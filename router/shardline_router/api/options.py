@@ -22,6 +22,7 @@ from shardline_router.http.body import (
     StopString,
 )
 from shardline_router.request import Candidate, Grammar, Request
+from shardline_router.text.long_texts import enough_of
 
 _DEFAULT_MAX_TOKENS = 16  # of a completion
 _NO_PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
@@ -119,9 +120,11 @@ class GenerationOptions(TokenOptions, ConstraintFields, PeerFields, GenerationBo
             limits = context.engine.limits
             room = limits.max_total_tokens - max(max_tokens or 1, 1)
             kept = max(min(limits.max_input_tokens, room), 1)
+        keeps_end = self.truncation_side == "left"
         if isinstance(prompt, str):
-            prompt = context.codec.encode(prompt, add_special_tokens).ids
-        cut = prompt[-kept:] if self.truncation_side == "left" else prompt[:kept]
+            text = enough_of(prompt, kept, context.codec.encode, end=keeps_end)
+            prompt = context.codec.encode(text, add_special_tokens).ids
+        cut = prompt[-kept:] if keeps_end else prompt[:kept]
         return context.prompt_ids(cut, param)
 
     def completion_request(

@@ -1,6 +1,7 @@
 """All that one server offers: its models by name, and what their routes share."""
 
 from collections.abc import Callable
+from copy import copy
 
 from shardline_router.api.context import Context
 from shardline_router.config import ApiConfig, ServedModel
@@ -8,6 +9,7 @@ from shardline_router.http.body import given
 from shardline_router.http.keys import ApiKeys
 from shardline_router.http.wire import HttpError
 from shardline_router.inference.model import Model
+from shardline_router.scheduling.accounts import Key
 from shardline_router.workers import Workers
 
 
@@ -19,7 +21,23 @@ class ModelRegistry:
         self.models: dict[str, Model] = {}
         self.checkpoints: dict[str, ServedModel] = {}  # of those that are not pipelines
         self.contexts: dict[str, Context] = {}  # of those that generate
-        self.keys = ApiKeys(api.api_keys)
+        self.keys = ApiKeys(api.api_keys, api.named_keys)
+        self._whole = self  # with the models that a key may not use
+
+    def configure(self, api: ApiConfig) -> None:
+        self.api = api
+        self.keys.replace(api.api_keys, api.named_keys)
+        for context in self.contexts.values():
+            context.api = api
+
+    def seen_by(self, key: Key) -> "ModelRegistry":
+        """With only the models that the key may use. A pipeline's steps may use any."""
+        if key is None or (allowed := key.config.models) is None:
+            return self
+        view = copy(self)
+        view.models = {name: each for name, each in self.models.items() if name in allowed}
+        view.contexts = {name: each for name, each in self.contexts.items() if name in allowed}
+        return view
 
     @property
     def unready_reason(self) -> str | None:
@@ -27,26 +45,19 @@ class ModelRegistry:
 
     def find(self, name: str) -> Model:
         """By its name here, or by a name or the id of its checkpoint."""
-        if name in self.models:
-            return self.models[name]
-        for key, checkpoint in self.checkpoints.items():
-            if name in (checkpoint.name, checkpoint.id, *checkpoint.served_model_alias):
-                return self.models[key]
-        served = ", ".join(self.models)
-        raise HttpError(404, "model_not_found", f"this server has {served}. {given(name)}")
+        if model := self._look_up(name):
+            return model
+        raise self._not_found(name)
 
     def choose(self, name: object, task: str, suits: Callable[[Model], bool]) -> Model:
         """For a route of one task. Clients send any name, so the only model answers to all."""
+        model = self._look_up(name) if isinstance(name, str) else None
         models = [model for model in self.models.values() if suits(model)]
         if not models:
             raise HttpError(404, "model_not_found", f"this server has no model for {task}")
-        if len(self.models) == 1 or not isinstance(name, str):
-            return models[0]
-        try:
-            model = self.find(name)
-        except HttpError:
-            if len(models) > 1:
-                raise
+        if model is None:
+            if isinstance(name, str) and len(models) > 1:
+                raise self._not_found(name)
             return models[0]
         if model not in models:
             others = ", ".join(each.name for each in models)
@@ -56,3 +67,21 @@ class ModelRegistry:
     def context(self, name: object) -> Context:
         model = self.choose(name, "generation", lambda model: model.name in self.contexts)
         return self.contexts[model.name]
+
+    def _look_up(self, name: str) -> Model | None:
+        if (key := self._whole._key_of(name)) and key not in self.models:
+            message = f"this API key may use only {', '.join(self.models)}. {given(name)}"
+            raise HttpError(403, "model_not_allowed", message)
+        return self.models[key] if key else None
+
+    def _key_of(self, name: str) -> str | None:
+        if name in self.models:
+            return name
+        for key, checkpoint in self.checkpoints.items():
+            if name in (checkpoint.name, checkpoint.id, *checkpoint.served_model_alias):
+                return key
+        return None
+
+    def _not_found(self, name: str) -> HttpError:
+        served = ", ".join(self.models)
+        return HttpError(404, "model_not_found", f"this server has {served}. {given(name)}")

@@ -20,7 +20,6 @@ from shardline_router.inference.tensors import Tensors, conform, to_array
 from shardline_router.request import Request
 from shardline_router.signature import GENERATION, TEXT
 from shardline_router.telemetry.request_trace import PIPELINE_STEP, RequestTrace
-from shardline_router.workers import HEAVY_BYTES
 
 # What TGI and Triton's backends call some of the options of /v1/completions.
 _SYNONYMS = {"max_new_tokens": "max_tokens", "stop_words": "stop", "random_seed": "seed"}
@@ -52,8 +51,11 @@ class TextToTextModel(Model):
     def __init__(self, name: str, context: Context, statistics: Statistics) -> None:
         self.name = name
         self.statistics = statistics
-        self.most_rows = context.api.max_client_batch_size
         self._context = context
+
+    @property
+    def most_rows(self) -> int:
+        return self._context.api.max_client_batch_size
 
     @property
     def limits(self) -> Limits:
@@ -92,8 +94,11 @@ class TextToTextModel(Model):
                 stack.enter_context(context.engine.reserve(1, trace))  # counts the failure
                 raise
             generation = stack.enter_context(context.engine.reserve(len(texts), trace))
-            heavy = options.has_grammar or sum(map(len, texts)) > HEAVY_BYTES
-            request = await context.off_loop(lambda: _translate(texts, options, context), heavy)
+            request = await context.off_loop(
+                lambda: _translate(texts, options, context),
+                options.has_grammar,
+                sum(map(len, texts)),
+            )
             generation.submit(request)
             leads = [""] * len(texts) if mode.exclude_input_in_output else texts
             return await _collect(generation, leads, inference, mode.stream)

@@ -12,6 +12,7 @@ from shardline_router.request import Candidate, Request
 from shardline_router.text.decoding import Detokenizer, TextStream
 from shardline_router.text.end_tokens import end_ids
 from shardline_router.text.grammar import Grammars
+from shardline_router.text.long_texts import enough_of
 from shardline_router.text.tokenizer import load_tokenizer
 from shardline_router.text.vocabulary import Vocabulary
 
@@ -43,7 +44,9 @@ class Codec:
         ends = end_ids(model.folder, tokenizer)
         return cls(tokenizer, ends, model.vocab_size, model.reasoning_parser)
 
-    def encode(self, text: str, add_special_tokens: bool, offsets: bool = False) -> Encoding:
+    def encode(
+        self, text: str, add_special_tokens: bool = False, offsets: bool = False
+    ) -> Encoding:
         # The batch forms release the GIL.
         encode = self._tokenizer.encode_batch if offsets else self._tokenizer.encode_batch_fast
         encoding: Encoding = encode([text], add_special_tokens=add_special_tokens)[0]
@@ -55,6 +58,7 @@ class Codec:
             rule = f"must be at least {added}, the special tokens that this model adds"
             raise InvalidRequest(f"`truncate` {rule}. Given: {length}", "truncate")
         # The library's truncation is a setting, which all threads would share.
+        text = enough_of(text, length, self.encode, end=True)
         encoding = self.encode(text, add_special_tokens=True)
         ids: list[int] = encoding.ids
         if len(ids) > length:

@@ -6,7 +6,7 @@ from functools import partial
 from time import monotonic
 
 from shardline_proto import shard_pb2 as pb
-from shardline_router.engine.lifecycle import LOADING, Lifecycle, start_queue_timeout
+from shardline_router.engine.lifecycle import LOADING, Lifecycle, charging, start_queue_timeout
 from shardline_router.engine.masks import Masks
 from shardline_router.engine.output import Output, TextStream, TextStreams
 from shardline_router.engine.request_state import Readers, RequestState
@@ -129,7 +129,7 @@ class Dispatcher(Lifecycle[RequestState]):
     def _reserve(self, state: RequestState, places: int) -> None:
         if self.text_streams is None:
             raise Unavailable.because(self.refusal or LOADING)
-        self._scheduler.reserve(places)
+        self._scheduler.reserve(places, state.identity.key)
         state.reserved = places
 
     def _submit(self, state: RequestState, request: Request) -> None:
@@ -137,12 +137,15 @@ class Dispatcher(Lifecycle[RequestState]):
         if state.error:
             raise state.error
         assert len(request.candidates) <= state.reserved
+        if key := state.identity.key:
+            request = key.restrict(request)
         texts = [self.text_streams.stream(request, candidate) for candidate in request.candidates]
         now = monotonic()
-        sequences = [Sequence(request, candidate, now) for candidate in request.candidates]
+        sequences = [Sequence(request, candidate, now, key) for candidate in request.candidates]
         self._release(state)
         try:
-            self._scheduler.submit(sequences, now)
+            with charging(state.identity, sum(each.prompt_length for each in sequences)):
+                self._scheduler.submit(sequences, now)
             self._accept(state, sequences, texts)
         finally:
             self.note_admissions()  # a refusal, too, may have admitted others
@@ -154,6 +157,8 @@ class Dispatcher(Lifecycle[RequestState]):
         state.sequences = sequences
         state.unfinished = len(sequences)
         state.generated = [0] * len(sequences)
+        if key := state.identity.key:
+            key.follow(state, state.generated)
         self._metrics.requests.accepted(sequences)
         for index, (sequence, text) in enumerate(zip(sequences, texts, strict=True)):
             self._outputs[sequence] = output = Output(state, index, sequence, text)
@@ -168,7 +173,7 @@ class Dispatcher(Lifecycle[RequestState]):
             self._release(state)
 
     def _release(self, state: RequestState) -> None:
-        self._scheduler.unreserve(state.reserved)
+        self._scheduler.unreserve(state.reserved, state.identity.key)
         state.reserved = 0
         state.stop_timeout()
         for sequence in state.sequences:

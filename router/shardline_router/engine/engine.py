@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.config import EngineConfig, Limits
@@ -97,6 +98,10 @@ class Engine:
             log.info("Shards: %s", ", ".join(f"{name} {self.facts[name]}" for name in shown))
             log.info("Limits: %s", self.limits.describe())
             self.ready.set()
+
+    def set_limits(self, values: Mapping[str, Any]) -> None:
+        self.scheduler.set_limits(replace(self.limits, **values))
+        self._wake()
 
     def _status(self) -> Status:
         said = self.outages.sentences()

@@ -2,12 +2,19 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
-from shardline_router.errors import Overloaded, QueueTimeout, RequestError, Unavailable
+from shardline_router.errors import (
+    Overloaded,
+    QueueTimeout,
+    RateLimited,
+    RequestError,
+    Unavailable,
+)
 from shardline_router.telemetry.journal import Telemetry
 from shardline_router.telemetry.metrics import FAILURES, LATENCIES
 from shardline_router.telemetry.request_trace import (
@@ -79,6 +86,9 @@ class Lifecycle(ABC, Generic[R]):
             raise Unavailable.because(self.refusal)
         if self._outage:
             raise Unavailable.because(self._outage)
+        key, is_step = request.identity
+        if key and not is_step:  # a key's limits have let in the pipeline, and so its steps
+            key.enter(request, places, monotonic())
         self._reserve(request, places)
 
     def end(self, request: R, raised: Exception | None) -> Report:
@@ -95,17 +105,20 @@ class Lifecycle(ABC, Generic[R]):
             outcome = error.kind
             if isinstance(error, Overloaded | Unavailable):  # other messages may quote a client
                 reason = error.message
+            if isinstance(error, Overloaded) and not isinstance(error, RateLimited):
+                self._overload = reason, monotonic()
+        if key := request.identity.key:
+            key.leave(request, monotonic())
+            key.outcomes[outcome] += not request.identity.is_step
         report = Report(self.name, outcome, request.progress(), reason)
         if request.trace:
             request.trace.report = report
         return report
 
     def record(self, trace: RequestTrace | None, report: Report) -> None:
-        _, outcome, progress, reason = report
+        _, outcome, progress, _ = report
         if trace:
             self._journal.end(trace, report)
-        if outcome == Overloaded.kind:
-            self._overload = reason, monotonic()
         for listener in self.listeners:
             listener(outcome, progress)
         self._totals[outcome].observe(progress.total)
@@ -144,6 +157,17 @@ async def drain(models: Collection[Lifecycle[Any]]) -> None:
     while busy := next((model for model in models if model._open), None):
         busy._idle.clear()
         await busy._idle.wait()
+
+
+@contextmanager
+def charging(identity: Identity, prompt_tokens: int) -> Iterator[None]:
+    """Around the queueing of a request. Its key must afford it, and pays unless it is refused."""
+    key, is_step = identity
+    if key and not is_step:
+        key.check_tokens(prompt_tokens, monotonic())
+    yield
+    if key:
+        key.charge(prompt_tokens, 0, monotonic())
 
 
 def start_queue_timeout(

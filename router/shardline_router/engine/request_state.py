@@ -101,8 +101,8 @@ class RequestState:
             return Progress({Stage.VALIDATION: now - self.arrived}, Stage.VALIDATION, {})
         last = self._last_to_end(now)
         stages, stage = self._stages(last, now), last.timeline.stage
-        if stage.in_queue and queue.reason:  # its reasons are booked when it leaves the queue
-            stage = queue.reason
+        if stage.in_queue:  # its reasons are booked when it leaves the queue
+            stage = last.lane.reasons.stage
             stages |= {Stage.QUEUE_STEP: 0.0, **queue.spent(last, now)}
         counts = {
             "sequences": len(self.sequences),

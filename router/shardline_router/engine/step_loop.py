@@ -59,9 +59,9 @@ class StepLoop(ShardLoop):
         limits, replica = self._scheduler.limits, self._replica
         budget = replica.prefill_budget
         return pb.Start(
-            max_sequences=replica.places,
+            max_sequences=replica.slots,
             max_sequence_tokens=self._longest,
-            max_step_tokens=budget.limit + replica.places * (1 + self._config.speculate),
+            max_step_tokens=budget.limit + replica.slots * (1 + self._config.speculate),
             withheld_tokens=budget.limit - budget.tokens,
             max_cache_tokens=limits.max_batch_total_tokens or 0,
             block_counts=[cache.block_count for cache in replica.capacity.caches],

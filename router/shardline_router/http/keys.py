@@ -1,20 +1,39 @@
 """Checks API keys, for HTTP and gRPC alike."""
 
+import secrets
 from collections.abc import Iterable
 from hashlib import sha256
-from hmac import compare_digest
+from time import monotonic
 
+from shardline_router.config import KeyConfig, digest_of
 from shardline_router.http.wire import HttpError
+from shardline_router.scheduling.accounts import Account
 from shardline_router.telemetry.request_trace import Identity
 
 
 class ApiKeys:
-    """A key is known by its position, which tells nothing of its secret."""
+    """A plain key is called `key-N`, by the order in which this server first met its secret."""
 
-    def __init__(self, secrets: Iterable[str]) -> None:
+    def __init__(self, plain: Iterable[str], named: Iterable[KeyConfig] = ()) -> None:
+        self.accounts: list[Account] = []
+        self._identities: dict[bytes, Identity] = {}
+        self._numbers: dict[bytes, int] = {}
+        self.replace(plain, named)
+
+    def replace(self, plain: Iterable[str], named: Iterable[KeyConfig]) -> None:
+        """A key keeps its account if it keeps its name, or else one of its secrets."""
+        configs = [*map(self._plain, dict.fromkeys(map(digest_of, plain))), *named]
+        by_name = {account.name: account for account in self.accounts}
+        kept = [by_name.pop(config.name, None) for config in configs]
+        self.accounts = []
+        for config, account in zip(configs, kept, strict=True):
+            account = account or _renamed(config, by_name) or Account(config, secrets.token_hex())
+            account.configure(config, monotonic())
+            self.accounts.append(account)
         self._identities = {
-            sha256(secret.encode()).digest(): Identity(f"key-{position}")
-            for position, secret in enumerate(secrets, 1)
+            digest: Identity(account)
+            for account in self.accounts
+            for digest in account.config.digests
         }
 
     def identify(self, authorization: str, api_key: str = "") -> Identity:
@@ -22,16 +41,21 @@ class ApiKeys:
         if not self._identities:
             return Identity()
         scheme, _, token = authorization.partition(" ")
-        secrets = (token if scheme.lower() == "bearer" else "", api_key)
-        # Digests have one length, and every key is tried: the time taken tells nothing of them.
-        offered = [sha256(s.strip().encode("latin-1", "replace")).digest() for s in secrets if s]
-        matches = [
-            who
-            for digest in offered
-            for known, who in self._identities.items()
-            if compare_digest(digest, known)
-        ]
-        if not matches:
-            message = "missing or wrong API key: send `Authorization: Bearer <key>` or `x-api-key`"
-            raise HttpError(401, "invalid_api_key", message, {"www-authenticate": "Bearer"})
-        return matches[0]
+        for secret in filter(None, (token if scheme.lower() == "bearer" else "", api_key)):
+            # Only digests are compared, so the time taken tells nothing of a secret.
+            digest = sha256(secret.strip().encode("latin-1", "replace")).digest()
+            if identity := self._identities.get(digest):
+                return identity
+        message = "missing or wrong API key: send `Authorization: Bearer <key>` or `x-api-key`"
+        raise HttpError(401, "invalid_api_key", message, {"www-authenticate": "Bearer"})
+
+    def _plain(self, digest: bytes) -> KeyConfig:
+        number = self._numbers.setdefault(digest, len(self._numbers) + 1)
+        return KeyConfig(name=f"key-{number}", digests=frozenset([digest]), is_named=False)
+
+
+def _renamed(config: KeyConfig, unclaimed: dict[str, Account]) -> Account | None:
+    for name, account in unclaimed.items():
+        if account.config.digests & config.digests:
+            return unclaimed.pop(name)
+    return None

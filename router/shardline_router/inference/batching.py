@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Generic, TypeVar
 
 from shardline_router.config import RowLimits
-from shardline_router.engine.lifecycle import start_queue_timeout
+from shardline_router.engine.lifecycle import charging, start_queue_timeout
 from shardline_router.errors import GenerationError, RequestError
 from shardline_router.inference.request import Inference
 from shardline_router.inference.statistics import Statistics
@@ -70,24 +70,23 @@ class Batching(Generic[Rows]):
         }
         self._rows = series.histogram("shardline_batch_rows", "Rows in each", sizes)
         self._requests = series.histogram("shardline_batch_requests", "Requests in each", sizes)
-        series.gauge(
-            "shardline_queued_requests", "Requests that wait", lambda: self.batcher.waiting
-        )
+        series.gauge("shardline_queued_requests", "Requests that wait", lambda: self.batcher.queued)
 
     async def run(
         self, rows: Rows, row_tokens: Sequence[int], inference: Inference, kind: Hashable = None
     ) -> Tensors:
         if inference.error:
             raise inference.error
-        loop = asyncio.get_running_loop()
+        loop, identity = asyncio.get_running_loop(), inference.identity
         ticket = Ticket(rows, inference, loop.create_future())
-        inference.job = job = Job(ticket, row_tokens, inference.priority, kind)
+        inference.job = job = Job(ticket, row_tokens, inference.priority, kind, identity.key)
         limit = self.batcher.limits.queue_timeout
         timer = start_queue_timeout(partial(self._expire, job), limit, inference.queue_timeout)
         # Not at once, so that the calls made in this turn of the loop share a batch.
         self._soon = self._soon or loop.call_soon(self.plan)
         try:
-            self.batcher.submit(job, monotonic())
+            with charging(identity, sum(row_tokens)):
+                self.batcher.submit(job, monotonic())
             await ticket.done
         finally:
             self.batcher.cancel(job, monotonic())
@@ -147,7 +146,7 @@ class Batching(Generic[Rows]):
         cause = _CAUSES.get(batcher.queue.reason) if batcher.queue.reason else None
         return cause and f"Requests wait because {cause}", [
             Meter("Batch", rows, most, "--max-batch-size"),
-            Meter("Queue", batcher.waiting, limits.max_queued_requests, "--max-queued-requests"),
+            Meter("Queue", batcher.queued, limits.max_queued_requests, "--max-queued-requests"),
         ]
 
     def _expire(self, job: Job[Ticket[Rows]], error: RequestError) -> None:

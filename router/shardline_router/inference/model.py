@@ -2,7 +2,9 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
 from time import monotonic
 from typing import Any
 
@@ -13,8 +15,10 @@ from shardline_router.inference.batching import Batching
 from shardline_router.inference.request import Inference
 from shardline_router.inference.statistics import Statistics
 from shardline_router.inference.tensors import MOST_ROWS, Tensors, conform, row_count
+from shardline_router.scheduling.standby import may_stand_by
 from shardline_router.signature import Signature
 from shardline_router.telemetry.journal import Meter, Status, Telemetry
+from shardline_router.telemetry.metrics import STANDBY
 
 
 class Model(ABC):
@@ -22,7 +26,11 @@ class Model(ABC):
     platform: str
     signature: Signature
     statistics: Statistics
-    most_rows = MOST_ROWS  # in one request
+
+    @property
+    def most_rows(self) -> int:
+        """In one request."""
+        return MOST_ROWS
 
     @property
     @abstractmethod
@@ -59,17 +67,29 @@ class RowModel(Model, Lifecycle[Inference]):
         super().__init__(name, telemetry, stages)
         self.statistics = Statistics()
         self._limits = limits
+        self._granted = 0  # the most requests that can still be on standby
         self.listeners.append(self.statistics.count)
         telemetry.journal.models.append(self._status)
         telemetry.series.gauge(
             "shardline_concurrent_requests",
             "Requests under --max-concurrent-requests",
-            lambda: len(self._open),
+            lambda: len(self._open) - self._standby(),
+        )
+        telemetry.series.gauge(
+            "shardline_standby",
+            STANDBY,
+            lambda: max(self._standby(), self.batching.batcher.standby if self.batching else 0),
         )
 
     @property
     def limits(self) -> QueueLimits:
         return self._limits
+
+    def set_limits(self, values: Mapping[str, Any]) -> None:
+        self._granted, self._limits = self._standby(), replace(self._limits, **values)
+        if self.batching:
+            self.batching.batcher.limits = replace(self.batching.batcher.limits, **values)
+            self.batching.plan()
 
     def infer(self, inputs: Mapping[str, object], inference: Inference) -> Awaitable[Tensors]:
         def run() -> Awaitable[Tensors]:
@@ -86,6 +106,8 @@ class RowModel(Model, Lifecycle[Inference]):
         inference.model, raised = self.name, None
         try:
             self.admit(inference)
+            if key := inference.identity.key:
+                inference.priority = key.bound(inference.priority)
             outputs = await run()
             inference.complete = True
             return outputs
@@ -100,8 +122,17 @@ class RowModel(Model, Lifecycle[Inference]):
             asyncio.get_running_loop().call_soon(self.record, inference.trace, report)
 
     def _reserve(self, inference: Inference, places: int) -> None:
-        if len(self._open) > (limit := self._limits.max_concurrent_requests):
+        limit, key = self._limits.max_concurrent_requests, inference.identity.key
+        self._granted = min(self._granted, max(len(self._open) - 1 - limit, 0))
+        if len(self._open) <= limit:
+            return
+        others = (each.identity.key for each in self._open if each is not inference)
+        if not (key and may_stand_by(Counter(others), key, 1, limit)):
             raise Overloaded(f"Model is overloaded: --max-concurrent-requests is {limit}")
+        self._granted += 1
+
+    def _standby(self) -> int:
+        return max(0, min(self._granted, len(self._open) - self._limits.max_concurrent_requests))
 
     def _fail(self, inference: Inference, error: RequestError) -> None:
         if self.batching and inference.job:
@@ -111,8 +142,8 @@ class RowModel(Model, Lifecycle[Inference]):
 
     def _status(self) -> Status:
         cause, meters = self.batching.load() if self.batching else (None, [])
-        limit = self._limits.max_concurrent_requests
-        meters.append(Meter("In all", len(self._open), limit, "--max-concurrent-requests"))
+        limit, counted = self._limits.max_concurrent_requests, len(self._open) - self._standby()
+        meters.append(Meter("In all", counted, limit, "--max-concurrent-requests"))
         if reason := self.unready_reason:
             cause = f"The model is not ready: {reason}"
         elif refusal := self.overload:

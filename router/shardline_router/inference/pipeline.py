@@ -12,7 +12,7 @@ from time import monotonic
 from traceback import format_tb
 from types import ModuleType
 
-from shardline_router.config import Function, PipelineConfig
+from shardline_router.config import Function, KeyConfig, PipelineConfig
 from shardline_router.errors import (
     CannotServe,
     GenerationError,
@@ -25,9 +25,11 @@ from shardline_router.inference.model import Model, RowModel
 from shardline_router.inference.request import Inference
 from shardline_router.inference.steps import Caller, PipelineFunction, declared
 from shardline_router.inference.tensors import Tensors, conform, join, row_count, same_rows, take
+from shardline_router.scheduling.accounts import Account
 from shardline_router.scheduling.batcher import RowBatch
 from shardline_router.scheduling.timeline import Stage
 from shardline_router.telemetry.journal import Telemetry
+from shardline_router.telemetry.request_trace import Identity
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +76,9 @@ class Pipeline(RowModel):
             raise GenerationError(f"{self.name} calls itself, and would wait for its own batch")
         inputs = same_rows(inputs)
         shapes = tuple(tensor.shape[1:] for tensor in inputs.values())
-        kind = shapes, repr(sorted(inference.parameters.items()))
+        # A key with a prefix cache of its own shares no batch, as the steps would run under none.
+        key = inference.identity.key
+        kind = shapes, repr(sorted(inference.parameters.items())), key.cache_salt if key else ""
         try:
             return await self.batching.run(inputs, [0] * row_count(inputs), inference, kind)
         except BaseException:
@@ -124,8 +128,9 @@ class Pipeline(RowModel):
         inside = max((each.inside for each in members), key=len)
         priority = min(each.priority for each in members)
         shared = Inference(None, members[0].parameters, priority, inside=inside, model=self.name)
-        if len({each.identity.key for each in members}) == 1:  # a mixed batch is no one key's
-            shared.identity = members[0].identity
+        mixed = len({each.identity.key for each in members}) > 1
+        joint = Account(KeyConfig(name=f"batch of {self.name}")) if mixed else None
+        shared.identity = Identity(joint or members[0].identity.key)
         inputs = join([take(part.job.payload.rows, part.rows) for part in batch.parts])
         try:
             outputs = await self._call(inputs, shared)
@@ -146,6 +151,9 @@ class Pipeline(RowModel):
                     share = round(tokens * part.size / batch.rows)
                     member.counts["prompt_tokens"] = member.prompt_tokens + share
             self.batching.finish(worker, outputs, shared.calls)
+        finally:
+            if joint:
+                _split_bill(joint, batch)
 
     def _release(
         self, worker: int, batch: RowBatch[Ticket[Tensors]], task: asyncio.Task[None]
@@ -160,6 +168,15 @@ class Pipeline(RowModel):
         if self.batching.batcher.running.get(worker) is batch:
             self.batching.batcher.retry(worker, monotonic())
             self.batching.plan()
+
+
+def _split_bill(joint: Account, batch: RowBatch[Ticket[Tensors]]) -> None:
+    """The keys in a mixed batch pay for its steps by their rows."""
+    for part in batch.parts:
+        if part.key:
+            totals = joint.prompt_tokens, joint.generated_tokens
+            prompt, generated = (round(total * part.size / batch.rows) for total in totals)
+            part.key.charge(prompt, generated, monotonic())
 
 
 def _load(pipeline: str, function: Function) -> PipelineFunction:

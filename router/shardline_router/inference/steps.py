@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 from shardline_router.config import Step
@@ -13,7 +12,6 @@ from shardline_router.inference.tensors import Tensors
 from shardline_router.telemetry.request_trace import Identity
 
 DEEPEST = 16  # pipelines inside pipelines
-_step_identity = cache(lambda key: Identity(key, is_step=True))
 
 
 class Caller:
@@ -37,7 +35,7 @@ class Caller:
             raise GenerationError(f"{parent.model} called `{model}`, but the models are {served}")
         if len(parent.inside) == DEEPEST:
             raise GenerationError(f"{parent.model} is called from inside {DEEPEST} pipelines")
-        inside, identity = (*parent.inside, parent.model), _step_identity(parent.identity.key)
+        inside, identity = (*parent.inside, parent.model), Identity(parent.identity.key, True)
         step = Inference(None, parameters, parent.priority, parent.queue_timeout, inside, identity)
         parent.calls.append(step)
         task = asyncio.current_task()

@@ -5,6 +5,7 @@ its first joins the queue only when a worker is free, so what has arrived meanwh
 """
 
 import sys
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -14,8 +15,10 @@ from typing import Generic, TypeVar
 
 from shardline_router.config import RowLimits
 from shardline_router.errors import Overloaded
+from shardline_router.scheduling.accounts import Key
 from shardline_router.scheduling.budget import TokenBudget
 from shardline_router.scheduling.queue import Waiter, WaitQueue, by_rank
+from shardline_router.scheduling.standby import may_stand_by
 from shardline_router.scheduling.timeline import Stage
 
 Payload = TypeVar("Payload")
@@ -33,12 +36,18 @@ class Job(Generic[Payload]):
     """One request. Only jobs of an equal `kind` can share a batch."""
 
     def __init__(
-        self, payload: Payload, row_tokens: Sequence[int], priority: int = 0, kind: Hashable = None
+        self,
+        payload: Payload,
+        row_tokens: Sequence[int],
+        priority: int = 0,
+        kind: Hashable = None,
+        key: Key = None,
     ) -> None:
         self.payload = payload
         self.row_tokens = row_tokens
         self.priority = priority
         self.kind = kind
+        self.key = key
         self.parts: list[Part[Payload]] = []  # those cut so far
         self.queue: WaitQueue[Part[Payload]] | None = None
         self.started = False  # from then on the queue's limit and timeout do not apply
@@ -46,18 +55,19 @@ class Job(Generic[Payload]):
 
 class Part(Waiter, Generic[Payload]):
     def __init__(self, job: Job[Payload], rows: slice, tokens: int, now: float) -> None:
-        super().__init__(job, job.priority, now)
+        self.size: int = rows.stop - rows.start
+        # A pipeline's rows have no tokens, and count as one each.
+        super().__init__(job, job.priority, now, job.key, tokens or self.size)
         self.job = job
         self.rows = rows
-        self.size: int = rows.stop - rows.start
         self.tokens = tokens
         self.earlier: dict[Stage, float] = {}  # how its request spent the time until it was cut
 
     def progress(self, now: float) -> tuple[dict[Stage, float], Stage]:
         """The seconds in each stage since its request came, and the stage that it is in."""
         own, stage = self.timeline.seconds(now), self.timeline.stage
-        if stage.in_queue and (queue := self.job.queue) and queue.reason:
-            own, stage = queue.spent(self, now), queue.reason
+        if stage.in_queue and (queue := self.job.queue):
+            own, stage = queue.spent(self, now), self.lane.reasons.stage
         seconds = dict(self.earlier)
         for each, spent in own.items():
             seconds[each] = seconds.get(each, 0.0) + spent
@@ -88,28 +98,45 @@ class Batcher(Generic[Payload]):
         self.up = [False] * workers
         self.running: dict[int, RowBatch[Payload]] = {}
         self.delay_ends: float | None = None  # when to call `plan` though nothing has happened
-        self._most_rows = limits.max_batch_size or inf
+        self._waiting: Counter[Key] = Counter()
+        self._granted = 0  # the most that can still be on standby
         self._retries: list[Part[Payload]] = []  # they go first
         self._between_parts: list[Job[Payload]] = []  # with rows to cut, and no part in the queue
         self._unannounced: list[int] = []
 
+    @property
+    def standby(self) -> int:
+        """Requests that wait beyond --max-queued-requests, for their keys' shares."""
+        limit = self.limits.max_queued_requests
+        return 0 if limit is None else max(0, min(self._granted, self.waiting - limit))
+
+    @property
+    def queued(self) -> int:
+        return self.waiting - self.standby
+
+    @property
+    def _most_rows(self) -> float:
+        return self.limits.max_batch_size or inf
+
     def submit(self, job: Job[Payload], now: float) -> None:
         """Queue a request whole, or raise Overloaded. Call `plan` soon after, in either case."""
-        job.queue = self.queue
+        job.queue, self._granted = self.queue, self.standby
         self._queue_next_part(job, now)
-        self.waiting += 1
+        self._count_waiting(job, 1)
         limit = self.limits.max_queued_requests
         if limit is not None and self.waiting > limit:
             self._assign(now, waive=True)
-            if self.waiting > limit:
-                self.cancel(job, now)
-                raise Overloaded(f"Model is overloaded: --max-queued-requests is {limit}")
+            if self.waiting > limit and not job.started:
+                if not self._is_owed(job.key, limit):
+                    self.cancel(job, now)
+                    raise Overloaded(f"Model is overloaded: --max-queued-requests is {limit}")
+                self._granted += 1
 
     def cancel(self, job: Job[Payload], now: float) -> None:
         """End it wherever it is. Its rows in a running batch will be ignored."""
         unfinished = [part for part in job.parts if not part.ended]
         if unfinished and not job.started:
-            self.waiting -= 1
+            self._count_waiting(job, -1)
         if job in self._between_parts:
             self._between_parts.remove(job)
         for part in unfinished:
@@ -147,6 +174,19 @@ class Batcher(Generic[Payload]):
         self._retries = sorted(self._retries + parts, key=by_rank)
         return parts
 
+    def _count_waiting(self, job: Job[Payload], change: int) -> None:
+        self.waiting += change
+        self._waiting[job.key] += change
+        if not self._waiting[job.key]:
+            del self._waiting[job.key]
+
+    def _is_owed(self, key: Key, limit: int) -> bool:
+        """Whether the request that has just joined the queue may stand by."""
+        started = {part.job for batch in self.running.values() for part in batch.parts}
+        held = self._waiting + Counter(job.key for job in started)
+        held[key] -= 1
+        return may_stand_by(held, key, 1, limit + len(started))
+
     def _queue_next_parts(self, now: float) -> None:
         for job in list(self._between_parts):
             if job.parts[-1].timeline.stage is not Stage.RESTART:
@@ -164,14 +204,14 @@ class Batcher(Generic[Payload]):
         self.queue.push(part)
 
     def _take_from_queue(self, part: Part[Payload], now: float) -> None:
-        self.queue.remove(part, now)
+        self.queue.take(part, now)
         if part.rows.stop < len(part.job.row_tokens):
             self._between_parts.append(part.job)
 
     def _fit_head(self, now: float) -> None:
-        """The part that goes next may have been cut for a larger budget."""
+        """The part that goes next may have been cut for a larger budget, or before a reload."""
         part = self._retries[0] if self._retries else self.queue.head
-        if part.size == 1 or part.tokens <= self.budget.tokens:
+        if part.size == 1 or (part.tokens <= self.budget.tokens and part.size <= self._most_rows):
             return
         if not self._retries:
             self._take_from_queue(part, now)
@@ -184,9 +224,9 @@ class Batcher(Generic[Payload]):
         part.job.parts[place : place + 1] = self._retries[:1] = pieces
 
     def _cut(self, job: Job[Payload], start: int, stop: int, now: float) -> Iterator[Part[Payload]]:
-        tokens = 0
+        tokens, most_rows = 0, self._most_rows
         for row in range(start, stop):
-            full = row - start == self._most_rows
+            full = row - start == most_rows
             if row > start and (full or tokens + job.row_tokens[row] > self.budget.tokens):
                 yield Part(job, slice(start, row), tokens, now)
                 start, tokens = row, 0
@@ -246,7 +286,8 @@ class Batcher(Generic[Payload]):
             else:
                 self._take_from_queue(part, now)
             part.timeline.enter(Stage.COMPUTE, now)
-            self.waiting -= not part.job.started
+            if not part.job.started:
+                self._count_waiting(part.job, -1)
             part.job.started = True
         self.queue.hold(Stage.QUEUE_BATCH_SIZE if self.queue else Stage.QUEUE_STEP, now)
         self.running[worker] = batch

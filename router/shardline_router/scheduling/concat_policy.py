@@ -16,16 +16,16 @@ class ConcatPolicy:
     """Each prefill slows the running streams, so newcomers join in groups, or after a while."""
 
     def __init__(self, waiting_served_ratio: float, max_waiting_tokens: int) -> None:
-        self._ratio = waiting_served_ratio
-        self._patience = max_waiting_tokens
+        self.ratio = waiting_served_ratio
+        self.patience = max_waiting_tokens
         self.steps_since_admission = 0
 
     @property
     def reason(self) -> ConcatReason:
-        return "wait_exceeded" if self.steps_since_admission >= self._patience else "backpressure"
+        return "wait_exceeded" if self.steps_since_admission >= self.patience else "backpressure"
 
     def minimum(self, running: int, free_places: int) -> int:
         """The fewest sequences that may join now."""
         if self.reason == "wait_exceeded":
             return 0
-        return min(int(running * self._ratio), free_places)
+        return min(int(running * self.ratio), free_places)

@@ -45,7 +45,7 @@ class Replica:
     """A `Workload` of sequences."""
 
     def __init__(self, limits: Limits) -> None:
-        self.places = limits.places
+        self.slots = self.places = limits.places  # the shards are sized for `slots`
         self.prefill_budget = TokenBudget(limits.max_batch_prefill_tokens)
         self.policy = ConcatPolicy(limits.waiting_served_ratio, limits.max_waiting_tokens)
         self.up = False
@@ -65,12 +65,19 @@ class Replica:
 
     @property
     def free_places(self) -> int:
-        return self.places - len(self.members)
+        free = self.places - len(self.members)
+        return free if free > 0 else 0  # a reload may have lowered the limit
 
     @property
     def blocks(self) -> int:
         """What it adds to the size of the model's cache."""
         return 0 if self.is_set_aside else self.capacity.block_count
+
+    def set_limits(self, limits: Limits) -> None:
+        assert limits.places <= self.slots
+        self.places = limits.places
+        self.policy.ratio = limits.waiting_served_ratio
+        self.policy.patience = limits.max_waiting_tokens
 
     def open(self, capacity: Capacity) -> None:
         """New shards are ready, with an empty cache."""

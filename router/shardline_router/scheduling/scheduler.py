@@ -2,21 +2,23 @@
 
 Sequences go from being validated (`reserve`), to the queue (`submit`), to a place on a replica
 (`plan`), and out (`steps.record`, `cancel`). Each limit is tested before the one move that could
-break it, and every gauge is read from this state.
+break it, and every gauge is read from this state. Only sequences on standby wait beyond a limit.
 """
 
-from functools import cache
+from collections import Counter
 from itertools import islice
 
 from shardline_router.config import Limits
 from shardline_router.errors import InvalidRequest, Overloaded
 from shardline_router.scheduling import steps
+from shardline_router.scheduling.accounts import Key
 from shardline_router.scheduling.concat_policy import Admission
 from shardline_router.scheduling.placement import choose
 from shardline_router.scheduling.plan import Plan
 from shardline_router.scheduling.queue import WaitQueue
 from shardline_router.scheduling.replica import Replica
 from shardline_router.scheduling.sequence import WAITING, Sequence
+from shardline_router.scheduling.standby import may_stand_by
 from shardline_router.scheduling.timeline import Stage
 
 
@@ -26,6 +28,8 @@ class Scheduler:
         self.queue: WaitQueue[Sequence] = WaitQueue()
         self.replicas = [Replica(limits) for _ in range(replicas)]
         self.validating = 0
+        self._validating: dict[Key, int] = {}
+        self._granted = 0  # the most that can still be on standby
         self._admissions: list[Admission] = []
         self._steps = 0
 
@@ -35,7 +39,16 @@ class Scheduler:
 
     @property
     def concurrent(self) -> int:
-        return self.validating + len(self.queue) + self.placed
+        return self.validating + len(self.queue) + self.placed - self.standby
+
+    @property
+    def queued(self) -> int:
+        return len(self.queue) - min(self._granted, self._excess(validating=0))
+
+    @property
+    def standby(self) -> int:
+        """Sequences beyond --max-concurrent-requests or --max-queued-requests. None has a place."""
+        return self._granted and min(self._granted, self._excess(self.validating))
 
     @property
     def delay_ends(self) -> float | None:
@@ -44,29 +57,46 @@ class Scheduler:
             return None
         return self.queue.head.submitted + self.limits.max_queue_delay
 
-    def reserve(self, count: int) -> None:
+    def set_limits(self, limits: Limits) -> None:
+        """Lower ones hold for what comes next, and end nothing."""
+        self._granted, self.limits = self.standby, limits
+        for replica in self.replicas:
+            replica.set_limits(limits)
+
+    def reserve(self, count: int, key: Key = None) -> None:
         """Count sequences that are being validated, until `unreserve`."""
         limit = self.limits.max_concurrent_requests
         if count > limit:
             raise InvalidRequest(
                 f"the request needs {count} sequences, and --max-concurrent-requests is {limit}"
             )
-        if self.concurrent + count > limit:
+        beyond = self.validating + len(self.queue) + self.placed + count > limit
+        if beyond and not self._is_owed(key, count, limit, self._validating):
             raise Overloaded(f"Model is overloaded: --max-concurrent-requests is {limit}")
         queue_limit = self.limits.max_queued_requests
         # Spares an overloaded router the validating of what `submit` would refuse as overload.
-        hopeless = len(self.queue) == queue_limit and count <= len(self.queue) + 1
-        if hopeless and not any(replica.free_places for replica in self.replicas):
+        if (
+            queue_limit is not None
+            and count - 1 <= queue_limit <= len(self.queue)
+            and not any(replica.free_places for replica in self.replicas)
+            and not self._is_owed(key, count, self.placed + queue_limit, {})
+        ):
             raise self._queue_full()
+        self._granted = self.standby + (count if beyond else 0)
         self.validating += count
+        self._validating[key] = self._validating.get(key, 0) + count
 
-    def unreserve(self, count: int) -> None:
+    def unreserve(self, count: int, key: Key = None) -> None:
         self.validating -= count
+        if left := self._validating.pop(key, 0) - count:
+            self._validating[key] = left
 
     def submit(self, sequences: list[Sequence], now: float) -> None:
         """Queue a request's sequences, which were reserved, or refuse them all."""
         for sequence in sequences:
             self.queue.push(sequence)
+        if self.standby:
+            self._stand_by(sequences)
         if len(self.queue) == len(sequences):
             self.explain_queue(now)
         limit = self.limits.max_queued_requests
@@ -75,12 +105,17 @@ class Scheduler:
         self._admit(now, waive=True)  # nobody is refused while policy alone keeps a place empty
         if len(self.queue) <= limit:
             return
+        key, count = sequences[0].key, len(sequences)
+        most = self._room_when_idle(sequences) + limit
+        if count <= most and self._is_owed(key, count, self.placed + limit, {key: -count}):
+            self._granted += count
+            self._stand_by(sequences)
+            return
         for sequence in sequences:
             self.cancel(sequence, now)
-        most = self._room_when_idle(sequences) + limit
-        if len(sequences) > most:
+        if count > most:
             raise InvalidRequest(
-                f"the request needs {len(sequences)} sequences, and the batch and the queue "
+                f"the request needs {count} sequences, and the batch and the queue "
                 f"together hold {most} like them (--max-queued-requests is {limit})"
             )
         raise self._queue_full()
@@ -89,7 +124,7 @@ class Scheduler:
         """Note what holds back its head, after a change that no admission has yet seen."""
         if self.queue:
             obstacles = [replica.obstacle([self.queue.head]) for replica in self.replicas]
-            self.queue.hold(_chief(obstacles) or Stage.QUEUE_STEP, now)
+            self.queue.hold(self._obstacle(obstacles) or Stage.QUEUE_STEP, now)
 
     def cancel(self, sequence: Sequence, now: float) -> None:
         """End a submitted sequence wherever it is. Its chunks in flight will be ignored."""
@@ -127,6 +162,32 @@ class Scheduler:
             if (kept := [sequence for sequence in sequences if not sequence.ended])
         ]
 
+    def _excess(self, validating: int) -> int:
+        waiting, limits = len(self.queue), self.limits
+        over = validating + waiting + self.placed - limits.max_concurrent_requests
+        queue_limit = limits.max_queued_requests
+        return max(0, over, 0 if queue_limit is None else waiting - queue_limit)
+
+    def _is_owed(self, key: Key, count: int, capacity: int, also: dict[Key, int]) -> bool:
+        """Whether the key may stand by. Keys hold what waits or runs, and `also` that."""
+        if key is None:
+            return False
+        held = Counter(also)
+        for lane in self.queue.lanes.values():
+            held[lane.key] += len(lane.waiters) + len(lane.running)
+        return may_stand_by(held, key, count, capacity)
+
+    def _stand_by(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.on_standby = True
+
+    def _obstacle(self, obstacles: list[Stage | None]) -> Stage | None:
+        """None if any replica has room; else a reason, from one that is up if there is one."""
+        reason = None if None in obstacles else min(obstacles, key=_is_restart)
+        # Together, the replicas may have more places than the limit lets run.
+        is_full = self._granted and self.placed >= self.limits.max_concurrent_requests
+        return Stage.QUEUE_SHARE if is_full and not _is_restart(reason) else reason
+
     def _queue_full(self) -> Overloaded:
         limit = self.limits.max_queued_requests
         return Overloaded(f"Model is overloaded: --max-queued-requests is {limit}")
@@ -151,11 +212,19 @@ class Scheduler:
             return
         admissions: dict[Replica, Admission] = {}
         # A replica's policy is asked once, before any of these newcomers has joined it.
-        policy = cache(lambda replica: None if waive else self._policy_obstacle(replica, now))
+        verdicts: dict[Replica, Stage | None] = {}
+
+        def policy(replica: Replica) -> Stage | None:
+            if waive or head.on_standby:  # no others may come to make up a group with it
+                return None
+            if replica not in verdicts:
+                verdicts[replica] = self._policy_obstacle(replica, now)
+            return verdicts[replica]
+
         while self.queue:
             head = self.queue.head
             obstacles = {replica: replica.obstacle([head]) for replica in self.replicas}
-            reason = _chief(list(obstacles.values()))
+            reason = self._obstacle(list(obstacles.values()))
             if not reason:
                 roomy = [replica for replica, obstacle in obstacles.items() if not obstacle]
                 replica = choose(roomy, head, lambda replica: not policy(replica))
@@ -168,7 +237,7 @@ class Scheduler:
                     [], replica.policy.reason if replica.members else None
                 )
                 replica.policy.steps_since_admission = 0
-            self.queue.remove(head, now)
+            self.queue.take(head, now, generates=True)
             head.timeline.enter(Stage.PREFILL_WAIT, now)
             replica.place(head)
             admissions[replica].sequences.append(head)
@@ -194,8 +263,5 @@ class Scheduler:
         return room
 
 
-def _chief(obstacles: list[Stage | None]) -> Stage | None:
-    """None if any replica has room; else a reason, from a replica that is up if there is one."""
-    if None in obstacles:
-        return None
-    return min(obstacles, key=lambda obstacle: obstacle is Stage.QUEUE_RESTART)
+def _is_restart(obstacle: Stage | None) -> bool:
+    return obstacle is Stage.QUEUE_RESTART

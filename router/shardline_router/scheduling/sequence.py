@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from shardline_router.events import FinishReason
 from shardline_router.request import Candidate, Request
+from shardline_router.scheduling.accounts import Key
 from shardline_router.scheduling.cache.manager import BlockTable
 from shardline_router.scheduling.drafts import Drafter
 from shardline_router.scheduling.queue import Waiter
@@ -39,8 +40,8 @@ class Allocation:
 class Sequence(Waiter):
     """Invariant: planned <= len(tokens) + scheduled <= max_length."""
 
-    def __init__(self, request: Request, candidate: Candidate, now: float) -> None:
-        super().__init__(request, request.priority, now)
+    def __init__(self, request: Request, candidate: Candidate, now: float, key: Key = None) -> None:
+        super().__init__(request, request.priority, now, key, len(candidate.prompt_ids))
         self.request = request
         self.seed = candidate.seed
         self._end_ids = request.sampling.end_ids  # copied, as every token reads them
@@ -53,6 +54,7 @@ class Sequence(Waiter):
         self.drafter = Drafter()
 
         self.status = WAITING
+        self.on_standby = False  # it was accepted beyond a limit, for its key's share
         self.slot = -1  # while it holds a place
         self.allocation = Allocation([])
         self.block_keys: list[bytes] = []  # of its leading full blocks, for the prefix cache
@@ -93,6 +95,7 @@ class Sequence(Waiter):
 
     def end(self, now: float) -> None:
         self.status = FINISHED
+        self.lane.release(self)
         self.timeline.enter(Stage.DELIVERY, now)
 
     def append(self, token_id: int) -> FinishReason | None:

@@ -10,6 +10,7 @@ class Stage(StrEnum):
     QUEUE_BATCH_SIZE = "queue_batch_size"
     QUEUE_KV_MEMORY = "queue_kv_memory"
     QUEUE_CONCAT_POLICY = "queue_concat_policy"
+    QUEUE_SHARE = "queue_share"  # another key is next, or holds places that are owed to this one
     QUEUE_DELAY = "queue_delay"
     QUEUE_STEP = "queue_step"  # nothing but the running step, as admission comes between steps
     QUEUE_RESTART = "queue_restart"

@@ -63,7 +63,21 @@ class Histogram:
         return [*counts, self._sum, counts[-1]]
 
 
-Instrument = Reading | Histogram
+class Table:
+    """Readings whose labels are known only at the moment of the scrape."""
+
+    def __init__(self, kind: str, read: Callable[[], Iterable[tuple[Labels, float]]]) -> None:
+        self.kind = kind
+        self._read = read
+
+    def lines(self) -> Lines:
+        return [("", labels) for labels, _ in self._read()]
+
+    def values(self) -> Iterable[float]:
+        return (float(value) for _, value in self._read())
+
+
+Instrument = Reading | Histogram | Table
 
 
 class Family:

@@ -78,10 +78,14 @@ class Journal:
         ended = self._succeeded.get(id) or self._failed.get(id)
         return (ended, ended.report) if ended and ended.report else None
 
-    def recent(self, count: int) -> Iterator[tuple[RequestTrace, Report]]:
+    def recent(
+        self, count: int, shown: Callable[[RequestTrace], bool] = lambda _: True
+    ) -> Iterator[tuple[RequestTrace, Report]]:
         """`count` each of the oldest and newest in progress, the last successes and failures."""
-        newest = (reversed(each) for each in (self._running, self._succeeded, self._failed))
-        ids = dict.fromkeys(id for end in (self._running, *newest) for id in islice(end, count))
+        running = [trace for trace, _, _ in self._running.values()]
+        ended = reversed(self._succeeded.values()), reversed(self._failed.values())
+        ends = iter(running), reversed(running), *ended
+        ids = dict.fromkeys(each.id for end in ends for each in islice(filter(shown, end), count))
         return filter(None, map(self.find, ids))
 
 

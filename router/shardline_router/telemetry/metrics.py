@@ -20,6 +20,7 @@ from shardline_router.telemetry.instruments import (
     Labels,
     MetricRegistry,
     Reading,
+    Table,
 )
 from shardline_router.telemetry.request_trace import Timing
 
@@ -35,6 +36,7 @@ FAILURES = (
     *("unavailable", "timeout"),
 )
 CONCAT_REASONS = ("backpressure", "wait_exceeded", "chunking")
+STANDBY = "What waits beyond a limit on load, for its key's share"
 TALLIES = (
     ("shardline_preemptions_total", "Sequences that gave up their blocks", "preemptions"),
     ("shardline_prompt_tokens_total", "Prompt tokens of sequences that started", "prompt_tokens"),
@@ -74,6 +76,11 @@ class Series:
 
     def total(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         self._add(name, meaning, Reading("counter", read))
+
+    def table(
+        self, name: str, meaning: str, kind: str, read: Callable[[], Iterable[tuple[Labels, float]]]
+    ) -> None:
+        self._add(name, meaning, Table(kind, read))
 
     def _add(self, name: str, meaning: str, instrument: AnyInstrument) -> AnyInstrument:
         self._registry.add(name, meaning, self._labels, instrument)
@@ -201,7 +208,7 @@ def _declare_load(series: Series, scheduler: Scheduler) -> None:
     size = summed(lambda replica: replica.blocks * replica.capacity.block_size)
     held = summed(lambda replica: sum(len(sequence.tokens) for sequence in replica.members))
     gauge = series.gauge
-    gauge("tgi_queue_size", "Sequences that wait", lambda: len(scheduler.queue))
+    gauge("tgi_queue_size", "Sequences that wait", lambda: scheduler.queued)
     gauge("tgi_batch_current_size", "Sequences that hold a place", lambda: scheduler.placed)
     gauge("tgi_batch_current_max_tokens", "Cache blocks in use, in tokens", used)
     gauge("tgi_batch_total_tokens", "Tokens of the sequences that hold a place", held)
@@ -211,25 +218,25 @@ def _declare_load(series: Series, scheduler: Scheduler) -> None:
         "Sequences under --max-concurrent-requests",
         lambda: scheduler.concurrent,
     )
+    gauge("shardline_standby", STANDBY, lambda: scheduler.standby)
     for name, meaning, field in TALLIES:
         series.total(name, meaning, summed(attrgetter(f"tally.{field}")))
 
 
 def _declare_waits(series: Series, scheduler: Scheduler) -> None:
-    def held_by(reason: Stage) -> int:
-        return len(scheduler.queue) if scheduler.queue.reason is reason else 0
+    def limits() -> Iterable[tuple[Labels, float]]:
+        for name in ("max_concurrent_requests", "max_queued_requests", "max_batch_size"):
+            if (limit := getattr(scheduler.limits, name)) is not None:
+                yield {"flag": name.replace("_", "-")}, limit
 
     for stage in Stage:
         if stage.in_queue:
             series.labelled(reason=stage).gauge(
                 "shardline_waiting_sequences",
                 "The queue, under what holds back its head",
-                partial(held_by, stage),
+                partial(scheduler.queue.held_by, stage),
             )
-    for name in ("max_concurrent_requests", "max_queued_requests", "max_batch_size"):
-        if (limit := getattr(scheduler.limits, name)) is not None:
-            flag = series.labelled(flag=name.replace("_", "-"))
-            flag.gauge("shardline_limit", "A limit that is set", partial(float, limit))
+    series.table("shardline_limit", "A limit that is set", "gauge", limits)
 
 
 def _declare_for_gateways(series: Series, scheduler: Scheduler) -> None:
@@ -246,7 +253,7 @@ def _declare_for_gateways(series: Series, scheduler: Scheduler) -> None:
     def shape() -> Labels:
         return {"block_size": str(replicas[0].capacity.block_size), "num_gpu_blocks": str(blocks())}
 
-    series.gauge("vllm:num_requests_waiting", "As tgi_queue_size", lambda: len(scheduler.queue))
+    series.gauge("vllm:num_requests_waiting", "As tgi_queue_size", lambda: scheduler.queued)
     series.gauge("vllm:num_requests_running", "As tgi_batch_current_size", lambda: scheduler.placed)
     series.gauge(
         "vllm:kv_cache_usage_perc",

@@ -6,6 +6,8 @@ from random import Random
 from time import monotonic
 from typing import NamedTuple
 
+from shardline_router.scheduling.accounts import Key
+
 RUNNING = "running"
 PIPELINE_STEP = "pipeline step"  # the route of a call that a pipeline makes
 SUCCESS = "success"  # any other outcome is an `err` of tgi_request_failure
@@ -18,7 +20,7 @@ _IDS = Random()  # ids are no secret, but a pipeline that seeds `random` must no
 class Identity(NamedTuple):
     """Who a request is from. A pipeline's step has the key of the request to the pipeline."""
 
-    key: str | None = None  # which API key, never its secret
+    key: Key = None
     is_step: bool = False
 
 
@@ -104,6 +106,7 @@ def summary(trace: RequestTrace, report: Report) -> dict[str, object]:
         "id": trace.id,
         "route": trace.route,
         "model": report.model,
+        **({"key": key.name} if (key := trace.identity.key) else {}),
         "outcome": report.outcome,
         **progress.counts,
         "total_ms": round(1e6 * progress.total) / 1000,

@@ -18,6 +18,9 @@ _QUEUE = {
         "newcomers join a running batch in groups: "
         "lower --waiting-served-ratio or --max-waiting-tokens to admit them sooner"
     ),
+    Stage.QUEUE_SHARE: (
+        "other keys hold every place: raise --max-concurrent-requests, or limit those keys"
+    ),
     Stage.QUEUE_DELAY: "an idle batch waits to fill: lower --max-queue-delay-ms to start sooner",
     Stage.QUEUE_RESTART: "the shards are recovering from a crash, which the log describes",
 }
@@ -75,7 +78,7 @@ def meters(scheduler: Scheduler) -> list[Meter]:
     size = sum(replica.capacity.block_count * replica.capacity.block_size for replica in replicas)
     return [
         Meter("Batch", scheduler.placed, places, batch_flag),
-        Meter("Queue", len(scheduler.queue), limits.max_queued_requests, "--max-queued-requests"),
+        Meter("Queue", scheduler.queued, limits.max_queued_requests, "--max-queued-requests"),
         Meter("Cache", used, size, "--max-batch-total-tokens"),
         Meter(
             "In all",

@@ -16,6 +16,7 @@ from shardline_router.errors import GenerationError, InvalidRequest
 from shardline_router.text.schema_faults import lenient_rule
 from shardline_router.text.schemas import as_rule
 from shardline_router.text.trial import check_affordable, reason, start_matcher
+from shardline_router.workers import stop_if_abandoned
 
 logger = logging.getLogger(__name__)
 
@@ -67,11 +68,11 @@ class MatcherGuide:
 
 
 class Grammars:
-    """Compiles grammars for one tokenizer, and keeps the most recent."""
+    """Compiles grammars for one tokenizer, and keeps the most recent, refused ones too."""
 
     def __init__(self, tokenizer: Tokenizer, end_ids: frozenset[int], vocab_size: int) -> None:
         self._end_ids = end_ids
-        self._compile = lru_cache(CACHED_GRAMMARS)(self._compile_afresh)
+        self._compile = lru_cache(CACHED_GRAMMARS)(self._compile_or_explain)
         self._tokenizer: LLTokenizer | None = None
         # Built now, because building holds the GIL and would pause every stream.
         try:
@@ -85,10 +86,9 @@ class Grammars:
 
     def compile(self, lark: str, param: str) -> CompiledGrammar:
         """Blocks, but releases the GIL. `param` is the field to blame for a bad grammar."""
-        try:
-            return self._compile(lark)
-        except ValueError as error:
-            raise InvalidRequest(f"`{param}` cannot be enforced: {error}", param) from None
+        if isinstance(compiled := self._compile(lark), str):
+            raise InvalidRequest(f"`{param}` cannot be enforced: {compiled}", param)
+        return compiled
 
     def is_control_token(self, token_id: int) -> bool:
         """Whether a grammar must name this token by id, because text never matches it."""
@@ -98,7 +98,14 @@ class Grammars:
         """Ordinary tokens that make up `text`."""
         return self._tokenizer.greedy_tokenize(text) if self._tokenizer else []
 
+    def _compile_or_explain(self, lark: str) -> CompiledGrammar | str:
+        try:
+            return self._compile_afresh(lark)
+        except ValueError as error:
+            return str(error)
+
     def _compile_afresh(self, lark: str) -> CompiledGrammar:
+        stop_if_abandoned()
         if self._tokenizer is None:
             raise ValueError("this model's tokenizer does not support grammars")
         check_affordable(lark)

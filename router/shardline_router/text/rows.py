@@ -5,7 +5,8 @@ documents, and cutting two long texts does not build every pair of their overflo
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -13,7 +14,11 @@ from tokenizers import Tokenizer, normalizers
 
 from shardline_router.config import EncoderConfig
 from shardline_router.errors import ContextTooLong, InvalidRequest
+from shardline_router.text.long_texts import enough_of, excess
 from shardline_router.text.tokenizer import load_encoder_tokenizer
+from shardline_router.workers import stop_if_abandoned
+
+_TEXTS_AT_ONCE = 128
 
 
 class Row(NamedTuple):
@@ -54,12 +59,20 @@ class RowTokenizer:
             prompted = {text: prompt + text for text in columns[0]}
             columns = [[prompted[text] for text in columns[0]], *columns[1:]]
         texts = list({text: None for column in columns for text in column})
-        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        ids = {text: encoding.ids for text, encoding in zip(texts, encodings, strict=True)}
-        return [
-            self._row([ids[text] for text in row], index, truncate)
-            for index, row in enumerate(zip(*columns, strict=True))
-        ]
+        if truncate:
+            parts = [enough_of(t, self._room, self._encode, end=self._keeps_end) for t in texts]
+        else:
+            self._refuse_the_far_too_long(texts, columns)
+            parts = texts
+        ids = dict(zip(texts, self._encode_all(parts), strict=True))
+        whole_length = cache(lambda text: len(self._encode(text)))
+        rows = []
+        for index, row in enumerate(zip(*columns, strict=True)):
+            lengths = [len(ids[text]) for text in row]
+            if len(row) == 2 and min(lengths) > self._room and self._room % 2:
+                lengths = list(map(whole_length, row))  # the longer text gets the odd token
+            rows.append(self._row([ids[text] for text in row], lengths, index, truncate))
+        return rows
 
     def given_rows(self, rows: Sequence[Sequence[int]]) -> list[Row]:
         """Token ids are taken as they are, so they bring their own special tokens."""
@@ -74,11 +87,27 @@ class RowTokenizer:
                 raise self._too_long(index, len(ids))
         return [Row(array("I", ids), array("I", [0]) * len(ids)) for ids in rows]
 
-    def _row(self, texts: list[list[int]], index: int, truncate: bool) -> Row:
-        if (excess := sum(map(len, texts)) - self._room) > 0:
+    def _encode(self, text: str) -> list[int]:
+        return next(self._encode_all([text]))
+
+    def _encode_all(self, texts: list[str]) -> Iterator[list[int]]:
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            stop_if_abandoned()
+            some = texts[start : start + _TEXTS_AT_ONCE]
+            for encoding in self._tokenizer.encode_batch_fast(some, add_special_tokens=False):
+                yield encoding.ids
+
+    def _refuse_the_far_too_long(self, texts: list[str], columns: Sequence[Sequence[str]]) -> None:
+        for text in texts:
+            if tokens := excess(text, self._config.max_input_tokens, self._encode):
+                index = min(column.index(text) for column in columns if text in column)
+                raise self._too_long(index, tokens)
+
+    def _row(self, texts: list[list[int]], lengths: list[int], index: int, truncate: bool) -> Row:
+        if (over := sum(lengths) - self._room) > 0:
             if not truncate:
-                raise self._too_long(index, self._config.max_input_tokens + excess)
-            kept = zip(texts, _shares([len(ids) for ids in texts], self._room), strict=True)
+                raise self._too_long(index, self._config.max_input_tokens + over)
+            kept = zip(texts, _shares(lengths, self._room), strict=True)
             texts = [ids[len(ids) - n :] if self._keeps_end else ids[:n] for ids, n in kept]
         row = Row(array("I"), array("I"))
         for text, token_id, type_id in self._frame:
@@ -89,7 +118,7 @@ class RowTokenizer:
             raise InvalidRequest(f"row {index} has no tokens")
         return row
 
-    def _too_long(self, index: int, tokens: int) -> ContextTooLong:
+    def _too_long(self, index: int, tokens: int | str) -> ContextTooLong:
         return ContextTooLong(
             f"row {index} must have at most {self._config.max_input_tokens} tokens "
             f"(--max-input-tokens). Given: {tokens}"

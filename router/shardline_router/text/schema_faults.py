@@ -33,6 +33,12 @@ def find_fault(schema: Schema) -> Fault | None:
     """What keeps a strict schema from compiling."""
     if not (reason := trial.fault(f"start: {as_rule(schema)}")):
         return None
+    return _located(json.dumps(schema), reason)
+
+
+@lru_cache(64)
+def _located(text: str, reason: str) -> Fault:
+    schema = json.loads(text)
     nodes = list(_walk(schema))
     if reason in (trial.TOO_DEEP, trial.TOO_SLOW):
         place, widest = max(nodes, key=lambda each: _width(each[1]))

@@ -5,15 +5,20 @@ and some grammars take it minutes. A thread can neither survive the first nor be
 second.
 """
 
+import os
 import re
 import resource
 import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from functools import lru_cache
+from subprocess import DEVNULL, PIPE
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from shardline_router.workers import stop_if_abandoned
 
 CPU_SECONDS = 2
 SAFE_CHARACTERS = 4096  # too few to nest deeply, and llguidance's own limits bound the rest
@@ -22,6 +27,7 @@ TOO_DEEP = "it nests too deeply"
 _STACK_BYTES = 1 << 20  # well under that of the router's threads
 _ROW_ITEMS = 20_000  # an optional property takes four, so the default fails at 500 in mid-reply
 _BYTES = LLTokenizer("byte")
+_GLANCE_SECONDS = 0.05  # between looks at whether a trial is still wanted
 
 # Forcing looks ahead through all the text that has no alternative, which for `(a{999}){999}` takes
 # seconds and hundreds of megabytes in each sequence.
@@ -48,6 +54,7 @@ def reason(matcher: LLMatcher) -> str:
 
 def fault(lark: str) -> str:
     """Why the grammar does not compile. Empty if it does."""
+    stop_if_abandoned()
     return _fault_here(lark) if len(lark) <= SAFE_CHARACTERS else _fault_elsewhere(lark)
 
 
@@ -65,8 +72,7 @@ def _fault_here(lark: str) -> str:
 
 @lru_cache(64)
 def _fault_elsewhere(lark: str) -> str:
-    command = [sys.executable, "-P", "-m", __name__]
-    done = subprocess.run(command, input=lark.encode(), capture_output=True)
+    done = _run([sys.executable, "-P", "-m", __name__], lark.encode())
     if done.returncode in (-signal.SIGXCPU, -signal.SIGKILL):
         return TOO_SLOW
     if done.returncode in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
@@ -74,6 +80,23 @@ def _fault_elsewhere(lark: str) -> str:
     if done.returncode != 0:
         raise RuntimeError(f"the trial of a grammar ended with status {done.returncode}")
     return done.stdout.decode()
+
+
+def _run(command: list[str], text: bytes) -> subprocess.CompletedProcess[bytes]:
+    """As `subprocess.run`, but the process is killed if the work is abandoned."""
+    with os.fdopen(os.memfd_create("grammar"), "w+b") as source:  # a pipe could keep us waiting
+        source.write(text)
+        source.seek(0)
+        process = subprocess.Popen(command, stdin=source, stdout=PIPE, stderr=DEVNULL)
+    with process:
+        try:
+            while True:
+                with suppress(subprocess.TimeoutExpired):
+                    output, _ = process.communicate(timeout=_GLANCE_SECONDS)
+                    return subprocess.CompletedProcess(command, process.returncode, output)
+                stop_if_abandoned()
+        finally:
+            process.kill()
 
 
 def _report() -> None:

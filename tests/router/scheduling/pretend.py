@@ -3,8 +3,9 @@
 from zlib import crc32
 
 from shardline_proto.sampling import Sampling
-from shardline_router.config import Limits
+from shardline_router.config import KeyConfig, Limits
 from shardline_router.request import Candidate, Request
+from shardline_router.scheduling.accounts import Account
 from shardline_router.scheduling.cache.manager import CacheSpec
 from shardline_router.scheduling.replica import Capacity
 from shardline_router.scheduling.scheduler import Scheduler
@@ -111,10 +112,15 @@ def limits(**changes):
     return Limits(**defaults | changes)
 
 
-def sequence(prompt=(1, 2, 3), new=100, seed=0, now=0.0, ends=False, **fields):
+def account(name, **settings):
+    return Account(KeyConfig(name=name, **settings))
+
+
+def sequence(prompt=(1, 2, 3), new=100, seed=0, now=0.0, ends=False, key=None, **fields):
     candidate = Candidate(prompt_ids=tuple(prompt), max_new_tokens=new, seed=seed)
     sampling = Sampling(end_ids=frozenset([END] if ends else []))
-    return Sequence(Request(candidates=(candidate,), sampling=sampling, **fields), candidate, now)
+    request = Request(candidates=(candidate,), sampling=sampling, **fields)
+    return Sequence(request, candidate, now, key)
 
 
 class Rig:
@@ -136,8 +142,8 @@ class Rig:
 
     def submit(self, *args, count=1, **fields):
         sequences = [sequence(*args, now=self.now, **fields) for _ in range(count)]
-        self.scheduler.reserve(count)
-        self.scheduler.unreserve(count)
+        self.scheduler.reserve(count, sequences[0].key)
+        self.scheduler.unreserve(count, sequences[0].key)
         self.scheduler.submit(sequences, self.now)
         return sequences[0]
 

@@ -57,7 +57,7 @@ async def count(call: Call) -> Response:
     def work() -> int:
         return count_tokens(context, to_conversation(validate(CountTokensBody, call.data)))
 
-    return json_response({"input_tokens": await context.off_loop(work, call.is_heavy)})
+    return json_response({"input_tokens": await call.off_loop(work)})
 
 
 OPERATIONS = (

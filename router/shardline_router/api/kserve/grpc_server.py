@@ -21,6 +21,7 @@ from shardline_router.inference.model import Model
 from shardline_router.inference.tensors import Tensors
 from shardline_router.signature import TEXT
 from shardline_router.telemetry.request_trace import Identity, RequestTrace
+from shardline_router.workers import caller
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +31,14 @@ SERVICE = "inference.GRPCInferenceService"
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
     404: grpc.StatusCode.NOT_FOUND,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
 _PROBES = ("ServerLive", "ServerReady")  # they need no key
 _MOST_IN_STREAM = 1024  # requests in progress; past that the stream is not read
+Reading = Callable[[ModelRegistry, Any], facts.Json]
 
 
 class GrpcServer:
@@ -69,35 +73,39 @@ class GrpcServer:
         await self._server.stop(seconds)
 
     def _methods(self) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
-        registry = self._registry
-
-        def model(named: pb.ModelName) -> Model:
+        def model(registry: ModelRegistry, named: pb.ModelName) -> Model:
             return facts.find(registry, named.name, named.version)
 
-        def is_ready(named: pb.ModelName) -> bool:
+        def is_ready(registry: ModelRegistry, named: pb.ModelName) -> facts.Json:
             try:
-                return not model(named).unready_reason
+                return {"yes": not model(registry, named).unready_reason}
             except HttpError:
-                return False
+                return {"yes": False}
 
-        def statistics(named: pb.ModelName) -> facts.Json:
-            models = [model(named)] if named.name else registry.models.values()
+        def statistics(registry: ModelRegistry, named: pb.ModelName) -> facts.Json:
+            models = [model(registry, named)] if named.name else registry.models.values()
             return {"model_stats": [facts.statistics(each) for each in models]}
 
-        readings: dict[str, tuple[type[Message], type[Message], Callable[[Any], facts.Json]]] = {
-            "ServerLive": (pb.Empty, pb.Verdict, lambda _: {"yes": True}),
-            "ServerReady": (pb.Empty, pb.Verdict, lambda _: {"yes": not registry.unready_reason}),
-            "ModelReady": (pb.ModelName, pb.Verdict, lambda named: {"yes": is_ready(named)}),
-            "ServerMetadata": (pb.Empty, pb.ServerMetadata, lambda _: facts.SERVER),
-            "ModelMetadata": (pb.ModelName, pb.ModelMetadata, lambda n: facts.metadata(model(n))),
+        readings: dict[str, tuple[type[Message], type[Message], Reading]] = {
+            "ServerLive": (pb.Empty, pb.Verdict, lambda *_: {"yes": True}),
+            "ServerReady": (
+                *(pb.Empty, pb.Verdict),
+                lambda registry, _: {"yes": not registry.unready_reason},
+            ),
+            "ModelReady": (pb.ModelName, pb.Verdict, is_ready),
+            "ServerMetadata": (pb.Empty, pb.ServerMetadata, lambda *_: facts.SERVER),
+            "ModelMetadata": (
+                *(pb.ModelName, pb.ModelMetadata),
+                lambda registry, named: facts.metadata(model(registry, named)),
+            ),
             "ModelConfig": (
                 *(pb.ModelName, pb.ConfigResponse),
-                lambda named: {"config": facts.config(model(named))},
+                lambda registry, named: {"config": facts.config(model(registry, named))},
             ),
             "ModelStatistics": (pb.ModelName, pb.Statistics, statistics),
             "RepositoryIndex": (
                 *(pb.IndexRequest, pb.Index),
-                lambda asked: {"models": facts.index(registry, asked.ready)},
+                lambda registry, asked: {"models": facts.index(registry, asked.ready)},
             ),
         }
         unary = {name: partial(self._read, name, *row) for name, row in readings.items()}
@@ -113,14 +121,13 @@ class GrpcServer:
         method: str,
         asked: type[Message],
         answer: type[Message],
-        read: Callable[[Any], facts.Json],
+        read: Reading,
         data: bytes,
         rpc: Rpc,
     ) -> bytes:
         try:
-            if method not in _PROBES:
-                self._admit(rpc)
-            value = read(_parse(asked, data))
+            key = None if method in _PROBES else self._admit(rpc)[1].key
+            value = read(self._registry.seen_by(key), _parse(asked, data))
         except Exception as error:
             await _abort(rpc, error)
         return ParseDict(value, answer(), ignore_unknown_fields=True).SerializeToString()
@@ -148,7 +155,7 @@ class GrpcServer:
             request = pb.InferRequest()
             try:
                 request = _parse(pb.InferRequest, data)
-                trace = _trace("ModelStreamInfer", headers, identity)
+                trace = _trace("ModelStreamInfer", *self._admit(rpc))  # a key may be revoked
                 response = await self._run(request, len(data), trace, partial(write, final=False))
             except Exception as error:
                 if headers.get("triton_grpc_error") == "true" or isinstance(error, TimeoutError):
@@ -160,7 +167,7 @@ class GrpcServer:
                 room.release()
 
         try:
-            headers, identity = self._admit(rpc)
+            headers, _ = self._admit(rpc)
             async with asyncio.TaskGroup() as tasks:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(None) as reading:
@@ -191,7 +198,8 @@ class GrpcServer:
         trace: RequestTrace,
         on_part: Callable[[pb.InferResponse], Awaitable[None]] | None = None,
     ) -> pb.InferResponse:
-        model = facts.find(self._registry, request.model_name, request.model_version)
+        caller.set(key := trace.identity.key)
+        model = facts.find(self._registry.seen_by(key), request.model_name, request.model_version)
         workers = self._registry.workers
         inputs = await workers.in_proportion(
             size, lambda: tensors.read_inputs(model, _inputs(request))

@@ -18,7 +18,7 @@ from shardline_router.http.sse import EventStream
 from shardline_router.http.wire import Dialect, dump, event, json_response
 from shardline_router.inference.model import Model
 from shardline_router.inference.tensors import Tensors
-from shardline_router.workers import HEAVY_BYTES
+from shardline_router.workers import LARGE_BYTES
 
 DIALECT = Dialect(lambda error: (status_of(error), {"error": error.message}))
 
@@ -44,7 +44,7 @@ def _readiness(reason: str | None) -> Response:
 
 async def infer(call: Call) -> ASGIApp:
     model, registry, headers = _model(call), call.registry, call.http.headers
-    size = HEAVY_BYTES + 1 if "content-encoding" in headers else call.size
+    size = LARGE_BYTES + 1 if "content-encoding" in headers else call.size
     asked = await registry.workers.in_proportion(
         size, lambda: read_infer(model, call.raw, headers, registry.api.payload_limit)
     )

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardline_router.errors import InvalidRequest, Overloaded, RequestError, Unavailable
+from shardline_router.errors import (
+    InvalidRequest,
+    Overloaded,
+    RateLimited,
+    RequestError,
+    Unavailable,
+)
 from shardline_router.http import bounds
 from shardline_router.http.body import given
 from shardline_router.http.wire import HttpError
@@ -36,6 +42,8 @@ def status_of(error: RequestError) -> int:
             return error.status
         case InvalidRequest():
             return 400
+        case RateLimited():
+            return 429
         case Overloaded() | Unavailable():
             return 503
     return 500

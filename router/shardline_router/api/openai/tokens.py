@@ -47,7 +47,7 @@ async def tokenize_text(call: Call) -> Response:
         body = validate(TokenizeTextBody, call.data)
         return _tokens(call.context, body, body.prompt, is_chat=False)
 
-    return json_response(await call.context.off_loop(work, call.is_heavy))
+    return json_response(await call.off_loop(work))
 
 
 async def tokenize_chat(call: Call) -> Response:
@@ -56,7 +56,7 @@ async def tokenize_chat(call: Call) -> Response:
         text = call.context.codec.chat.prompt(body.to_conversation())
         return _tokens(call.context, body, text, is_chat=True)
 
-    return json_response(await call.context.off_loop(work, call.is_heavy))
+    return json_response(await call.off_loop(work))
 
 
 async def detokenize(call: Call) -> Response:
@@ -65,4 +65,4 @@ async def detokenize(call: Call) -> Response:
         call.context.check_token_ids(ids, "tokens")
         return dump({"prompt": call.context.codec.decode(ids)})
 
-    return json_response(await call.context.off_loop(work, call.is_heavy))
+    return json_response(await call.off_loop(work))

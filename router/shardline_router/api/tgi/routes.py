@@ -53,7 +53,7 @@ async def tokenize(call: Call) -> Response:
         text = validate(GenerateBody, call.data).inputs
         return token_list(call.context.codec, text, add_special_tokens=True)
 
-    return json_response(await call.context.off_loop(work, call.is_heavy))
+    return json_response(await call.off_loop(work))
 
 
 root = generating(DIALECT, RootBody, _root_reply)

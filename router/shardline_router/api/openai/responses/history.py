@@ -10,6 +10,7 @@ from shardline_router.chat.conversation import Json
 from shardline_router.errors import InvalidRequest, PreviousResponseNotFound
 from shardline_router.http.body import given
 from shardline_router.http.wire import dump
+from shardline_router.scheduling.accounts import Key
 
 NOT_STORED = (
     "it was deleted, it expired (--response-store-ttl), it made room for others "
@@ -18,7 +19,7 @@ NOT_STORED = (
 
 
 def gather_items(
-    body: ResponseBody, store: ResponseStore, key: str | None, payload_limit: int
+    body: ResponseBody, store: ResponseStore, key: Key, payload_limit: int
 ) -> list[Item]:
     """What is stored counts against the limits, as if it had been sent again."""
     items: list[Item] = []
@@ -33,9 +34,7 @@ def gather_items(
     return items
 
 
-def _sent_or_stored(
-    body: ResponseBody, store: ResponseStore, key: str | None
-) -> Iterator[Item | bytes]:
+def _sent_or_stored(body: ResponseBody, store: ResponseStore, key: Key) -> Iterator[Item | bytes]:
     if id := body.previous_response_id:
         if not (previous := store.get(key, id)):
             message = f"`previous_response_id` was not found: {NOT_STORED}. {given(id)}"

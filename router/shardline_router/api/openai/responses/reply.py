@@ -23,6 +23,7 @@ from shardline_router.chat.conversation import Event, Json, TextDelta
 from shardline_router.errors import RequestError
 from shardline_router.events import Token
 from shardline_router.http.wire import Dialect, dump
+from shardline_router.scheduling.accounts import Key
 
 _NAMES = FieldNames("input", "max_output_tokens", "text.format")
 _REPEATED = {
@@ -41,7 +42,7 @@ _REPEATED = {
 
 class ResponseReply(TurnReply):
     def __init__(
-        self, store: ResponseStore, key: str | None, body: ResponseBody, context: Context
+        self, store: ResponseStore, key: Key, body: ResponseBody, context: Context
     ) -> None:
         items = gather_items(body, store, key, context.api.payload_limit)
         self._tools = offered_tools(body.tools, items)

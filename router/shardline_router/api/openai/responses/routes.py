@@ -40,7 +40,7 @@ async def input_tokens(store: ResponseStore, call: Call) -> Response:
         items = gather_items(body, store, call.trace.identity.key, context.api.payload_limit)
         return count_tokens(context, to_conversation(body, items, offered_tools(body.tools, items)))
 
-    count = await context.off_loop(work, heavy=True)
+    count = await call.off_loop(work, heavy=True)
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 

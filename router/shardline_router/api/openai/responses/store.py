@@ -7,6 +7,8 @@ from functools import cached_property
 from threading import Lock
 from time import monotonic
 
+from shardline_router.scheduling.accounts import Key
+
 _ENTRY_BYTES = 1024  # Python's own objects: for a response,
 _ITEM_BYTES = 256  # and for each of its items
 
@@ -55,10 +57,10 @@ class ResponseStore:
         self._capacity = capacity
         self._ttl = ttl
         self._clock = clock
-        self._owners: dict[str | None, _Owned] = {}
+        self._owners: dict[Key, _Owned] = {}
         self._lock = Lock()
 
-    def put(self, key: str | None, id: str, stored: StoredResponse) -> bool:
+    def put(self, key: Key, id: str, stored: StoredResponse) -> bool:
         """False if it is larger than the store. The key that holds the most makes the room."""
         if stored.size > self._capacity:
             return False
@@ -73,24 +75,25 @@ class ResponseStore:
             own.size += stored.size
         return True
 
-    def get(self, key: str | None, id: str) -> StoredResponse | None:
+    def get(self, key: Key, id: str) -> StoredResponse | None:
         with self._lock:
             entry = self._owned(key).responses.get(id)
         return entry[1] if entry else None
 
-    def output_item(self, key: str | None, id: str) -> bytes | None:
+    def output_item(self, key: Key, id: str) -> bytes | None:
         with self._lock:
             return self._owned(key).outputs.get(id)
 
-    def delete(self, key: str | None, id: str) -> bool:
+    def delete(self, key: Key, id: str) -> bool:
         with self._lock:
             own = self._owned(key)
             if found := id in own.responses:
                 own.remove(id)
         return found
 
-    def _owned(self, key: str | None) -> _Owned:
+    def _owned(self, key: Key) -> _Owned:
         now = self._clock()
         for owner in self._owners.values():
             owner.expire(now)
+        self._owners = {each: owner for each, owner in self._owners.items() if owner.responses}
         return self._owners.setdefault(key, _Owned())

@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
 .PHONY: serve test lint proto install docs test-gpu test-gpu-compile lm-eval chaos parity test-install test-dashboards test-example
-.PHONY: test-instruction-sets
+.PHONY: test-instruction-sets test-training bench-adapters
 .PHONY: test-gguf test-modelopt test-release bench bench-behaviour bench-router bench-rows bench-telemetry offline-kit
 
 serve: install
@@ -30,11 +30,15 @@ chaos: .venv/.dev
 	pytest -m "" -s integration-tests/test_recovery.py integration-tests/test_chaos.py $(ARGS)
 
 parity: .venv/.dev
-	pytest -m "" integration-tests/test_parity.py integration-tests/test_quantization.py $(ARGS)
+	pytest -m "" tests/shards/models/test_families.py integration-tests/test_parity.py \
+		integration-tests/test_quantization.py $(ARGS)
 
 # LLAMA_CPP names a copy of llama.cpp's source, and its programs must be on PATH.
 test-gguf: .venv/.dev
 	pytest -m "" integration-tests/test_gguf_converter.py $(ARGS)
+
+test-training: .venv/.dev
+	pytest -m "" -s integration-tests/test_updates.py integration-tests/test_training.py $(ARGS)
 
 test-release: .venv/.dev
 	pytest -m "" integration-tests/release $(ARGS)
@@ -81,6 +85,9 @@ bench-router: install
 bench-telemetry: .venv/.dev
 	python -m shardline_bench.telemetry_cost $(ARGS)
 
+bench-adapters: install
+	python -m shardline_bench.adapters $(ARGS)
+
 bench-rows: .venv/.dev
 	python -m shardline_bench.rows $(ARGS)
 
@@ -111,9 +118,9 @@ install: .venv/.shardline
 	touch $@
 
 # Two clients pin an old huggingface_hub and an old protobuf, which they do not need. Of autoawq
-# and auto-round the tests need only the packers.
+# and auto-round the tests need only the packers, and of trl its clients.
 .venv/.dev: .venv/.tools | install
 	$(PIP) --group dev
-	$(PIP) --no-deps text-generation tritonclient autoawq==0.2.7.post3 auto-round==0.16.1
+	$(PIP) --no-deps text-generation tritonclient autoawq==0.2.7.post3 auto-round==0.16.1 trl
 	$(PIP) --no-deps --upgrade --target .venv/mistral-common mistral-common # for its tokenizer files
 	touch $@

@@ -85,15 +85,22 @@ def make_checkpoint(folder: Path, family="llama", *, dtype=torch.float32, **opti
     return folder
 
 
-def random_model(family="llama", **options):
+def tiny_config(family="llama", **options):
+    """An entry that is a variant of a family names its `model_type`."""
     options = {**_SHAPE, **(NATIVE_FAMILIES | OTHER_FAMILIES).get(family, {}), **options}
-    config = AutoConfig.for_model(family, **json.loads(json.dumps(options)))  # it edits its input
-    return randomize(AutoModelForCausalLM.from_config(config))
+    options = json.loads(json.dumps(options))  # transformers edits its input
+    return AutoConfig.for_model(options.pop("model_type", family), **options)
+
+
+def random_model(family="llama", **options):
+    return randomize(AutoModelForCausalLM.from_config(tiny_config(family, **options)))
 
 
 def randomize(model):
     generator = torch.Generator().manual_seed(0)
-    for parameter in model.parameters():
+    saved = model.state_dict()  # some buffers are learnt too, such as a router's bias
+    buffers = [x for name, x in model.named_buffers() if name in saved and x.is_floating_point()]
+    for parameter in (*model.parameters(), *buffers):
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.data = noise * 0.06 if parameter.ndim > 1 else parameter.data + noise * 0.1
     return model.eval()

@@ -26,3 +26,4 @@ class ModelConfig:
     rope_scaling: RopeScaling | None = None
     rope_factor: float = 1.0
     trust_remote_code: bool = False
+    takes_adapters: bool = False

@@ -101,6 +101,16 @@ def locate(model_id: str, revision: str | None, cache_dir: Path | None) -> Check
         return Checkpoint(from_disk(cached, files) if files else cached, cached.name)
 
 
+def fetch_files(
+    model_id: str, revision: str | None, cache_dir: Path | None, names: list[str]
+) -> Path:
+    """The folder with those of the files that the repository has."""
+    try:
+        return _retrying(partial(_fetch, model_id, revision, cache_dir, names), RETRY_SECONDS)
+    except Exception as error:
+        raise SetupError(_explain(error, model_id, revision)) from None
+
+
 def is_on_disk(model_id: Path) -> bool:
     path = Path(_split_tag(str(model_id))[0])
     return path.is_dir() or is_gguf(path)

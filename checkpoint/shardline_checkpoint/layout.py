@@ -34,6 +34,7 @@ class Projection:
     gated: bool = False
     role: Role = "other"
     transposed: bool = False
+    repeated: bool = False  # an earlier rank has the same slice, and the results are summed
 
     @property
     def rows(self) -> int:
@@ -42,7 +43,7 @@ class Projection:
     @property
     def adds_bias(self) -> bool:
         """Of the ranks whose results are summed, only the first adds the bias."""
-        return self.biased and self.columns.start == 0
+        return self.biased and self.columns.start == 0 and not self.repeated
 
 
 @dataclass(frozen=True, kw_only=True)

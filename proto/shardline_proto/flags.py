@@ -145,6 +145,10 @@ class ModelFlags:
         NOT_NEGATIVE, "The share of the vocabulary that a watermark favours", 0.5, of=ROUTING
     )
     watermark_delta: float = flag(NOT_NEGATIVE, "What it adds to their logits", 2.0, of=ROUTING)
+    lora_adapters: tuple[str, ...] = repeated(
+        TEXT, "LoRA adapters: `id`, `id@revision` or `name=path`, with commas between", of=ROUTING
+    )
+    enable_lora: bool = switch("Take adapters, though none is listed")
     huggingface_hub_cache: Path | None = flag(PATH, "The folder for downloads")
 
 
@@ -206,6 +210,12 @@ class LimitFlags:
     max_batch_total_tokens: int | None = flag(whole(2), "The KV cache; by default, from memory")
     waiting_served_ratio: float = flag(NOT_NEGATIVE, "Newcomers needed per running sequence", 0.3)
     max_waiting_tokens: int = flag(whole(0), "Steps after which any number may join", 20)
+    max_loras: int | None = flag(
+        whole(1, 1024), "Adapters in a replica's memory; by default 8, or all if fewer"
+    )
+    max_lora_rank: int | None = flag(
+        whole(1, 1024), "By default that of the listed adapters; 16 at least if others may come"
+    )
 
 
 @dataclass(frozen=True)
@@ -220,6 +230,7 @@ class ServerFlags:
     grpc_port: int | None = flag(PORT, "A port for KServe over gRPC; 0 picks a free one")
     api_key: tuple[str, ...] = secret("A bearer token that callers must send", repeats=True)
     api_key_file: Path | None = flag(PATH, "A file of such tokens, one a line")
+    admin_key: str | None = secret("Opens the routes that change adapters and weights, or pause")
     cors_allow_origin: tuple[str, ...] = repeated(TEXT, "An allowed origin; by default any")
     max_best_of: int = flag(whole(1), "The largest best_of", 2)
     max_stop_sequences: int = flag(whole(0), "Stop strings in a request", 32)
@@ -296,7 +307,6 @@ class RefusedFlags:
     """TGI's flags that are refused, as ignoring them would change the results"""
 
     commands: ClassVar = SERVE
-    lora_adapters: str | None = flag(TEXT, "Merge the adapter into a checkpoint and serve that")
     weights_cache_override: Path | None = flag(PATH, "Give the folder as --model-id")
     ngrok: bool = switch("Run ngrok beside the server")
 

@@ -31,6 +31,7 @@ class Command(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     PING_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def start(self) -> Global___Start:
         """first on a stream; every rank answers with Ready"""
@@ -47,6 +48,10 @@ class Command(_message.Message):
     def rows(self) -> Global___Rows:
         """what an encoder's one rank takes in place of steps; answered with a StepResult"""
 
+    @_builtins.property
+    def adapter(self) -> Global___AdapterLoad:
+        """not answered"""
+
     def __init__(
         self,
         *,
@@ -54,12 +59,13 @@ class Command(_message.Message):
         step: Global___Step | None = ...,
         ping: Global___Ping | None = ...,
         rows: Global___Rows | None = ...,
+        adapter: Global___AdapterLoad | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "ping", b"ping", "rows", b"rows", "start", b"start", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "kind", b"kind", "ping", b"ping", "rows", b"rows", "start", b"start", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "ping", b"ping", "rows", b"rows", "start", b"start", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "kind", b"kind", "ping", b"ping", "rows", b"rows", "start", b"start", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "step", "ping", "rows"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "step", "ping", "rows", "adapter"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -151,6 +157,8 @@ class Start(_message.Message):
     MAX_CACHE_TOKENS_FIELD_NUMBER: _builtins.int
     BLOCK_COUNTS_FIELD_NUMBER: _builtins.int
     WITHHELD_TOKENS_FIELD_NUMBER: _builtins.int
+    ADAPTER_SLOTS_FIELD_NUMBER: _builtins.int
+    ADAPTER_RANK_FIELD_NUMBER: _builtins.int
     MAX_STATES_FIELD_NUMBER: _builtins.int
     LEAST_SEQUENCE_TOKENS_FIELD_NUMBER: _builtins.int
     max_sequences: _builtins.int
@@ -163,6 +171,9 @@ class Start(_message.Message):
     """0 sizes the cache from free memory"""
     withheld_tokens: _builtins.int
     """of max_step_tokens, that the first steps will not use"""
+    adapter_slots: _builtins.int
+    adapter_rank: _builtins.int
+    """the largest"""
     max_states: _builtins.int
     """blocks of a recurrent group; 0 sizes it from free memory"""
     least_sequence_tokens: _builtins.int
@@ -180,12 +191,14 @@ class Start(_message.Message):
         max_cache_tokens: _builtins.int = ...,
         block_counts: _abc.Iterable[_builtins.int] | None = ...,
         withheld_tokens: _builtins.int = ...,
+        adapter_slots: _builtins.int = ...,
+        adapter_rank: _builtins.int = ...,
         max_states: _builtins.int = ...,
         least_sequence_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_counts", b"block_counts", "least_sequence_tokens", b"least_sequence_tokens", "max_cache_tokens", b"max_cache_tokens", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_states", b"max_states", "max_step_tokens", b"max_step_tokens", "withheld_tokens", b"withheld_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_rank", b"adapter_rank", "adapter_slots", b"adapter_slots", "block_counts", b"block_counts", "least_sequence_tokens", b"least_sequence_tokens", "max_cache_tokens", b"max_cache_tokens", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_states", b"max_states", "max_step_tokens", b"max_step_tokens", "withheld_tokens", b"withheld_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -430,6 +443,7 @@ class Join(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     SCORE_PROMPT_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     prompt_length: _builtins.int
     sampling: _builtins.str
@@ -438,6 +452,7 @@ class Join(_message.Message):
     """report the raw logprob of each prompt token after the first"""
     seed: _builtins.int
     """a draw depends on the seed, the position and the distribution alone"""
+    adapter_slot: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """the prompt, and what was generated before a preemption or crash"""
@@ -451,14 +466,104 @@ class Join(_message.Message):
         sampling: _builtins.str = ...,
         score_prompt: _builtins.bool = ...,
         seed: _builtins.int = ...,
+        adapter_slot: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "prompt_length", b"prompt_length", "sampling", b"sampling", "score_prompt", b"score_prompt", "seed", b"seed", "slot", b"slot", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__adapter_slot: _TypeAlias = _typing.Literal["adapter_slot"]  # noqa: Y015
+    _WhichOneofArgType__adapter_slot: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__adapter_slot) -> _WhichOneofReturnType__adapter_slot | None: ...
+
+Global___Join: _TypeAlias = Join  # noqa: Y015
+
+@_typing.final
+class AdapterLoad(_message.Message):
+    """Puts a LoRA adapter in a slot, in place of whatever was there. Each rank takes its own slices."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: _builtins.int
+    MODULES_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    @_builtins.property
+    def modules(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterModule]: ...
+    def __init__(
+        self,
+        *,
+        slot: _builtins.int = ...,
+        modules: _abc.Iterable[Global___AdapterModule] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_length", b"prompt_length", "sampling", b"sampling", "score_prompt", b"score_prompt", "seed", b"seed", "slot", b"slot", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["modules", b"modules", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Join: _TypeAlias = Join  # noqa: Y015
+Global___AdapterLoad: _TypeAlias = AdapterLoad  # noqa: Y015
+
+@_typing.final
+class AdapterModule(_message.Message):
+    """Adds scale * x @ a.T @ b.T to the product of the matrix that it names."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    A_FIELD_NUMBER: _builtins.int
+    B_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    rank: _builtins.int
+    scale: _builtins.float
+    @_builtins.property
+    def a(self) -> Global___AdapterTensor:
+        """[rank, inputs]"""
+
+    @_builtins.property
+    def b(self) -> Global___AdapterTensor:
+        """[outputs, rank]"""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        rank: _builtins.int = ...,
+        scale: _builtins.float = ...,
+        a: Global___AdapterTensor | None = ...,
+        b: Global___AdapterTensor | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["a", b"a", "b", b"b"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["a", b"a", "b", b"b", "name", b"name", "rank", b"rank", "scale", b"scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterModule: _TypeAlias = AdapterModule  # noqa: Y015
+
+@_typing.final
+class AdapterTensor(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DTYPE_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    dtype: _builtins.str
+    """as torch names it"""
+    values: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        dtype: _builtins.str = ...,
+        values: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterTensor: _TypeAlias = AdapterTensor  # noqa: Y015
 
 @_typing.final
 class TokenMask(_message.Message):

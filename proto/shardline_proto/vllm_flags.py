@@ -66,6 +66,15 @@ def _generation_config(text: str) -> list[str]:
     return ["true"] if text == "vllm" else []
 
 
+def _adapter(text: str) -> list[str]:
+    if not text.lstrip().startswith("{"):
+        return [text]
+    try:
+        return ["{name}={path}".format_map(json.loads(text))]
+    except (ValueError, KeyError):
+        raise ValueError("must be name=path, or JSON with a name and a path") from None
+
+
 def _not_yaml(text: str) -> list[str]:
     if text.endswith((".yaml", ".yml")):
         raise ValueError("takes a TOML file here, whose keys are Shardline's own flags")
@@ -82,6 +91,9 @@ ALIASES: Mapping[str, Alias] = {
         "Names after the first are --served-model-alias",
         arity="several",
         rest="--served-model-alias",
+    ),
+    "--lora-modules": Alias(
+        "--lora-adapters", "`name=path`, or JSON with those two", _adapter, "several"
     ),
     "--host": Alias("--hostname"),
     "--api-key": Alias("--api-key", "It may be followed by several keys", arity="several"),
@@ -146,6 +158,7 @@ SHORT: Mapping[str, str] = {
 _LOG = "Each request has one log line, without its text; --log-level warning leaves it out"
 
 IDLE: Mapping[str, Idle] = {
+    "--max-cpu-loras": Idle("Any number of adapters may be registered"),
     "--tool-call-parser": Idle("Calls are parsed in the form that the chat template writes"),
     "--enable-auto-tool-choice": Idle("The model may always choose a tool", "none"),
     "--chat-template-content-format": Idle("Text parts are joined", only=("auto", "string")),
@@ -259,8 +272,7 @@ _HINTS = {
         video-pruning-method mm-tensor-ipc mm-processor-device mm-ipc-gpu-memory-gb
         mm-device-do-normalize disable-chunked-mm-input trust-request-mm-kwargs default-mm-loras
         enable-tower-connector-lora""",
-    "See --lora-adapters": """
-        enable-lora lora-modules max-loras max-lora-rank max-cpu-loras
+    "Adapters take only --lora-adapters, --max-loras and --max-lora-rank": """
         lora-dtype fully-sharded-loras lora-target-modules specialize-active-lora
         enable-mixed-moe-lora-format enable-moe-shared-loras max-lora-cls-labels""",
     "--speculate N guesses N tokens a step from a request's own text": """

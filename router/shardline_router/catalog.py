@@ -80,6 +80,10 @@ class Catalog:
                 await ready.wait()
             log.info("Connected")  # TGI's word for ready, which start-up scripts wait for
 
+    def resume(self) -> None:
+        for context in self.registry.contexts.values():
+            context.engine.control.resume()
+
     def set_limits(self, name: str, values: Mapping[str, Any]) -> None:
         self._set_limits[name](values)
 
@@ -99,7 +103,13 @@ class Catalog:
         engine = Engine(
             config.limits, config.engine, config.shard_addresses, served.name, telemetry
         )
-        codec = asyncio.create_task(self._load(served, partial(Codec.load, served)))
+
+        async def load() -> Codec:
+            if adapters := registry.contexts[name].adapters:
+                await adapters.load_given(registry.names_a_model)
+            return await self._load(served, partial(Codec.load, served))
+
+        codec = asyncio.create_task(load())
         statistics = Statistics()
         engine.dispatcher.listeners += statistics.count, statistics.count_as_batch
         registry.contexts[name] = Context(served, registry.api, registry.workers, engine, codec)

@@ -6,8 +6,17 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from shardline_checkpoint.adapters.targets import Targets
 from shardline_proto.flags import ModelFlags, ServerFlags, ShardFlags
 from shardline_router.signature import GENERATION, Signature
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterConfig:
+    targets: Targets
+    most_rank: int
+    given: Mapping[str, tuple[str, Path]]  # by name: what --lora-adapters says, and its folder
+    hub_cache: Path | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +30,7 @@ class ServedModel(ModelFlags):
     pipeline_tag: str | None
     vocab_size: int
     sampling_defaults: Mapping[str, float] = field(default_factory=dict, hash=False)  # for /v1
+    adapters: AdapterConfig | None = field(default=None, hash=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +68,8 @@ class Limits(QueueLimits):
     max_batch_total_tokens: int | None  # None until the shards have sized the cache
     waiting_served_ratio: float
     max_waiting_tokens: int
+    max_loras: int | None = None  # both are None for a model that takes no adapters
+    max_lora_rank: int | None = None
 
     @property
     def places(self) -> int:

@@ -58,6 +58,7 @@ async def serve(
                 running.append(tasks.create_task(Reloads(catalog, config.source).run(reload)))
             await stopping.wait()
             on_draining()
+            catalog.resume()
             log.info("Draining, for up to %g s", config.api.graceful_termination_timeout)
             deadline = monotonic() + config.api.graceful_termination_timeout
             with suppress(TimeoutError):

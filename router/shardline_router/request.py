@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from shardline_checkpoint.adapters.adapter import Adapter
 from shardline_proto.sampling import Sampling
 
 
@@ -43,3 +44,4 @@ class Request:
     allows_prose: bool = False  # the grammar holds only tool calls, and leaves other text free
     priority: int = 0  # lower is sooner
     cache_salt: str = ""  # only requests with the same salt share cached prefixes
+    adapter: Adapter | None = None

@@ -40,6 +40,24 @@ struct Parts {
   Stack stack() const { return {parts.data(), static_cast<Index>(parts.size()), gated}; }
 };
 
+// Holds what an Experts points into.
+struct BoundExperts {
+  BoundExperts(std::vector<Parts> ups, const std::vector<Parts>& downs, Activation activation,
+               bool scales_inputs)
+      : matrices(std::move(ups)), experts{nullptr, nullptr, 0, activation, scales_inputs} {
+    experts.count = matrices.size();
+    matrices.insert(matrices.end(), downs.begin(), downs.end());
+    for (const Parts& matrix : matrices) stacks.push_back(matrix.stack());
+    experts.ups = stacks.data();
+    experts.downs = experts.ups + experts.count;
+  }
+  BoundExperts(const BoundExperts&) = delete;
+
+  std::vector<Parts> matrices;
+  std::vector<Stack> stacks;
+  Experts experts;
+};
+
 class Kernels {
  public:
   Kernels(const std::string& instruction_set, int threads, double spin_seconds)
@@ -97,6 +115,31 @@ class Kernels {
     }};
   }
 
+  Operation route(const Routing& routing, uintptr_t logits, const Routes& routes) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->route(*pool_, routing, at(logits), routes, rows);
+    }};
+  }
+
+  Operation mix(const BoundExperts* bound, const Routes& routes, uintptr_t x, uintptr_t out) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->mix(*pool_, bound->experts, routes, at(x), at(out), rows);
+    }};
+  }
+
+  Operation add_gated(Index width, uintptr_t x, uintptr_t y, uintptr_t gates) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->add_gated(*pool_, width, at(x), at(y), at(gates), rows);
+    }};
+  }
+
+  Operation add_lora(const Lora& lora, Activation activation, uintptr_t slots, uintptr_t x,
+                     uintptr_t y, uintptr_t out) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->add_lora(*pool_, lora, activation, at(slots), at(x), at(y), at(out), rows);
+    }};
+  }
+
   bool has_fixed_point() const { return set_->pack_fixed_bfloat16; }
   void pack_fixed_bfloat16(uintptr_t rows, Index panels, Index inputs, uintptr_t out) const {
     if (!has_fixed_point()) throw std::invalid_argument("these kernels have no fixed point");
@@ -148,12 +191,15 @@ void bind_arguments(nb::module_& m) {
       .value("float8_e8m0fnu", Scale::float8_e8m0fnu)
       .value("int8", Scale::int8)
       .value("uint4", Scale::uint4);
-  nb::enum_<Activation>(m, "Activation")
+  nb::enum_<Activation::Function>(m, "Function")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu2", Activation::relu2)
+      .value("clamped_swiglu", Activation::clamped_swiglu);
 
+  nb::class_<Activation>(m, "Activation").def(nb::init<Activation::Function, float, float>());
   nb::class_<Grouping>(m, "Grouping")
       .def("__init__",
            [](Grouping* self, Values values, int bits, int zero, Scale scale_type, Scale super_type,
@@ -208,6 +254,26 @@ void bind_arguments(nb::module_& m) {
       .def("__init__", [](States* self, Index blocks, uintptr_t tails, uintptr_t heads) {
         *self = {blocks, at(tails), at(heads)};
       });
+  nb::class_<Routing>(m, "Routing")
+      .def("__init__", [](Routing* self, std::array<Index, 4> sizes, bool renormalize, bool sigmoid,
+                          float scale, uintptr_t correction, uintptr_t scales) {
+        const auto [count, chosen, groups, chosen_groups] = sizes;
+        *self = {count,   chosen, groups,         chosen_groups, renormalize,
+                 sigmoid, scale,  at(correction), at(scales)};
+      });
+  nb::class_<Routes>(m, "Routes")
+      .def("__init__", [](Routes* self, Index chosen, uintptr_t experts, uintptr_t weights) {
+        *self = {chosen, at(experts), at(weights)};
+      });
+  nb::class_<BoundExperts>(m, "Experts")
+      .def(nb::init<std::vector<Parts>, const std::vector<Parts>&, Activation, bool>());
+  nb::class_<Lora>(m, "Lora").def(
+      "__init__", [](Lora* self, Format format, Index inputs, bool gated, Index slots,
+                     Index slot_bytes, Index most_rank, Index piece_count, uintptr_t pieces,
+                     uintptr_t ranks, uintptr_t scales, uintptr_t data) {
+        *self = {format,      inputs,     gated,     slots,      slot_bytes, most_rank,
+                 piece_count, at(pieces), at(ranks), at(scales), at(data)};
+      });
   nb::class_<Batch>(m, "Batch")
       .def("__init__", [](Batch* self, Index sequences, Index table_width, uintptr_t positions,
                           uintptr_t slots, uintptr_t starts, uintptr_t lengths, uintptr_t tables) {
@@ -241,6 +307,10 @@ void bind_kernels(nb::module_& m) {
       .def("recur", &Kernels::recur)
       .def("group_squares", &Kernels::group_squares)
       .def("gated_norm", &Kernels::gated_norm)
+      .def("route", &Kernels::route)
+      .def("mix", &Kernels::mix)
+      .def("add_gated", &Kernels::add_gated)
+      .def("add_lora", &Kernels::add_lora)
       .def_prop_ro("has_fixed_point", &Kernels::has_fixed_point)
       .def("pack_fixed_bfloat16", &Kernels::pack_fixed_bfloat16)
       .def("pack_codes", &Kernels::pack_codes)

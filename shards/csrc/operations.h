@@ -30,7 +30,16 @@ enum class Format {
   grouped,
   fixed_grouped,
 };
-enum class Activation { none, silu, gelu, gelu_tanh };
+
+// shardline_checkpoint/activations.py says what these mean.
+struct Activation {
+  enum Function { none, silu, gelu, gelu_tanh, relu2, clamped_swiglu };
+  Activation(Function own, float own_alpha = 0, float own_limit = 0)
+      : function(own), alpha(own_alpha), limit(own_limit) {}
+
+  Function function;
+  float alpha, limit;
+};
 
 // shardline_checkpoint/packing.py says what these mean.
 enum class Values { integer, codebook, float8_e4m3fn, float8_e5m2 };
@@ -142,6 +151,50 @@ struct States {
   float* heads;  // [blocks, heads, key_size * value_size]
 };
 
+// backends/mixture.py says what these three mean.
+struct Routing {
+  Index count, chosen, groups, chosen_groups;
+  bool renormalize;
+  bool sigmoid;
+  float scale;
+  const float *correction, *scales;  // each may be null
+};
+
+struct Routes {
+  Index chosen;
+  int32_t* experts;  // [rows, chosen]
+  float* weights;
+};
+
+struct Experts {
+  const Stack *ups, *downs;
+  Index count;
+  Activation activation;
+  bool scales_inputs;
+};
+
+// The adapters of one matrix, as backends/cpu/lora.py writes them.
+// A piece is some neighbouring outputs, which have an `a` and a `b` of their own.
+struct LoraPiece {
+  Index first;
+  Index outputs;
+  Index offset;  // of its bytes in a slot: the panels of `a`, and right after them those of `b`
+};
+
+struct Lora {
+  Format format;
+  Index inputs;
+  bool gated;  // the first half of the outputs are gates
+  Index slots;
+  Index slot_bytes;
+  Index most_rank;  // a multiple of kPanelWidth
+  Index piece_count;
+  const LoraPiece* pieces;
+  const int32_t* ranks;  // [slots, pieces]; 0 where an adapter leaves a piece alone
+  const float* scales;   // likewise
+  const std::byte* data;
+};
+
 // The arrays of shardline_shards.batch.Batch.
 struct Batch {
   Index sequences;
@@ -163,6 +216,10 @@ struct InstructionSet {
   void (*linear)(Pool&, const Stack&, Activation, const float* x, float* out, Index rows);
   void (*attend)(Pool&, const Attention&, const Cache&, const Batch&, float* qkv, float* out,
                  Index rows);
+  void (*route)(Pool&, const Routing&, const float* logits, const Routes&, Index rows);
+  void (*mix)(Pool&, const Experts&, const Routes&, const float* x, float* out, Index rows);
+  // Into `x`. `gates` may be null.
+  void (*add_gated)(Pool&, Index width, float* x, const float* y, const float* gates, Index rows);
 
   // Rows of bfloat16, 16 to a panel. Null if this instruction set has no fixed-point formats.
   void (*pack_fixed_bfloat16)(const uint16_t* rows, Index panels, Index inputs, std::byte* out);
@@ -182,6 +239,9 @@ struct InstructionSet {
   // `squares` may be null.
   void (*gated_norm)(Pool&, const GatedNorm&, const float* y, const float* x, const float* squares,
                      float* out, Index rows);
+  // Into `y`. Only a gated result needs an `out` of its own.
+  void (*add_lora)(Pool&, const Lora&, Activation, const int32_t* slots, const float* x, float* y,
+                   float* out, Index rows);
 };
 
 }  // namespace shardline

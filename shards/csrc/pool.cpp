@@ -119,6 +119,8 @@ Pool::Pool(int threads, double spin_seconds) {
 
 Pool::~Pool() = default;
 
+int Pool::threads() const { return state_->shares.size(); }
+
 void Pool::dispatch(std::ptrdiff_t tasks, std::size_t scratch_floats, const void* body, Call call) {
   State& state = *state_;
   std::lock_guard lock(state.one_caller);

@@ -15,6 +15,8 @@ class Pool {
   Pool(int threads, double spin_seconds);  // a waiting thread spins that long before it sleeps
   ~Pool();
 
+  int threads() const;
+
   // Calls `body(task, scratch)` for every task below `tasks`. `scratch` is the thread's own,
   // aligned to a cache line. `body` must not throw.
   template <class Body>

@@ -37,11 +37,16 @@ class Scale(enum.Enum):
     int8 = 5
     uint4 = 6
 
-class Activation(enum.Enum):
+class Function(enum.Enum):
     none = 0
     silu = 1
     gelu = 2
     gelu_tanh = 3
+    relu2 = 4
+    clamped_swiglu = 5
+
+class Activation:
+    def __init__(self, function: Function, alpha: float, limit: float, /) -> None: ...
 
 class Grouping:
     def __init__(
@@ -130,6 +135,50 @@ class GatedNorm:
 class States:
     def __init__(self, blocks: int, tails: _Address, heads: _Address, /) -> None: ...
 
+class Routing:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        renormalize: bool,
+        sigmoid: bool,
+        scale: float,
+        correction: _Address,
+        scales: _Address,
+        /,
+    ) -> None: ...
+
+class Routes:
+    def __init__(self, chosen: int, experts: _Address, weights: _Address, /) -> None: ...
+
+class Experts:
+    """It must outlive the operations that are given it."""
+
+    def __init__(
+        self,
+        ups: Sequence[Stack],
+        downs: Sequence[Stack],
+        activation: Activation,
+        scales_inputs: bool,
+        /,
+    ) -> None: ...
+
+class Lora:
+    def __init__(
+        self,
+        format: Format,
+        inputs: int,
+        gated: bool,
+        slots: int,
+        slot_bytes: int,
+        most_rank: int,
+        piece_count: int,
+        pieces: _Address,
+        ranks: _Address,
+        scales: _Address,
+        data: _Address,
+        /,
+    ) -> None: ...
+
 class Batch:
     def __init__(
         self,
@@ -179,6 +228,19 @@ class Kernels:
     ) -> Operation: ...
     def gated_norm(
         self, norm: GatedNorm, y: _Address, x: _Address, squares: _Address, out: _Address, /
+    ) -> Operation: ...
+    def route(self, routing: Routing, logits: _Address, routes: Routes, /) -> Operation: ...
+    def mix(self, experts: Experts, routes: Routes, x: _Address, out: _Address, /) -> Operation: ...
+    def add_gated(self, width: int, x: _Address, y: _Address, gates: _Address, /) -> Operation: ...
+    def add_lora(
+        self,
+        lora: Lora,
+        activation: Activation,
+        slots: _Address,
+        x: _Address,
+        y: _Address,
+        out: _Address,
+        /,
     ) -> Operation: ...
     @property
     def has_fixed_point(self) -> bool: ...

@@ -98,6 +98,7 @@ class FakeEngine:
 
 class FakeGeneration:
     timing = Timing(validation=0.0025, queue=0.0305, inference=0.4)
+    fingerprint = ""
 
     def __init__(self, engine):
         self.engine = engine

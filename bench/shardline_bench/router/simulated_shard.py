@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from time import monotonic
+from zlib import crc32
 
 import grpc
 
@@ -26,6 +27,7 @@ class SimulatedShard(ShardServicer):
 
     def __init__(self, vocab_size: int, step_seconds: float = STEP_SECONDS, rank: int = 0) -> None:
         self.seeds: dict[int, int] = {}  # by slot
+        self._adapters: dict[int, int] = {}  # what each adds to a seed
         self._vocab_size = vocab_size
         self._step_seconds = step_seconds
         self._rank = rank
@@ -59,6 +61,9 @@ class SimulatedShard(ShardServicer):
             return pb.Reply(ping=pb.Ping())
         if command.HasField("start"):
             return pb.Reply(ready=self._ready(command.start))
+        if command.HasField("adapter"):
+            self._adapters[command.adapter.slot] = crc32(command.adapter.modules[0].a.values)
+            return None
         self._free_at = max(self._free_at, monotonic()) + self._step_seconds
         return None if self._rank else pb.Reply(result=self._run(command.step))
 
@@ -76,7 +81,9 @@ class SimulatedShard(ShardServicer):
         )
 
     def _run(self, step: pb.Step) -> pb.StepResult:
-        self.seeds |= {join.slot: join.seed for join in step.joins}
+        for join in step.joins:
+            added = self._adapters[join.adapter_slot] if join.HasField("adapter_slot") else 0
+            self.seeds[join.slot] = join.seed + added
         chunks = zip(step.slots, step.starts, step.lengths, step.sample_counts, strict=True)
         token_ids = [
             simulated_token(self.seeds[slot], start + length - samples + 1, self._vocab_size)

@@ -2,11 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Literal
 
 from shardline_checkpoint.layout import Projection, Slicer
-
-ActivationName = Literal["silu", "gelu", "gelu_tanh"]
 
 
 class BlockLayout(ABC):

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from shardline_checkpoint.activations import ActivationName
 from shardline_checkpoint.blocks.attention import AttentionSpec
-from shardline_checkpoint.blocks.base import ActivationName, BlockSpec
-from shardline_checkpoint.blocks.mixture import MixtureSpec
+from shardline_checkpoint.blocks.base import BlockSpec
 from shardline_checkpoint.blocks.mlp import MlpSpec
 from shardline_checkpoint.families.rope import Rope, read_rope, with_scaling
 from shardline_checkpoint.families.spec import DecoderSpec, Layer, Sublayer
@@ -19,6 +19,7 @@ ACTIVATIONS: Mapping[str, ActivationName] = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2": "relu2",
 }
 HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -82,14 +83,6 @@ def pairs(options: Options, mixers: Blocks, mlps: Blocks) -> list[Layer]:
 def read_mlp(options: Options, width: str = "intermediate_size", **changes: Any) -> MlpSpec:
     activation = options.choice("hidden_act", ACTIVATIONS, "silu")
     return replace(MlpSpec(width=options.get(width, int), activation=activation), **changes)
-
-
-def read_mixture(options: Options, expert: MlpSpec, renormalize: bool) -> MixtureSpec:
-    count = options.get("num_local_experts", int, options.get("num_experts", int))
-    chosen = options.get("num_experts_per_tok", int)
-    if chosen > count:
-        options.refuse("num_experts_per_tok", f"there are only {count} experts")
-    return MixtureSpec(count=count, chosen=chosen, renormalize=renormalize, expert=expert)
 
 
 def read_attention(

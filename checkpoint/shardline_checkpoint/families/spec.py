@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from shardline_checkpoint.blocks.attention import AttentionSpec
 from shardline_checkpoint.blocks.base import BlockSpec
+from shardline_checkpoint.blocks.mixture import MixtureSpec
 from shardline_checkpoint.options import Options
 
 
@@ -51,6 +52,10 @@ class DecoderSpec:
     @property
     def blocks(self) -> list[BlockSpec]:
         return [sublayer.block for layer in self.layers for sublayer in layer]
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(block, MixtureSpec) for block in self.blocks)
 
     @property
     def attentions(self) -> list[AttentionSpec]:

@@ -10,6 +10,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
 
+from shardline_checkpoint.adapters.sources import with_folders_beside
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.hub import is_on_disk
 from shardline_launcher.config.chat_template import is_template
@@ -23,7 +24,7 @@ Place = tuple[str | int, ...]  # the keys and list positions that lead to a valu
 _MODEL_SECTIONS = ("model", "shards", "limits", "harmless", "refused")
 _OWN = (  # never inherited
     *("model_id", "revision", "served_model_name", "served_model_alias"),
-    *("tokenizer_config_path", "chat_template"),
+    *("tokenizer_config_path", "chat_template", "lora_adapters"),
 )
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
@@ -143,6 +144,9 @@ class ConfigFile:
                 self.refuse(place, f"it {error}")
             if flag.kind is PATH:
                 parsed = self.beside(parsed)
+            elif name == "lora_adapters":
+                with self.at(place):
+                    parsed = with_folders_beside(parsed, self.beside)
             elif self._names_a_file(name, parsed):
                 parsed = str(self.beside(Path(parsed)))
             values.append(parsed)

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
+from shardline_checkpoint.adapters.targets import slot_values
 from shardline_checkpoint.cache import BLOCK_SIZE, CacheSizes, blocks_for
 from shardline_checkpoint.config import ModelConfig, Quantize
-from shardline_checkpoint.describe import describe_model
+from shardline_checkpoint.describe import ModelFacts, describe_model
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.model_layout import Layout
 from shardline_launcher.config.hardware import Placement
 from shardline_proto.flags import ShardFlags
 from shardline_router.config import Limits
@@ -13,6 +15,14 @@ from shardline_router.config import Limits
 SHARD_COUNTS = (2, 4, 8, 16)
 QUANTIZATIONS: tuple[Quantize, ...] = ("int8", "int4")
 CUDA_RESERVE = 2 << 30  # bytes: the CUDA context, the headroom that warm-up keeps, and a small step
+
+
+def adapter_bytes(facts: ModelFacts, limits: Limits, rank: int, world_size: int) -> int:
+    if not (facts.spec and limits.max_loras and limits.max_lora_rank):
+        return 0
+    layout = Layout(facts.spec, rank, world_size, facts.format.group_size)
+    item = 4 if facts.dtype == "float32" else 2
+    return limits.max_loras * slot_values(layout, limits.max_lora_rank) * item
 
 
 def check_fit(
@@ -44,7 +54,10 @@ def check_fit(
             BLOCK_SIZE * sum(sizes.needed(g.window, size) * g.bytes_per_token for g in groups)
             for groups in facts.cache_groups
         ]
-        ranks = [facts.weight_bytes[rank] + caches[rank] for rank in here or range(world_size)]
+        ranks = [
+            facts.weight_bytes[rank] + caches[rank] + adapter_bytes(facts, limits, rank, world_size)
+            for rank in here or range(world_size)
+        ]
         return max(ranks) + CUDA_RESERVE if on_gpus else sum(ranks) * placement.replicas
 
     def fits(config: ModelConfig, world_size: int) -> bool:

@@ -12,6 +12,7 @@ from shardline_checkpoint.host import total_memory
 from shardline_checkpoint.hub import Checkpoint, locate
 from shardline_checkpoint.sampling_defaults import read_sampling_defaults
 from shardline_launcher.config import hardware
+from shardline_launcher.config.adapters import check_adapter_flags, settle_adapters, takes_adapters
 from shardline_launcher.config.chat_template import read_template
 from shardline_launcher.config.fit import check_fit
 from shardline_launcher.config.limits import (
@@ -30,7 +31,14 @@ from shardline_router.config import EncoderConfig, EngineConfig, GeneratorConfig
 log = logging.getLogger(__name__)
 
 # Flags that only a generator can honour. The first kind would change an encoder's results.
-_REFUSED_FOR_ENCODERS = ("--quantize", "--quantize-head", "--rope-scaling", "--rope-factor")
+_REFUSED_FOR_ENCODERS = (
+    "--quantize",
+    "--quantize-head",
+    "--rope-scaling",
+    "--rope-factor",
+    "--lora-adapters",
+    "--enable-lora",
+)
 _IDLE_FOR_ENCODERS = (
     *("--model-impl", "--tokenizer-config-path", "--collectives", "--cuda-graphs"),
     *("--steps-in-flight", "--prefix-caching", "--speculate", "--max-total-tokens"),
@@ -78,6 +86,7 @@ def check_flags(flags: Flags) -> None:
     for name, reason in given(flags.harmless).items():
         log.warning("%s has no effect. %s.", name, reason)
     check_limits(flags.limits)
+    check_adapter_flags(flags)
     if (path := flags.model.tokenizer_config_path) and not path.is_file():
         raise SetupError(f"--tokenizer-config-path {path} is not a file")
 
@@ -92,7 +101,14 @@ def settle_model(
     template = read_template(asked.chat_template)
     checkpoint = found or locate(asked.model_id, asked.revision, asked.huggingface_hub_cache)
     dtype = None if asked.dtype == "auto" else asked.dtype
-    model = fill(ModelConfig, asked, dtype=dtype, folder=checkpoint.folder, impl=asked.model_impl)
+    model = fill(
+        ModelConfig,
+        asked,
+        dtype=dtype,
+        folder=checkpoint.folder,
+        impl=asked.model_impl,
+        takes_adapters=takes_adapters(asked),
+    )
     layout = read_layout(checkpoint.folder)
     facts = layout or describe_model(model, placement.world_size)
     served = fill(
@@ -119,6 +135,8 @@ def settle_model(
     if not asked.ignore_generation_config:
         served = replace(served, sampling_defaults=read_sampling_defaults(checkpoint.folder))
     generator = _generator(flags, served, facts.max_positions)
+    if model.takes_adapters:
+        generator = settle_adapters(flags, facts, generator)
     tokens = least_cache_tokens(flags.limits, generator.limits)
     check_fit(model, placement, flags.shards, generator.limits, tokens, total_memory())
     return ModelSettings(flags, placement, checkpoint, model, generator)

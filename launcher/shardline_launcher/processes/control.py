@@ -6,11 +6,14 @@ import socket
 from contextlib import suppress
 from typing import Literal, NamedTuple, Self
 
+# The router's calls of its Replacer, whose text is their arguments as JSON.
+Call = Literal["prepare", "successor", "stop", "release"]
+ToLauncher = Call | Literal["kill", "restart", "failed"]  # any child's last word may be `failed`
+ToRouter = Literal["started", "died", "reload", "answer", "refused"]
+
 
 class Message(NamedTuple):
-    # To the router: a replica's shards have `started`, or one has `died`; `reload`.
-    # From the router: `kill` or `restart` a replica. From any child, as its last word: `failed`.
-    kind: Literal["started", "died", "kill", "restart", "failed", "reload"]
+    kind: ToLauncher | ToRouter
     replica: int = 0
     text: str = ""
 

@@ -68,6 +68,14 @@ class HeldCheckpoint:
         for name in passed_over(local_names(self.source), names):
             (self.folder / name).unlink(missing_ok=True)
 
+    def close(self, keep_small_files: bool) -> None:
+        for path, (descriptor, _) in self._open.items():
+            self._place(path).unlink(missing_ok=True)
+            os.close(descriptor)
+        self._open.clear()
+        if not keep_small_files:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
     def link_through(self, process: str) -> None:
         """`process` is the entry in /proc that has the descriptors."""
         for path, (descriptor, _) in self._open.items():

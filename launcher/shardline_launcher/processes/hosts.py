@@ -34,6 +34,7 @@ from shardline_proto.flags import Flags, HostFlags
 from shardline_proto.handshake import Handshake
 from shardline_proto.shard_config import Host
 from shardline_router.config import GeneratorConfig
+from shardline_router.transport.link import Replacer
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 class TorchrunSupervisor:
     """The router's Supervisor of a replica that restarts itself once its streams have closed."""
 
+    replacer: Replacer | None = None
     start_seconds = math.inf  # its hosts may still be waiting to be scheduled, or downloading
 
     def __init__(self, handshake: Handshake, trusted_certificates: bytes | None) -> None:
@@ -133,6 +135,7 @@ def _handshake(settings: ModelSettings, world_size: int) -> Handshake:
     config = json.loads((model.folder / "config.json").read_bytes())
     weights = [settings.checkpoint.sha, facts.dtype, facts.quantize, model.quantize_head]
     identity = [config, weights, model.rope_scaling, model.rope_factor, model.kv_cache_dtype]
+    identity.append(model.takes_adapters)
     digest = sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return Handshake(_secret(settings.flags.hosts), digest, world_size)
 

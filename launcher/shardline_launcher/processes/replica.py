@@ -60,7 +60,8 @@ class ReplicaProcesses:
 
     async def _run_once(self, tell_router: Callable[[Message], None]) -> None:
         def report(cause: str) -> None:
-            tell_router(Message("died", self._index, cause + advice_if_full(self._folder)))
+            cause = self._held.in_source_terms(cause) + advice_if_full(self._folder)
+            tell_router(Message("died", self._index, cause))
 
         async def watch(rank: int, child: Child) -> None:
             last_word = await child.channel.receive()

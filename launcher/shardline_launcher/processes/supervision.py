@@ -5,19 +5,14 @@ import logging
 import os
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from shardline_checkpoint.errors import SetupError
-from shardline_checkpoint.hub import download_weights
 from shardline_launcher.config.settings import Settings
 from shardline_launcher.processes.control import Message
-from shardline_launcher.processes.held import HeldCheckpoint
-from shardline_launcher.processes.preflight import preflight
+from shardline_launcher.processes.fleet import Fleet
 from shardline_launcher.processes.process import Child
-from shardline_launcher.processes.replica import ReplicaProcesses
 from shardline_launcher.processes.router_job import run_router
 
 log = logging.getLogger(__name__)
@@ -30,18 +25,8 @@ async def supervise(settings: Settings, listeners: list[socket.socket], folder: 
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-    settings, held = _hold(settings, folder)
-    replicas: list[ReplicaProcesses] = []
-    addresses = {}
-    for name, model in settings.models.items():
-        own = range(model.placement.replicas)
-        group = [
-            ReplicaProcesses(len(replicas) + nth, settings, name, nth, folder, held[name])
-            for nth in own
-        ]
-        addresses[name] = tuple(replica.addresses for replica in group)
-        replicas += group
-    config = settings.router(addresses)
+    fleet = Fleet(settings, folder)
+    config = fleet.settings.router(fleet.addresses)
     fds = [listener.fileno() for listener in listeners]
     job = partial(run_router, config, fds, folder)
     inherited = [*fds, settings.output.fd] if settings.output else fds
@@ -51,8 +36,8 @@ async def supervise(settings: Settings, listeners: list[socket.socket], folder: 
     log.info("Started router, process %d", router.pid)
     for listener in listeners:
         listener.close()
-    shards = asyncio.create_task(_run_shards(settings, held, replicas, router))
-    ending = asyncio.create_task(_obey_router(router, replicas))
+    shards = asyncio.create_task(fleet.run(router.channel.send))
+    ending = asyncio.create_task(_obey_router(router, fleet))
     signalled = asyncio.create_task(signals.get())
     try:
         await asyncio.wait([shards, ending, signalled], return_when=asyncio.FIRST_COMPLETED)
@@ -63,10 +48,7 @@ async def supervise(settings: Settings, listeners: list[socket.socket], folder: 
         elif failure := ending.result():
             raise SetupError(failure)
     except SetupError as error:
-        message = str(error)
-        for checkpoint in held.values():
-            message = checkpoint.in_source_terms(message)
-        raise SetupError(message) from None
+        raise SetupError(fleet.in_source_terms(str(error))) from None
     finally:
         for task in (shards, ending, signalled):
             task.cancel()
@@ -74,45 +56,14 @@ async def supervise(settings: Settings, listeners: list[socket.socket], folder: 
         await asyncio.wait([shards])
 
 
-def _hold(settings: Settings, folder: Path) -> tuple[Settings, dict[str, HeldCheckpoint]]:
-    """From here on, every process reads the files as they are now."""
-    held, models = {}, {}
-    for index, (name, model) in enumerate(settings.models.items()):
-        held[name] = HeldCheckpoint(model.checkpoint.folder, folder / f"model.{index}.d")
-        held[name].copy_small_files()
-        if not model.checkpoint.missing_files():
-            held[name].hold_weights()
-        models[name] = model.reading(held[name].folder)
-    return replace(settings, models=models), held
-
-
-async def _run_shards(
-    settings: Settings,
-    held: dict[str, HeldCheckpoint],
-    replicas: list[ReplicaProcesses],
-    router: Child,
-) -> None:
-    for model in settings.models.values():
-        await preflight(model)
-    # Not the loop's own executor, which it waits for: a signal need not wait for a download.
-    loop, downloader = asyncio.get_running_loop(), ThreadPoolExecutor(1)
-    for name, model in settings.models.items():
-        await loop.run_in_executor(downloader, download_weights, model.checkpoint)
-        held[name].hold_weights()
-    async with asyncio.TaskGroup() as tasks:
-        for replica in replicas:
-            tasks.create_task(replica.run(router.channel.send))
-        await asyncio.Future()  # also when there are only pipelines
-
-
-async def _obey_router(router: Child, replicas: list[ReplicaProcesses]) -> str | None:
+async def _obey_router(router: Child, fleet: Fleet) -> str | None:
     """Until it exits. Return why it failed, if it did."""
     failure = None
     while message := await router.channel.receive():
-        if message.kind in ("kill", "restart"):
-            replicas[message.replica].kill(restart=message.kind == "restart")
-        else:
+        if message.kind == "failed":
             failure = message.text
+        else:
+            fleet.obey(message)
     ending = await router.ending()
     return failure or (ending and f"the router {ending}")
 

@@ -7,7 +7,7 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shardline_router.api import bridges
-from shardline_router.api.admin import debug
+from shardline_router.api.admin import adapters, control, debug
 from shardline_router.api.admin import routes as admin
 from shardline_router.api.anthropic import routes as anthropic
 from shardline_router.api.endpoint import Endpoint, Operation
@@ -27,10 +27,23 @@ _DIALECTS = {"/v1/messages": anthropic.DIALECT, "/v1/": openai.DIALECT, "/v2/": 
 
 
 def create_app(registry: ModelRegistry, journal: Journal) -> ASGIApp:
-    modules = (tgi, openai, anthropic, embeddings, rerank, bridges, admin, kserve, ui)
+    modules = (
+        tgi,
+        openai,
+        anthropic,
+        embeddings,
+        rerank,
+        bridges,
+        admin,
+        adapters,
+        control,
+        kserve,
+        ui,
+    )
     served = [operation for module in modules for operation in module.OPERATIONS]
     served += responses.operations_for(registry.api)
     served += debug.operations_for(journal)
+    served = [each for each in served if registry.api.admin_key or not each.needs_admin_key]
     by_path: defaultdict[str, list[Operation]] = defaultdict(list)
     for operation in [*served, *docs.operations_for(served)]:
         by_path[operation.path].append(operation)

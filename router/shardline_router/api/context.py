@@ -3,10 +3,13 @@
 import asyncio
 import secrets
 from collections.abc import Collection, Sequence
-from dataclasses import fields
+from copy import copy
+from dataclasses import fields, replace
 from typing import Any
 
+from shardline_checkpoint.adapters.adapter import Adapter
 from shardline_proto.sampling import Sampling
+from shardline_router.api.adapters import AdapterTable
 from shardline_router.chat.codec import Codec
 from shardline_router.config import ApiConfig, ServedModel
 from shardline_router.engine.client import EngineClient
@@ -37,7 +40,17 @@ class Context:
         self.api = api
         self.engine = engine
         self.off_loop = workers.off_loop
+        self.adapters = AdapterTable(model.adapters) if model.adapters else None
+        self.adapter: Adapter | None = None
         self._codec = codec
+
+    def with_adapter(self, name: str) -> "Context":
+        """For one request, which keeps the adapter whatever becomes of its name."""
+        self.check_adapters_are_on()
+        assert self.adapters
+        adapted = copy(self)
+        adapted.adapter, adapted.model = self.adapters.get(name), replace(self.model, name=name)
+        return adapted
 
     @property
     def codec(self) -> Codec:
@@ -122,6 +135,9 @@ class Context:
     def top_n(self, value: int, param: str) -> int:
         check_limit(param, value, self.api.max_top_n_tokens, "--max-top-n-tokens")
         return value
+
+    def check_adapters_are_on(self) -> None:
+        refuse_if(not self.adapters, "adapter_id", "needs --lora-adapters or --enable-lora")
 
     def check_grammars_are_on(self, param: str) -> None:
         disabled = self.api.disable_grammar_support

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from shardline_router.api.context import Context
 from shardline_router.api.registry import ModelRegistry
 from shardline_router.errors import RequestError, Unavailable, log_defect
+from shardline_router.http.admin_key import AdminKey
 from shardline_router.http.body import Fields, parse_object
 from shardline_router.http.connection import OVER_LIMIT
 from shardline_router.http.wire import Dialect, HttpError
@@ -33,8 +34,10 @@ class Call:
 
     @property
     def context(self) -> Context:
-        """Of the generating model that the body names, or else of the first."""
-        return self.registry.context(self.data.get("model"))
+        """Of the generating model or adapter that the body names, or else of the first model."""
+        options = self.data.get("parameters")
+        adapter = options.get("adapter_id") if isinstance(options, dict) else None
+        return self.registry.context(self.data.get("model"), adapter)
 
     @property
     def size(self) -> int:
@@ -54,6 +57,7 @@ class Operation:
     bodies: tuple[type[Fields], ...] = ()  # for the OpenAPI document
     is_probe: bool = False  # needs no key, and is answered beyond --max-connections
     takes_json: bool = True
+    needs_admin_key: bool = False  # and so is absent from a server that has none
 
 
 class Endpoint:
@@ -61,6 +65,7 @@ class Endpoint:
 
     def __init__(self, registry: ModelRegistry, operations: list[Operation]) -> None:
         self._registry = registry
+        self._admin_key = AdminKey(registry.api.admin_key)
         self._operations = {str(operation.method): operation for operation in operations}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -86,7 +91,7 @@ class Endpoint:
             allowed = ", ".join(self._operations)
             raise HttpError(405, "method", f"this route takes {allowed}", {"allow": allowed})
         if not operation.is_probe:
-            trace.identity = self._admit(http)
+            trace.identity = self._admit(http, operation)
         caller.set(key := trace.identity.key)
         raw = await self._read(http) if operation.method == "POST" else b"{}"
         data = {}
@@ -94,12 +99,16 @@ class Endpoint:
             data = await self._registry.workers.in_proportion(len(raw), lambda: parse_object(raw))
         return await operation.handle(Call(self._registry.seen_by(key), http, data, raw, trace))
 
-    def _admit(self, http: HttpRequest) -> Identity:
+    def _admit(self, http: HttpRequest, operation: Operation) -> Identity:
         if http.scope.get(OVER_LIMIT):
             limit = self._registry.api.max_connections
             raise Unavailable(f"the server has {limit} open connections (--max-connections)")
-        header = http.headers.get
-        return self._registry.keys.identify(header("authorization", ""), header("x-api-key", ""))
+        offered = http.headers.get("authorization", ""), http.headers.get("x-api-key", "")
+        if self._admin_key.is_in(*offered):
+            return Identity()
+        if operation.needs_admin_key:
+            raise self._admin_key.refusal()
+        return self._registry.keys.identify(*offered)
 
     async def _read(self, http: HttpRequest) -> bytes:
         self._check_size(int(http.headers.get("content-length", 0)))

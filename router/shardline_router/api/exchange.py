@@ -59,6 +59,9 @@ class Reply(ABC):
         """Whether writing out this many tokens at once would hold up the event loop."""
         return tokens > _INLINE_TOKENS or self.request.score_prompt
 
+    def name_weights(self, fingerprint: str) -> None:  # noqa: B027
+        """Told which weights answer, before anything is written."""
+
     def first_events(self) -> bytes:
         """What a stream sends as soon as it is admitted."""
         return b""
@@ -138,6 +141,7 @@ class Exchange:
                 async for tokens in generation:
                     for token in tokens:
                         outputs[token.index].append(token)
+                reply.name_weights(generation.fingerprint)
                 return await self._respond(reply, outputs, generation.timing)
         except Exception as failure:
             if not stream.is_open:
@@ -146,6 +150,7 @@ class Exchange:
 
     async def _relay(self, generation: TokenStream, reply: Reply, stream: EventStream) -> None:
         await generation.admitted()  # so that a queue timeout is a status, not an event
+        reply.name_weights(generation.fingerprint)
         await stream.open(self._compute_headers(reply))
         if first := reply.first_events():
             await stream.write(first)

@@ -43,7 +43,9 @@ class StreamOptions(Fields):
 
 
 class GenerationOptions(TokenOptions, ConstraintFields, PeerFields, GenerationBody, Scheduling):
-    model: str | None = Field(None, description="With one generator, any name reaches it.")
+    model: str | None = Field(
+        None, description="A model or an adapter. A lone model with no adapters takes any name."
+    )
     max_tokens: TokenCount | None = Field(
         None, description="The most tokens to generate. -1 fills the context."
     )
@@ -183,4 +185,5 @@ class GenerationOptions(TokenOptions, ConstraintFields, PeerFields, GenerationBo
             grammar=grammar,
             priority=self.priority,
             cache_salt=self.cache_salt,
+            adapter=context.adapter,
         )

@@ -66,7 +66,7 @@ UNSUPPORTED = {
     "documents": Unsupported(instead="them in `chat_template_kwargs`"),
     # SGLang
     "stop_regex": Unsupported(instead="`stop`"),
-    "lora_path": Unsupported(),
+    "lora_path": Unsupported(instead="the adapter's name as `model`"),
     "session_params": Unsupported(),
     "custom_logit_processor": Unsupported(),
     "return_hidden_states": Unsupported(),
@@ -89,7 +89,7 @@ UNSUPPORTED = {
     "n_probs": Unsupported(instead="`logprobs`"),
     "post_sampling_probs": Unsupported(),
     "response_fields": Unsupported(),
-    "lora": Unsupported(),
+    "lora": Unsupported(instead="the adapter's name as `model`"),
 }
 
 # vLLM's chat has these, with other meanings than completions and KServe give them.

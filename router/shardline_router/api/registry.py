@@ -1,8 +1,10 @@
 """All that one server offers: its models by name, and what their routes share."""
 
+import asyncio
 from collections.abc import Callable
 from copy import copy
 
+from shardline_router.api.adapters import BASE_NAMES, no_such_adapter
 from shardline_router.api.context import Context
 from shardline_router.config import ApiConfig, ServedModel
 from shardline_router.http.body import given
@@ -22,6 +24,8 @@ class ModelRegistry:
         self.checkpoints: dict[str, ServedModel] = {}  # of those that are not pipelines
         self.contexts: dict[str, Context] = {}  # of those that generate
         self.keys = ApiKeys(api.api_keys, api.named_keys)
+        self.changing_adapters = asyncio.Lock()
+        self.changing_weights = asyncio.Lock()
         self._whole = self  # with the models that a key may not use
 
     def configure(self, api: ApiConfig) -> None:
@@ -64,9 +68,28 @@ class ModelRegistry:
             raise HttpError(404, "model_not_found", f"{model.name} is not for {task}: use {others}")
         return model
 
-    def context(self, name: object) -> Context:
+    def context(self, name: object, adapter: object = None) -> Context:
+        """`name` may be an adapter's. With adapters, a wrong name must not get the base."""
+        if isinstance(adapter, str) and adapter and adapter not in BASE_NAMES:
+            context = self.base_of(adapter) or self.context(name)
+            return context.with_adapter(adapter) if context.adapters else context
+        if isinstance(name, str) and name and (base := self.base_of(name)):
+            return base.with_adapter(name)
         model = self.choose(name, "generation", lambda model: model.name in self.contexts)
-        return self.contexts[model.name]
+        context = self.contexts[model.name]
+        is_named = isinstance(name, str) and name not in ("", *BASE_NAMES)
+        if context.adapters and is_named and not self.names_a_model(str(name)):
+            raise no_such_adapter(str(name))
+        return context
+
+    def names_a_model(self, name: str) -> bool:
+        return name in BASE_NAMES or self._whole._key_of(name) is not None
+
+    def base_of(self, adapter: str) -> Context | None:
+        for key, context in self._whole.contexts.items():
+            if context.adapters and adapter in context.adapters:
+                return self.contexts[self.find(key).name]
+        return None
 
     def _look_up(self, name: str) -> Model | None:
         if (key := self._whole._key_of(name)) and key not in self.models:

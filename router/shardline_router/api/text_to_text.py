@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from time import monotonic
 from typing import Any
 
+from shardline_router.api.adapters import BASE_NAMES
 from shardline_router.api.chat_options import ChatOptions
 from shardline_router.api.context import Context, check_limit, refuse_if
 from shardline_router.api.options import GenerationOptions
@@ -37,6 +38,7 @@ class _Options(GenerationOptions):
     chat: bool = False  # the text is a user's message, for the chat template
     exclude_input_in_output: bool = True
     do_sample: bool = False
+    adapter_id: str | None = None
 
 
 class _CompletionOptions(GenerationOptions):
@@ -90,6 +92,8 @@ class TextToTextModel(Model):
                 texts = tensors.pop("text_input").tolist()
                 mode, options = _read(len(texts), tensors, inference)
                 check_limit("prompt", len(texts), self.most_rows, "--max-client-batch-size")
+                if (adapter := mode.adapter_id) and adapter not in BASE_NAMES:
+                    context = context.with_adapter(adapter)
             except InvalidRequest:
                 stack.enter_context(context.engine.reserve(1, trace))  # counts the failure
                 raise

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol
 
 from shardline_router.config import Limits
+from shardline_router.engine.control import Control
 from shardline_router.events import Token
 from shardline_router.request import Request
 from shardline_router.telemetry.request_trace import RequestTrace, Timing
@@ -22,7 +23,11 @@ class TokenStream(Protocol):
         """Queue the request whole, or raise Overloaded or InvalidRequest."""
 
     async def admitted(self) -> None:
-        """Return once the request can no longer time out in the queue, or raise QueueTimeout."""
+        """Return once the request has its weights and cannot time out, or raise RequestError."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the weights that answer it, once it is admitted."""
 
     def __aiter__(self) -> "TokenStream": ...
 
@@ -37,6 +42,8 @@ class TokenStream(Protocol):
 
 
 class EngineClient(Protocol):
+    control: Control
+
     @property
     def limits(self) -> Limits:
         """The limits in force. Warm-up may lower them, before the first request is accepted."""

@@ -74,6 +74,18 @@ class Dispatcher(Lifecycle[RequestState]):
             self.wake()  # they may have gone to another replica
         return any(admission.concat for admission in admissions)
 
+    def note_versions(self) -> None:
+        """The scheduler has given a version to the requests that waited for one."""
+        for state in self._open:
+            state.note_version()
+        self.wake()
+
+    def abort(self, reason: str) -> None:
+        """Fail the requests that have been given a version."""
+        for state in self._open:
+            if state.weights:
+                self._fail(state, Unavailable.because(reason))
+
     def link(self, batch: BatchSpan, sequences: list[Sequence]) -> None:
         """Have their requests' traces link to the batch."""
         for sequence in sequences:
@@ -155,6 +167,7 @@ class Dispatcher(Lifecycle[RequestState]):
         self, state: RequestState, sequences: list[Sequence], texts: list[TextStream]
     ) -> None:
         state.sequences = sequences
+        state.note_version()
         state.unfinished = len(sequences)
         state.generated = [0] * len(sequences)
         if key := state.identity.key:

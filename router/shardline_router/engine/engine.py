@@ -11,9 +11,11 @@ from typing import Any
 from shardline_proto import shard_pb2 as pb
 from shardline_router.config import EngineConfig, Limits
 from shardline_router.engine.client import TokenStream
+from shardline_router.engine.control import Control
 from shardline_router.engine.dispatcher import Dispatcher
 from shardline_router.engine.lifecycle import LOADING
 from shardline_router.engine.output import TextStreams
+from shardline_router.engine.replicas import Replicas
 from shardline_router.engine.step_loop import StepLoop
 from shardline_router.errors import CannotServe
 from shardline_router.scheduling.recovery import Recovery
@@ -25,7 +27,6 @@ from shardline_router.telemetry.status import meters, sentence
 from shardline_router.transport import messages
 from shardline_router.transport.link import Supervisor
 from shardline_router.transport.outages import SET_ASIDE, Outages
-from shardline_router.transport.weights import ServedWeights
 
 log = logging.getLogger(__name__)
 
@@ -47,16 +48,14 @@ class Engine:
         self._addresses = addresses
         self._metrics = Metrics(telemetry.series, self.scheduler, config.speculate, name)
         telemetry.journal.models.append(self._status)
-        self.dispatcher = Dispatcher(name, telemetry, self.scheduler, self._metrics, self._wake)
+        self._replicas = replicas = Replicas(self.scheduler)
+        self.dispatcher = Dispatcher(name, telemetry, self.scheduler, self._metrics, replicas.wake)
         shared = self.scheduler, self.dispatcher, Recovery(config.max_restarts), self._metrics
         self.outages = Outages(name, len(addresses), self.dispatcher.note_outage)
-        weights = ServedWeights()
-        self._loops = [
-            StepLoop(
-                replica, *shared, config, weights, self.outages, partial(self._on_ready, index)
-            )
-            for index, replica in enumerate(self.scheduler.replicas)
-        ]
+        for index, replica in enumerate(self.scheduler.replicas):
+            own = replicas.first_weights, self.outages, partial(self._on_ready, index)
+            replicas.loops.append(StepLoop(index, replica, *shared, config, *own))
+        self.control = Control(self.scheduler, self.dispatcher, replicas)
         self._first_reports: dict[int, list[pb.Ready]] = {}
         self._facts: Mapping[str, object] = {}
         self._sized = asyncio.Event()
@@ -68,13 +67,14 @@ class Engine:
     @property
     def facts(self) -> Mapping[str, object]:
         budget = min(replica.prefill_budget.tokens for replica in self.scheduler.replicas)
-        return {**self._facts, "max_batch_prefill_tokens": budget}
+        weights = {"weights_fingerprint": self.control.weights.fingerprint, **self.control.source}
+        return {**self._facts, **weights, "max_batch_prefill_tokens": budget}
 
     @property
     def unready_reason(self) -> str | None:
         if self.dispatcher.text_streams is None:
             return self.dispatcher.refusal or LOADING
-        serving = any(replica.up for replica in self.scheduler.replicas)
+        serving = self.control.is_holding or any(each.up for each in self.scheduler.replicas)
         down = SET_ASIDE if self.outages.is_total else "restarting"
         return self.dispatcher.refusal or (None if serving else down)
 
@@ -88,8 +88,7 @@ class Engine:
     ) -> None:
         """Serve until cancelled, or raise CannotServe in an exception group."""
         async with asyncio.TaskGroup() as tasks:
-            for index, loop in enumerate(self._loops):
-                tasks.create_task(loop.run(self._addresses[index], supervisors[index]))
+            self._replicas.start(tasks, self._addresses, supervisors)
             loaded = await text_streams
             await self._sized.wait()
             await asyncio.sleep(0)  # lets the step loops open their replicas
@@ -98,10 +97,11 @@ class Engine:
             log.info("Shards: %s", ", ".join(f"{name} {self.facts[name]}" for name in shown))
             log.info("Limits: %s", self.limits.describe())
             self.ready.set()
+            await asyncio.Future()  # the group must outlive any one replica
 
     def set_limits(self, values: Mapping[str, Any]) -> None:
         self.scheduler.set_limits(replace(self.limits, **values))
-        self._wake()
+        self._replicas.wake()
 
     def _status(self) -> Status:
         said = self.outages.sentences()
@@ -109,20 +109,16 @@ class Engine:
         tokens = int(self._metrics.requests.tokens.value)
         return Status(self.dispatcher.name, said, meters(self.scheduler), tokens)
 
-    def _wake(self) -> None:
-        for loop in self._loops:
-            loop.wake()
-
     async def _on_ready(self, index: int, reports: list[pb.Ready]) -> None:
         """The first shards of all the replicas settle the limits."""
         if self._sized.is_set():
             log.info("Replica %d has restarted", index)
             return
         self._first_reports[index] = reports
-        if len(self._first_reports) == len(self._loops):
+        if len(self._first_reports) == len(self._addresses):
             self._settle_limits(min(map(messages.cache_tokens, self._first_reports.values())))
             facts = messages.facts(reports, self._config)
-            self._facts = {**facts, "num_replicas": len(self._loops)}
+            self._facts = {**facts, "num_replicas": len(self._addresses)}
             self._sized.set()
         await self._sized.wait()
 

@@ -11,6 +11,7 @@ from shardline_router.scheduling.replica import Capacity
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.transport import messages
+from shardline_router.transport.link import ShardsLost
 from shardline_router.transport.shard_loop import PROBE_TOKENS
 
 
@@ -27,4 +28,7 @@ async def probe(
     scheduler.submit([Sequence(Request(candidates=(candidate,)), candidate, 0.0)], 0.0)
     while plan := scheduler.plan(replica, 0.0):
         result = await run(messages.step_command(plan, epoch=0))
+        for detail in result.details:
+            if detail.error:
+                raise ShardsLost(f"the new shards failed a trivial request: {detail.error}")
         steps.record(replica, list(result.token_counts), list(result.token_ids), 0.0)

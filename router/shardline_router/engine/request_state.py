@@ -12,6 +12,7 @@ from shardline_router.scheduling.queue import WaitQueue
 from shardline_router.scheduling.sequence import Sequence
 from shardline_router.scheduling.timeline import Stage
 from shardline_router.telemetry.request_trace import BatchSpan, Progress, RequestTrace, Timing
+from shardline_router.transport.weights import ServedWeights
 
 READERS_PER_TURN = 8
 _STAGES = tuple(Stage)  # iterating an enum is slow
@@ -57,6 +58,7 @@ class RequestState:
         self.batches: dict[BatchSpan, None] = {}  # that it ran in, in order
         self.reserved = 0  # sequences counted as being validated
         self.sequences: list[Sequence] = []
+        self.weights: ServedWeights | None = None  # that answer it
         self.unfinished = 0
         self.generated: list[int] = []  # tokens handed over, for each sequence
         self.error: RequestError | None = None
@@ -72,7 +74,7 @@ class RequestState:
         self._submit(self, request)
 
     async def admitted(self) -> None:
-        while self.timeout:
+        while self.timeout or not (self.weights or self.error):
             await self._news()
         if self.error:
             raise self.error
@@ -121,6 +123,18 @@ class RequestState:
         stages.pop(Stage.DELIVERY, None)
         queue = sum(seconds for stage, seconds in stages.items() if stage.in_queue)
         return Timing(validation, queue, sum(stages.values()) - queue)
+
+    @property
+    def fingerprint(self) -> str:
+        return (self.weights and self.weights.fingerprint) or ""
+
+    def note_version(self) -> None:
+        version = self.sequences[0].version if self.sequences else None
+        if isinstance(version, ServedWeights) and not self.weights:
+            self.weights = version
+            if self.trace:
+                self.trace.weights_headers = version.headers
+            self._notify()
 
     def add(self, token: Token) -> None:
         self._unread.append(token)

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 class StepLoop(ShardLoop):
     def __init__(
         self,
+        index: int,
         replica: Replica,
         scheduler: Scheduler,
         dispatcher: Dispatcher,
@@ -41,9 +42,8 @@ class StepLoop(ShardLoop):
         outages: Outages,
         on_ready: Callable[[list[pb.Ready]], Awaitable[None]],
     ) -> None:
-        index = scheduler.replicas.index(replica)
         super().__init__(index, config.step_timeout, recovery, weights, outages)
-        self._replica = replica
+        self.replica = replica
         self._scheduler = scheduler
         self._dispatcher = dispatcher
         self._metrics = metrics
@@ -55,8 +55,19 @@ class StepLoop(ShardLoop):
         self._token_times = TokenTimes(metrics.requests)
         self._batches = BatchSpans(index)
 
+    def successor(self, weights: ServedWeights) -> "StepLoop":
+        """For a replica that is to take the place of this one."""
+        loop = StepLoop(
+            self._index,
+            self.replica.successor(self._scheduler.limits, weights),
+            *(self._scheduler, self._dispatcher, self._recovery, self._metrics, self._config),
+            *(weights, self._outages, self._on_ready),
+        )
+        loop._longest, loop._is_successor = self._longest, True
+        return loop
+
     def _bounds(self) -> pb.Start:
-        limits, replica = self._scheduler.limits, self._replica
+        limits, replica = self._scheduler.limits, self.replica
         budget = replica.prefill_budget
         return pb.Start(
             max_sequences=replica.slots,
@@ -65,6 +76,8 @@ class StepLoop(ShardLoop):
             withheld_tokens=budget.limit - budget.tokens,
             max_cache_tokens=limits.max_batch_total_tokens or 0,
             block_counts=[cache.block_count for cache in replica.capacity.caches],
+            adapter_slots=limits.max_loras or 0,
+            adapter_rank=limits.max_lora_rank or 0,
         )
 
     async def _probe(
@@ -79,7 +92,7 @@ class StepLoop(ShardLoop):
 
     async def _open(self, reports: list[pb.Ready]) -> None:
         await self._on_ready(reports)
-        self._replica.open(self._capacity(reports))
+        self.replica.open(self._capacity(reports))
 
     def _capacity(self, reports: list[pb.Ready]) -> Capacity:
         smallest = self._scheduler.limits.max_batch_total_tokens or 0  # of the replicas' caches
@@ -94,10 +107,12 @@ class StepLoop(ShardLoop):
                 self._send_steps(link, epoch)
                 await self._wait_for_news()
                 continue
-            plan = self._replica.in_flight[0]
+            plan = self.replica.in_flight[0]
             if (result.epoch, result.id) != (epoch, plan.id):
                 raise ShardsLost(f"rank 0 answered step {result.id} in place of {plan.id}")
             sampled = self._record(plan, result)
+            if self.replica.twin:  # it may have freed a place that they share
+                self._dispatcher.wake()
             # The shards get their next step before the clients get their tokens.
             await self._dispatcher.masks.grace()
             self._send_steps(link, epoch)
@@ -109,10 +124,12 @@ class StepLoop(ShardLoop):
     def _send_steps(self, link: ShardLink, epoch: int) -> None:
         while True:
             began = monotonic()
-            plan = self._scheduler.plan(self._replica, began)
+            plan = self._scheduler.plan(self.replica, began)
             joined = self._dispatcher.note_admissions()
             if plan is None:
                 return
+            for slot, adapter in plan.adapter_loads.items():
+                link.send(messages.adapter_command(slot, adapter))
             link.send(messages.step_command(plan, epoch))
             self._sent_at.append(monotonic())
             self._metrics.sent(plan)
@@ -122,7 +139,7 @@ class StepLoop(ShardLoop):
     def _record(self, plan: Plan, result: pb.StepResult) -> list[Sampled]:
         now = monotonic()
         counts = list(result.token_counts)
-        sampled = steps.record(self._replica, counts, list(result.token_ids), now)
+        sampled = steps.record(self.replica, counts, list(result.token_ids), now)
         self._dispatcher.request_masks(plan)
         timings = self._metrics.steps[plan.method]
         timings.success.value += 1
@@ -137,24 +154,24 @@ class StepLoop(ShardLoop):
         return sampled
 
     async def _wait_for_news(self) -> None:
-        deadline = None if self._replica.members else self._scheduler.delay_ends
+        deadline = None if self.replica.members else self._scheduler.delay_ends
         with suppress(TimeoutError):
             async with asyncio.timeout(deadline and deadline - monotonic()):
                 await self._news.wait()
 
     def _recover(self, loss: ShardsLost) -> bool:
-        for plan in self._replica.in_flight:
+        for plan in self.replica.in_flight:
             self._metrics.steps[plan.method].failure.value += 1
         stalled = max(self._sent_at[0], self._last_result_at) if self._sent_at else monotonic()
         self._sent_at.clear()
-        restarts = self._judge(self._replica, loss, stalled, self._dispatcher.fail_sequence)
+        restarts = self._judge(self.replica, loss, stalled, self._dispatcher.fail_sequence)
         if restarts:
-            log.warning("%s. Restarting, to replay %d sequences", loss, len(self._replica.members))
+            log.warning("%s. Restarting, to replay %d sequences", loss, len(self.replica.members))
         else:
-            self._replica.set_aside()
+            self.replica.set_aside()
         self._scheduler.explain_queue(stalled)
         self._metrics.restarts.value += 1
         if loss.out_of_memory:
-            log.warning("For now, steps hold %d prompt tokens", self._replica.prefill_budget.tokens)
+            log.warning("For now, steps hold %d prompt tokens", self.replica.prefill_budget.tokens)
         self._dispatcher.wake()  # other replicas may take its sequences
         return restarts

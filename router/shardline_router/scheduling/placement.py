@@ -13,14 +13,15 @@ AFFINITY_SLACK = 8
 def choose(
     replicas: list[Replica], sequence: Sequence, is_open: Callable[[Replica], bool]
 ) -> Replica:
-    """By cached prefix, then by whether it admits now, then by load. Each replica has room."""
+    """Of some with room: by cached prefix, admitting now, holding the adapter, and then load."""
     if len(replicas) == 1:
         return replicas[0]
     most = 2 * min(len(replica.members) for replica in replicas) + AFFINITY_SLACK
 
-    def merit(replica: Replica) -> tuple[bool, bool, int]:
+    def merit(replica: Replica) -> tuple[bool, bool, bool, int]:
         load = len(replica.members)
-        return load < most and _has_prefix(replica, sequence), is_open(replica), -load
+        has_prefix = load < most and _has_prefix(replica, sequence)
+        return has_prefix, is_open(replica), load < most and replica.adapters.holds(sequence), -load
 
     return max(replicas, key=merit)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from shardline_checkpoint.adapters.adapter import Adapter
 from shardline_router.events import FinishReason
 from shardline_router.scheduling.sequence import Sequence
 
@@ -14,6 +15,7 @@ class Join(NamedTuple):
     sequence: Sequence
     token_ids: tuple[int, ...]
     score_prompt: bool
+    adapter_slot: int | None
 
 
 @dataclass(slots=True)
@@ -21,6 +23,7 @@ class Plan:
     """The fields of shard.proto's Step, with the sequence of each chunk beside them."""
 
     id: int
+    adapter_loads: dict[int, Adapter] = field(default_factory=dict)  # by slot; sent before it
     joins: list[Join] = field(default_factory=list)
     new_blocks: list[int] = field(default_factory=list)
     sequences: list[Sequence] = field(default_factory=list)
@@ -43,7 +46,9 @@ class Plan:
         if allocation.unsent:
             if not allocation.joined:
                 tokens = tuple(sequence.tokens)
-                self.joins.append(Join(slot, sequence, tokens, sequence.scores_prompt))
+                self.joins.append(
+                    Join(slot, sequence, tokens, sequence.scores_prompt, sequence.adapter_slot)
+                )
             for entry in allocation.unsent:
                 self.new_blocks += (slot, *entry)
             allocation.joined, allocation.unsent = True, []

@@ -15,7 +15,13 @@ from shardline_router.scheduling.timeline import Stage, Timeline
 SECONDS_PER_PRIORITY = 5.0
 # These hold every key alike. Under any other reason, a key that is not next waits for its share.
 _HOLD_ALL = frozenset(
-    (Stage.QUEUE_STEP, Stage.QUEUE_DELAY, Stage.QUEUE_CONCAT_POLICY, Stage.QUEUE_RESTART)
+    (
+        Stage.QUEUE_STEP,
+        Stage.QUEUE_DELAY,
+        Stage.QUEUE_CONCAT_POLICY,
+        Stage.QUEUE_RESTART,
+        Stage.QUEUE_PAUSED,
+    )
 )
 
 by_rank = attrgetter("rank")
@@ -33,7 +39,7 @@ class Waiter:
         self.key = key
         self.cost = cost  # the tokens that its key is charged when it starts
         self.timeline = Timeline(Stage.QUEUE_STEP, now)
-        self.rank = (0.0, 0)  # lower is more urgent; the queue assigns it
+        self.rank = (0, 0.0, 0)  # lower is more urgent; the queue assigns it
         self.crashes = 0  # that it has been in since it last got further
         self.suspect = False  # it may be their cause, and so runs alone
 
@@ -72,15 +78,15 @@ class Lane(Generic[AnyWaiter]):
         self.uncounted = -generated
         return self.level
 
-    def turn(self) -> tuple[float, int]:
+    def turn(self) -> tuple[int, float, int]:
         """The lowest goes next. At one level, that is the key that asks for less."""
-        return self.level, len(self.waiters) + len(self.running)
+        return self.waiters[0].rank[0], self.level, len(self.waiters) + len(self.running)
 
-    def turns(self) -> Iterator[tuple[tuple[float, int], AnyWaiter]]:
+    def turns(self) -> Iterator[tuple[tuple[int, float, int], AnyWaiter]]:
         """Those of all its waiters, if no more tokens were generated."""
-        (level, held), weight = self.turn(), weight_of(self.key)
+        (_, level, held), weight = self.turn(), weight_of(self.key)
         for waiter in self.waiters:
-            yield (level, held), waiter
+            yield (waiter.rank[0], level, held), waiter
             level += waiter.cost / weight
 
     def release(self, waiter: AnyWaiter) -> None:
@@ -105,6 +111,7 @@ class WaitQueue(Generic[AnyWaiter]):
 
     def __init__(self) -> None:
         self.lanes: dict[Key, Lane[AnyWaiter]] = {}  # of the keys that wait or run
+        self.era = 0  # whatever was queued in an earlier one goes first
         self._waiting: list[Lane[AnyWaiter]] = []
         self._debts: dict[Key, float] = {}  # the levels of keys that have left ahead of the others
         self._last_turn = inf  # the level of the key that last started one, if another waited
@@ -151,7 +158,7 @@ class WaitQueue(Generic[AnyWaiter]):
 
     def push(self, waiter: AnyWaiter) -> None:
         key, now = waiter.key, waiter.submitted
-        waiter.rank = (now + waiter.priority * SECONDS_PER_PRIORITY, next(self._arrivals))
+        waiter.rank = (self.era, now + waiter.priority * SECONDS_PER_PRIORITY, next(self._arrivals))
         if not (lane := self.lanes.get(key)):
             lane = self.lanes[key] = Lane(self, key, self._debts.pop(key, -inf), now)
         waiter.lane = lane
@@ -171,9 +178,9 @@ class WaitQueue(Generic[AnyWaiter]):
             lane.running.add(waiter)
         self.remove(waiter, now)
         # Ranks go on to order prefills and preemptions, where no priority may pass another key.
-        self._last_due = max(self._last_due, waiter.rank[0])
+        self._last_due = max(self._last_due, waiter.rank[1])
         if len(self.lanes) > 1:
-            waiter.rank = (self._last_due, next(self._arrivals))
+            waiter.rank = (waiter.rank[0], self._last_due, next(self._arrivals))
 
     def remove(self, waiter: AnyWaiter, now: float) -> None:
         lane = waiter.lane

@@ -2,9 +2,11 @@
 
 from bisect import bisect_left, insort
 from collections import deque
+from copy import copy
 from dataclasses import dataclass
 
 from shardline_router.config import Limits
+from shardline_router.scheduling.adapters import AdapterSlots
 from shardline_router.scheduling.budget import TokenBudget
 from shardline_router.scheduling.cache.kv_cache import KvCache
 from shardline_router.scheduling.cache.manager import BlockManager, CacheSpec
@@ -16,6 +18,7 @@ from shardline_router.scheduling.sequence import PREEMPTED, PREFILLING, Sequence
 from shardline_router.scheduling.timeline import Stage
 
 SMALLEST_PREFILL = 16  # tokens; a step this small that runs out of memory is a plain crash
+FIRST_VERSION = object()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +35,7 @@ class Capacity:
     cost: StepCost = StepCost()  # noqa: RUF009 (frozen)
 
 
-@dataclass
+@dataclass(eq=False)
 class Tally:
     preemptions: int = 0
     prompt_tokens: int = 0
@@ -48,6 +51,10 @@ class Replica:
         self.slots = self.places = limits.places  # the shards are sized for `slots`
         self.prefill_budget = TokenBudget(limits.max_batch_prefill_tokens)
         self.policy = ConcatPolicy(limits.waiting_served_ratio, limits.max_waiting_tokens)
+        self.adapters = AdapterSlots(limits.max_loras or 0)
+        self.version: object = FIRST_VERSION  # of its weights
+        self.twin: Replica | None = None  # while one replaces the other, they share their places
+        self.is_retiring = False  # it takes no newcomers
         self.up = False
         self.is_set_aside = False  # down, and not expected back soon
         self.capacity = Capacity(block_count=0, block_size=1)
@@ -65,13 +72,20 @@ class Replica:
 
     @property
     def free_places(self) -> int:
-        free = self.places - len(self.members)
+        free = self.places - len(self.members) - (len(self.twin.members) if self.twin else 0)
         return free if free > 0 else 0  # a reload may have lowered the limit
 
     @property
     def blocks(self) -> int:
         """What it adds to the size of the model's cache."""
         return 0 if self.is_set_aside else self.capacity.block_count
+
+    def successor(self, limits: Limits, version: object) -> "Replica":
+        """Of the same sizes, to take its place with other weights."""
+        new = Replica(limits)
+        new.slots, new.capacity, new.tally = self.slots, self.capacity, self.tally
+        new.prefill_budget, new.version = copy(self.prefill_budget), version
+        return new
 
     def set_limits(self, limits: Limits) -> None:
         assert limits.places <= self.slots
@@ -85,6 +99,7 @@ class Replica:
         managers = [BlockManager(spec, size, step) for spec in capacity.caches]
         self.up, self.is_set_aside, self.capacity = True, False, capacity
         self.cache = KvCache(managers, size, capacity.share_prefixes)
+        self.adapters.forget_loads()
 
     def running(self) -> set[Sequence]:
         return {sequence for plan in self.in_flight for sequence in plan.sequences}
@@ -116,18 +131,23 @@ class Replica:
 
     def obstacle(self, newcomers: list[Sequence]) -> Stage | None:
         """What would stop these from all being placed now."""
+        if self.is_retiring or any(each.version is not self.version for each in newcomers):
+            return Stage.QUEUE_PAUSED
         if not self.up or self._suspects:
             return Stage.QUEUE_RESTART
         if len(newcomers) > self.free_places:
             return Stage.QUEUE_BATCH_SIZE
         if self.preempted or not self.cache.has_room(newcomers):
             return Stage.QUEUE_KV_MEMORY
+        if self.adapters.pool.count and not self.adapters.has_room(newcomers):
+            return Stage.QUEUE_ADAPTER
         return None
 
     def place(self, sequence: Sequence) -> None:
         """Needs there to be no obstacle."""
         sequence.slot = self._free_slots.pop() if self._free_slots else len(self.members)
         insort(self.members, sequence, key=by_rank)
+        self.adapters.attach(sequence)
         self._attach(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -137,6 +157,7 @@ class Replica:
         if sequence in self._suspects:
             self._suspects.remove(sequence)
         self.cache.detach(sequence)
+        self.adapters.detach(sequence)
         self._free_slots.append(sequence.slot)
 
     def cancel(self, waiter: Sequence, now: float) -> None:

@@ -16,7 +16,7 @@ from shardline_router.scheduling.concat_policy import Admission
 from shardline_router.scheduling.placement import choose
 from shardline_router.scheduling.plan import Plan
 from shardline_router.scheduling.queue import WaitQueue
-from shardline_router.scheduling.replica import Replica
+from shardline_router.scheduling.replica import FIRST_VERSION, Replica
 from shardline_router.scheduling.sequence import WAITING, Sequence
 from shardline_router.scheduling.standby import may_stand_by
 from shardline_router.scheduling.timeline import Stage
@@ -27,11 +27,14 @@ class Scheduler:
         self.limits = limits
         self.queue: WaitQueue[Sequence] = WaitQueue()
         self.replicas = [Replica(limits) for _ in range(replicas)]
+        self.version: object = FIRST_VERSION  # that newcomers get; with None they wait for one
+        self.is_frozen = False  # no step is planned
         self.validating = 0
         self._validating: dict[Key, int] = {}
         self._granted = 0  # the most that can still be on standby
         self._admissions: list[Admission] = []
         self._steps = 0
+        self._replica_count = replicas  # any after these is being replaced by its twin
 
     @property
     def placed(self) -> int:
@@ -62,6 +65,14 @@ class Scheduler:
         self._granted, self.limits = self.standby, limits
         for replica in self.replicas:
             replica.set_limits(limits)
+
+    def use(self, version: object, now: float) -> None:
+        """Newcomers get this version, and so do those that wait for one."""
+        self.version = version
+        self.queue.era += 1  # an old replica must not wait for sequences behind a new one's
+        for sequence in self.queue:
+            sequence.version = sequence.version or version
+        self.explain_queue(now)
 
     def reserve(self, count: int, key: Key = None) -> None:
         """Count sequences that are being validated, until `unreserve`."""
@@ -94,6 +105,7 @@ class Scheduler:
     def submit(self, sequences: list[Sequence], now: float) -> None:
         """Queue a request's sequences, which were reserved, or refuse them all."""
         for sequence in sequences:
+            sequence.version = self.version
             self.queue.push(sequence)
         if self.standby:
             self._stand_by(sequences)
@@ -136,7 +148,7 @@ class Scheduler:
 
     def plan(self, replica: Replica, now: float) -> Plan | None:
         """A replica's next step, if it has work and may be sent another."""
-        if not steps.takes_a_step(replica, len(self.queue)):
+        if self.is_frozen or not steps.takes_a_step(replica, len(self.queue)):
             return None
         plan = Plan(self._steps)
         # Blocks go to those that run, then to those that were interrupted, then to newcomers.
@@ -148,6 +160,7 @@ class Scheduler:
         steps.plan_prefills(replica, plan, now)
         if not plan.sequences:
             return None
+        replica.adapters.plan_loads(plan)
         replica.in_flight.append(plan)
         replica.policy.steps_since_admission += 1
         self._steps += 1
@@ -183,10 +196,12 @@ class Scheduler:
 
     def _obstacle(self, obstacles: list[Stage | None]) -> Stage | None:
         """None if any replica has room; else a reason, from one that is up if there is one."""
-        reason = None if None in obstacles else min(obstacles, key=_is_restart)
+        if self.is_frozen:
+            return Stage.QUEUE_PAUSED
+        reason = None if None in obstacles else min(obstacles, key=_remoteness)
         # Together, the replicas may have more places than the limit lets run.
         is_full = self._granted and self.placed >= self.limits.max_concurrent_requests
-        return Stage.QUEUE_SHARE if is_full and not _is_restart(reason) else reason
+        return Stage.QUEUE_SHARE if is_full and not _remoteness(reason) else reason
 
     def _queue_full(self) -> Overloaded:
         limit = self.limits.max_queued_requests
@@ -256,12 +271,13 @@ class Scheduler:
 
     def _room_when_idle(self, sequences: list[Sequence]) -> int:
         room = 0
-        for replica in self.replicas:
+        for replica in self.replicas[: self._replica_count]:
             lengths = [each.prompt_length for each in sequences[room:]]
             fitting = min((m.fit_when_idle(lengths) for m in replica.cache.managers), default=0)
             room += min(fitting, replica.places)
         return room
 
 
-def _is_restart(obstacle: Stage | None) -> bool:
-    return obstacle is Stage.QUEUE_RESTART
+def _remoteness(obstacle: Stage | None) -> int:
+    """A replica that is only full explains a wait better than one that is down, or not for it."""
+    return 2 if obstacle is Stage.QUEUE_PAUSED else int(obstacle is Stage.QUEUE_RESTART)

@@ -56,6 +56,8 @@ class Sequence(Waiter):
         self.status = WAITING
         self.on_standby = False  # it was accepted beyond a limit, for its key's share
         self.slot = -1  # while it holds a place
+        self.adapter_slot: int | None = None  # likewise
+        self.version: object = None  # of the weights that answer it; None until that is decided
         self.allocation = Allocation([])
         self.block_keys: list[bytes] = []  # of its leading full blocks, for the prefix cache
         self.planned = 0  # positions that are computed, or will be by a step in flight

@@ -11,6 +11,8 @@ class Stage(StrEnum):
     QUEUE_KV_MEMORY = "queue_kv_memory"
     QUEUE_CONCAT_POLICY = "queue_concat_policy"
     QUEUE_SHARE = "queue_share"  # another key is next, or holds places that are owed to this one
+    QUEUE_ADAPTER = "queue_adapter"  # running sequences use the adapters in every slot
+    QUEUE_PAUSED = "queue_paused"  # by /pause, or while the weights change
     QUEUE_DELAY = "queue_delay"
     QUEUE_STEP = "queue_step"  # nothing but the running step, as admission comes between steps
     QUEUE_RESTART = "queue_restart"
@@ -20,6 +22,7 @@ class Stage(StrEnum):
     # Each of these two lasts until the next token, so it includes the recomputing.
     PREEMPTED = "preempted"
     RESTART = "restart"
+    PAUSED = "paused"
     COMPUTE = "compute"  # a batch of rows, or a pipeline's own Python
     OVERHEAD = "overhead"  # a declared pipeline's time between its steps
     DELIVERY = "delivery"

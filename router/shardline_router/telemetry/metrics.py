@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import accumulate, repeat
-from operator import attrgetter, mul
+from operator import mul
 from typing import TypeVar, get_args
 
 from shardline_router.config import Limits
@@ -181,7 +181,8 @@ class Metrics:
         _declare_load(series, scheduler)
         _declare_waits(series, scheduler)
         _declare_for_gateways(series.labelled(model_name=model), scheduler)
-        for index, replica in enumerate(scheduler.replicas):
+        for index in range(len(scheduler.replicas)):  # an update puts another in its place
+            replica = partial(scheduler.replicas.__getitem__, index)
             _declare_replica(series.labelled(replica=str(index)), replica)
 
     def sent(self, plan: Plan) -> None:
@@ -204,6 +205,9 @@ def _declare_load(series: Series, scheduler: Scheduler) -> None:
     def summed(read: Callable[[Replica], float]) -> Callable[[], float]:
         return lambda: sum(map(read, scheduler.replicas))
 
+    def total(field: str) -> float:
+        return sum(getattr(tally, field) for tally in {each.tally for each in scheduler.replicas})
+
     used = summed(lambda replica: replica.cache.blocks_in_use * replica.capacity.block_size)
     size = summed(lambda replica: replica.blocks * replica.capacity.block_size)
     held = summed(lambda replica: sum(len(sequence.tokens) for sequence in replica.members))
@@ -220,7 +224,7 @@ def _declare_load(series: Series, scheduler: Scheduler) -> None:
     )
     gauge("shardline_standby", STANDBY, lambda: scheduler.standby)
     for name, meaning, field in TALLIES:
-        series.total(name, meaning, summed(attrgetter(f"tally.{field}")))
+        series.total(name, meaning, partial(total, field))
 
 
 def _declare_waits(series: Series, scheduler: Scheduler) -> None:
@@ -269,15 +273,15 @@ def declare_standing(series: Series, up: Callable[[], bool], set_aside: Callable
     series.gauge("shardline_replica_set_aside", "1 from its last restart to its return", set_aside)
 
 
-def _declare_replica(series: Series, replica: Replica) -> None:
-    declare_standing(series, lambda: replica.up, lambda: replica.is_set_aside)
+def _declare_replica(series: Series, replica: Callable[[], Replica]) -> None:
+    declare_standing(series, lambda: replica().up, lambda: replica().is_set_aside)
     series.gauge(
         "shardline_replica_batch_size",
         "Sequences that hold a place on a replica",
-        lambda: len(replica.members),
+        lambda: len(replica().members),
     )
     series.gauge(
         "shardline_replica_prefill_budget_tokens",
         "The most prompt tokens in its steps; running out of memory lowers it for a while",
-        lambda: replica.prefill_budget.tokens,
+        lambda: replica().prefill_budget.tokens,
     )

@@ -73,6 +73,7 @@ class RequestTrace:
     id: str = field(default_factory=lambda: _IDS.randbytes(12).hex())
     report: Report | None = None  # set at its end, if a model took it in
     id_headers: tuple[str, ...] = ("x-request-id",)  # those of its reply that carry `id`
+    weights_headers: Mapping[str, str] = field(default_factory=dict)  # which version answers it
 
     @classmethod
     def of(cls, route: str, headers: Iterable[tuple[bytes, bytes]]) -> "RequestTrace":
@@ -85,7 +86,7 @@ class RequestTrace:
 
     def headers(self) -> dict[str, str]:
         """For its reply. The stages are there once it has ended."""
-        ids = dict.fromkeys(self.id_headers, self.id)
+        ids = {**dict.fromkeys(self.id_headers, self.id), **self.weights_headers}
         if self.report is None:
             return ids
         progress = self.report.progress

@@ -21,6 +21,8 @@ _QUEUE = {
     Stage.QUEUE_SHARE: (
         "other keys hold every place: raise --max-concurrent-requests, or limit those keys"
     ),
+    Stage.QUEUE_ADAPTER: "every adapter slot is in use: raise --max-loras",
+    Stage.QUEUE_PAUSED: "the model is paused until /resume, or its weights are being changed",
     Stage.QUEUE_DELAY: "an idle batch waits to fill: lower --max-queue-delay-ms to start sooner",
     Stage.QUEUE_RESTART: "the shards are recovering from a crash, which the log describes",
 }
@@ -30,6 +32,8 @@ def sentence(scheduler: Scheduler, unready: str | None, refusal: str | None) -> 
     """`refusal` is the message of a recent 429."""
     if unready:
         return _UNREADY.get(unready, f"The server takes no requests: {unready}.")
+    if scheduler.is_frozen or scheduler.version is None:
+        return f"Requests wait because {_QUEUE[Stage.QUEUE_PAUSED]}."
     cause = _cause(scheduler)
     if refusal:
         limit = refusal.rpartition(": ")[2]

@@ -5,7 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from itertools import count
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import grpc
 
@@ -34,12 +34,37 @@ class ShardsLost(Exception):
         self.out_of_memory = out_of_memory
 
 
+class Prepared(NamedTuple):
+    """Other weights, checked and held."""
+
+    id: int
+    sha: str | None
+    fit_beside: bool  # there is memory for one more replica
+
+
+class Replacer(Protocol):
+    """Replaces one replica's processes with others. A server makes one call at a time."""
+
+    async def prepare(self, source: str, revision: str | None, cache_tokens: int) -> Prepared:
+        """Raises SetupError."""
+
+    async def successor(self, weights: int | None) -> "tuple[tuple[str, ...], Supervisor]":
+        """Start processes, on those weights or on this replica's own. Give their addresses."""
+
+    async def stop(self) -> None:
+        """Return once this replica's processes are gone for good."""
+
+    async def release(self) -> None:
+        """Let go of the weights that no replica serves."""
+
+
 class Supervisor(Protocol):
     """Whatever owns the processes of one replica."""
 
     start_seconds: float  # that they may take, after `started`, before they count as silent
     handshake: Handshake | None
     trusted_certificates: bytes | None  # None means no TLS
+    replacer: Replacer | None
 
     async def started(self) -> None:
         """Wait until new processes have been started, and any earlier ones are gone."""

@@ -1,5 +1,6 @@
 """Between the scheduler's values and the protocol's messages."""
 
+from shardline_checkpoint.adapters.adapter import Adapter
 from shardline_proto import shard_pb2 as pb
 from shardline_router.config import EngineConfig
 from shardline_router.events import TopTokens
@@ -35,7 +36,16 @@ def _join(join: Join) -> pb.Join:
         score_prompt=join.score_prompt,
         sampling=join.sequence.request.sampling.encode(),
         seed=join.sequence.seed,
+        adapter_slot=join.adapter_slot,
     )
+
+
+def adapter_command(slot: int, adapter: Adapter) -> pb.Command:
+    command = pb.Command(adapter=pb.AdapterLoad(slot=slot))
+    for name, rank, scale, *spans in adapter.modules:
+        a, b = (pb.AdapterTensor(dtype=span.dtype, values=adapter.read(span)) for span in spans)
+        command.adapter.modules.add(name=name, rank=rank, scale=scale, a=a, b=b)
+    return command
 
 
 def top_tokens(top: pb.TopTokens) -> TopTokens:

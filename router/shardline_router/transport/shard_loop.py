@@ -38,6 +38,7 @@ class ShardLoop(ABC):
     ) -> None:
         self.has_served = asyncio.Event()
         self._index = index
+        self._is_successor = False  # then even its first shards are probed
         self._outages = outages
         self._step_timeout = step_timeout
         self._recovery = recovery
@@ -61,9 +62,9 @@ class ShardLoop(ABC):
                     if not self.has_served.is_set():
                         took = monotonic() - began
                         patience = max(RESTART_SECONDS, RESTART_OVER_FIRST_START * took)
-                    else:
+                    if self.has_served.is_set() or self._is_successor:
                         await self._probe(reports, partial(self._ask, link))
-                        self._note_return()
+                        self.note_return()
                     await self._open(reports)
                     self.has_served.set()
                     await self._serve(link)
@@ -117,7 +118,7 @@ class ShardLoop(ABC):
         supervisor.kill()
         await asyncio.sleep(seconds)
 
-    def _note_return(self) -> None:
+    def note_return(self) -> None:
         if self._index in self._outages:
             self._outages.end(self._index)
 

@@ -5,8 +5,16 @@ from shardline_router.transport.link import ShardsLost
 
 
 class ServedWeights:
-    def __init__(self) -> None:
+    """One version of a model's weights."""
+
+    def __init__(self, label: str | None = None) -> None:
+        self.label = label  # as the operator named it
         self.fingerprint: str | None = None  # of the first shards that were ready
+
+    @property
+    def headers(self) -> dict[str, str]:
+        named = {"x-weights-fingerprint": self.fingerprint, "x-weight-version": self.label}
+        return {name: value for name, value in named.items() if value}
 
     def check(self, reports: list[pb.Ready], restarted: bool) -> None:
         """Raises ShardsLost for shards that may not serve."""

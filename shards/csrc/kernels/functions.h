@@ -45,18 +45,32 @@ INLINE Floats normal_cdf(Floats x) {
   return x < 0.0f ? tail : 1.0f - tail;
 }
 
+INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
+
 INLINE Floats activate(Activation activation, Floats x) {
-  switch (activation) {
+  switch (activation.function) {
     case Activation::silu:
       return x / (1.0f + exp(-x));
     case Activation::gelu:
       return x * normal_cdf(x);
     case Activation::gelu_tanh:  // (1 + tanh(u)) / 2 is the logistic function of 2u
       return x / (1.0f + exp(-1.595769122f * (x + 0.044715f * x * x * x)));
+    case Activation::relu2:
+      return x < 0.0f ? Floats{} : x * x;
+    case Activation::clamped_swiglu:
+      x = min(splat(activation.limit), x);
+      return x / (1.0f + exp(-activation.alpha * x));
     case Activation::none:
       break;
   }
   return x;
+}
+
+INLINE Floats gate(Activation activation, Floats gates, Floats ups) {
+  if (activation.function == Activation::clamped_swiglu) {
+    ups = max(splat(-activation.limit), min(splat(activation.limit), ups)) + 1.0f;
+  }
+  return activate(activation, gates) * ups;
 }
 
 }  // namespace shardline::ISA

@@ -56,9 +56,9 @@ inline void finish(const Matrix& matrix, Activation activation, Index pair, floa
   }
   if (matrix.gated) {
     update(kPanelWidth, [&](Floats sum, float* row, Index at) INLINE_LAMBDA {
-      return activate(activation, sum) * load<Floats>(row + kPanelWidth + at);
+      return gate(activation, sum, load<Floats>(row + kPanelWidth + at));
     });
-  } else if (activation != Activation::none) {
+  } else if (activation.function != Activation::none) {
     update(kPairWidth,
            [&](Floats sum, float*, Index) INLINE_LAMBDA { return activate(activation, sum); });
   }

@@ -16,10 +16,10 @@ void multiply(Pool& pool, const Stack& stack, Activation activation, const float
 }
 
 // Reads up to a vector past the `up`s.
-void gate(Activation activation, const float* gates, Index width, float* out) {
+void gate_row(Activation activation, const float* gates, Index width, float* out) {
   for (Index at = 0; at < width; at += kLanes) {
-    const Floats gated =
-        activate(activation, load<Floats>(gates + at)) * load<Floats>(gates + width + at);
+    const Floats ups = load<Floats>(gates + width + at);
+    const Floats gated = gate(activation, load<Floats>(gates + at), ups);
     if (at + kLanes <= width) {
       store(out + at, gated);
     } else {
@@ -41,7 +41,7 @@ void linear(Pool& pool, const Stack& stack, Activation activation, const float* 
   store(&both[rows * width], Floats{});
   multiply(pool, stack, Activation::none, x, {both.get(), width}, rows);
   pool.run(rows, 0, [&](Index row, float*) {
-    gate(activation, &both[row * width], width / 2, out + row * (width / 2));
+    gate_row(activation, &both[row * width], width / 2, out + row * (width / 2));
   });
 }
 

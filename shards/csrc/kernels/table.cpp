@@ -10,8 +10,8 @@ constexpr auto kPackFixed = pack_fixed_bfloat16;
 constexpr auto kPackFixed = nullptr;
 #endif
 
-const InstructionSet kernels = {embed,      add_norm,      linear,      attend,
-                                kPackFixed, pack_codes,    read_memory, do_arithmetic,
-                                recur,      group_squares, gated_norm};
+const InstructionSet kernels = {
+    embed,      add_norm,    linear,        attend, route,         mix,        add_gated, kPackFixed,
+    pack_codes, read_memory, do_arithmetic, recur,  group_squares, gated_norm, add_lora};
 
 }  // namespace shardline::ISA

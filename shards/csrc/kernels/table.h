@@ -11,6 +11,9 @@ void add_norm(Pool&, const Norm&, Index width, const float* x, float* residual, 
 void linear(Pool&, const Stack&, Activation, const float* x, float* out, Index rows);
 void attend(Pool&, const Attention&, const Cache&, const Batch&, float* qkv, float* out,
             Index rows);
+void route(Pool&, const Routing&, const float* logits, const Routes&, Index rows);
+void mix(Pool&, const Experts&, const Routes&, const float* x, float* out, Index rows);
+void add_gated(Pool&, Index width, float* x, const float* y, const float* gates, Index rows);
 void pack_fixed_bfloat16(const uint16_t* rows, Index panels, Index inputs, std::byte* out);
 void pack_codes(const Grouping&, const uint8_t* codes, const uint8_t* high_codes,
                 const int64_t* rows, Index inputs, const int32_t* order, std::byte* out);
@@ -22,6 +25,8 @@ void recur(Pool&, const Recurrence&, const States&, const Batch&, float* x, floa
 void group_squares(Pool&, const GatedNorm&, const float* y, const float* x, float* out, Index rows);
 void gated_norm(Pool&, const GatedNorm&, const float* y, const float* x, const float* squares,
                 float* out, Index rows);
+void add_lora(Pool&, const Lora&, Activation, const int32_t* slots, const float* x, float* y,
+              float* out, Index rows);
 
 extern const InstructionSet kernels;
 

@@ -3,17 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
+from shardline_checkpoint.activations import Activation as Activation
 from shardline_checkpoint.cache import BLOCK_SIZE
+from shardline_shards.backends.lora import Lora, LoraShape
+from shardline_shards.backends.mixture import Experts, Router, Routes
 from shardline_shards.backends.packed import Weight
 from shardline_shards.backends.recurrence import GatedNorm, Recurrence
 from shardline_shards.inputs.batch import Batch, Padding
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
 Forward = Callable[[Batch], Tensor]
 
 
@@ -127,6 +129,26 @@ class Backend(ABC, Generic[Matrix, Cache]):
 
         Where ranks share a group, `squares` is the sum of their `group_squares`.
         """
+
+    @abstractmethod
+    def experts(self, experts: Experts) -> Any:
+        """Prepare some of this backend's matrices for `mix`. None is copied."""
+
+    @abstractmethod
+    def route(self, x: Tensor, router: Router) -> Routes:
+        """Each row's experts, the best first. Even a row of NaN gets real ones, each once."""
+
+    @abstractmethod
+    def mix(self, x: Tensor, experts: Any, routes: Routes) -> Tensor:
+        """The weighted sum of what each row's experts make of it."""
+
+    @abstractmethod
+    def add_gated(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> Tensor:
+        """`x + y * sigmoid(gate)` for a gate of [rows, 1], or `x + y`. It may overwrite `x`."""
+
+    @abstractmethod
+    def lora(self, shape: LoraShape) -> Lora:
+        """Empty slots for the adapters of one matrix."""
 
     def accelerate(self, forward: Forward, padding: Padding) -> Forward:
         """Return an equivalent of `forward` that may replay recorded work.

@@ -6,15 +6,20 @@ the activations that it was given, which need not be the type of the weights.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardline_shards.backends import reference_recurrence
+from shardline_checkpoint.activations import ClampedSwiglu
+from shardline_shards.backends import reference_mixture, reference_recurrence
 from shardline_shards.backends.base import Activation, Attention, Backend, Norm, Rotary
+from shardline_shards.backends.lora import LoraShape
+from shardline_shards.backends.mixture import Experts, Router, Routes
 from shardline_shards.backends.packed import Part, Weight, dequantize, parts_of
 from shardline_shards.backends.recurrence import GatedNorm, Recurrence
+from shardline_shards.backends.reference_lora import ReferenceLora
 from shardline_shards.inputs.batch import Batch
 
 _TILE_ROWS = 32  # queries of one sequence that share one copy of its context
@@ -86,10 +91,7 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
         y = torch.cat([_product(x, part) for part in matrix.parts], dim=-1).float()
         if matrix.bias is not None:
             y = y + matrix.bias
-        if matrix.gated:
-            gate, up = y.chunk(2, dim=-1)
-            return (activate(gate, activation) * up).to(x.dtype)
-        return activate(y, activation).to(x.dtype)
+        return activate(y, activation, matrix.gated).to(x.dtype)
 
     def attend(
         self, qkv: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention
@@ -115,6 +117,21 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
         self, y: Tensor, x: Tensor, norm: GatedNorm, squares: Tensor | None = None
     ) -> Tensor:
         return reference_recurrence.gated_norm(y, x, norm, squares)
+
+    def experts(self, experts: Experts) -> Any:
+        return experts
+
+    def route(self, x: Tensor, router: Router) -> Routes:
+        return reference_mixture.route(self.linear(x.float(), router.matrix), router)
+
+    def mix(self, x: Tensor, experts: Any, routes: Routes) -> Tensor:
+        return reference_mixture.mix(self.linear, x, experts, routes)
+
+    def add_gated(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> Tensor:
+        return reference_mixture.add_gated(x, y, gate)
+
+    def lora(self, shape: LoraShape) -> ReferenceLora:
+        return ReferenceLora(shape, self.device, self.dtype, activate)
 
     def _attend_in_tiles(
         self, queries: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention
@@ -149,9 +166,20 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
         return blocks * self.block_size + positions % self.block_size
 
 
-def activate(x: Tensor, activation: Activation | None) -> Tensor:
+def activate(x: Tensor, activation: Activation | None, gated: bool = False) -> Tensor:
+    """A gated row is the gate's half, then the half that it multiplies."""
+    if gated:
+        gate, up = x.chunk(2, dim=-1)
+        if isinstance(activation, ClampedSwiglu):
+            up = up.clamp(-activation.limit, activation.limit) + 1
+        return activate(gate, activation) * up
     if activation is None:
         return x
+    if isinstance(activation, ClampedSwiglu):
+        x = x.clamp(max=activation.limit)
+        return x * torch.sigmoid(activation.alpha * x)
+    if activation == "relu2":
+        return x.relu().square()
     if activation == "silu":
         return functional.silu(x)
     return functional.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")

@@ -28,6 +28,7 @@ class Batch:
     query_starts: Tensor  # [sequences + 1]: where each sequence's tokens begin, then the total
     context_lengths: Tensor  # [sequences], counting the tokens of this step
     block_tables: tuple[Tensor, ...]  # [sequences, width]; arbitrary where no query can see
+    adapter_slots: Tensor  # [tokens]; -1 for the base model
     max_query_length: int  # 1 in a step that only decodes
     max_context_length: int  # an upper bound on context_lengths
 
@@ -49,6 +50,7 @@ class Batch:
             query_starts=upload(chunks.offsets),
             context_lengths=upload(chunks.ends),
             block_tables=tuple(map(upload, block_tables)),
+            adapter_slots=upload(slots.adapters[owners]),
             max_query_length=int(chunks.lengths.max()),
             max_context_length=longest,
         )

@@ -41,6 +41,7 @@ class Slots:
         self.block_size = block_size
         # [cache groups, slots, columns]
         self.block_tables = _lazy_table(cache_groups, count, max_tokens // block_size + 1)
+        self.adapters = np.full(count, -1, np.int32)  # the slot of each sequence's adapter
         self._upload = upload
         self._tokens = _lazy_table(count, max_tokens + 1)
         self._unwritten: Sampled | None = None
@@ -51,6 +52,7 @@ class Slots:
         self._catch_up()
         for join in step.joins:
             self._tokens[join.slot, : len(join.token_ids)] = integers(join.token_ids)
+            self.adapters[join.slot] = join.adapter_slot if join.HasField("adapter_slot") else -1
         if step.new_blocks:
             slots, groups, columns, blocks = integers(step.new_blocks).reshape(-1, 4).T
             self.block_tables[groups, slots, columns] = blocks

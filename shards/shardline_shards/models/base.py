@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardline_checkpoint.cache import CacheGroup
 from shardline_shards.inputs.batch import Batch
+from shardline_shards.weights.adapters import Adapters
 
 
 class Model(ABC):
@@ -20,10 +21,14 @@ class Model(ABC):
     # `forward` makes the same backend and collective calls whatever the tokens are, and touches
     # activations in no other way, so a recording of it can be replayed.
     replayable: bool
+    adapters: Adapters | None = None
 
     @abstractmethod
     def allocate(self, blocks: Sequence[int], max_positions: int) -> None:
         """Make each group's cache and the position tables, in place of any earlier ones."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Run the weights that a step may leave out, which are a mixture's experts."""
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:

@@ -17,6 +17,7 @@ from shardline_shards.layers.positions import PositionTables
 from shardline_shards.models.base import Model
 from shardline_shards.models.blocks import BLOCKS
 from shardline_shards.models.blocks.base import Block, Builder, CachingBlock, RecurrentBlock
+from shardline_shards.weights.adapters import AdaptingLoader
 from shardline_shards.weights.loader import Loader
 
 
@@ -36,6 +37,7 @@ class Decoder(Model):
 
     impl = "native"
     bit_exact = True
+    replayable = True
 
     def __init__(self, spec: DecoderSpec, loader: Loader, collectives: Collectives) -> None:
         self._spec, self._backend, self._collectives = spec, loader.backend, collectives
@@ -56,6 +58,7 @@ class Decoder(Model):
         ]
         self._final_norm = _reading_norm(spec.names.final_norm, top)
 
+        self.adapters = loader.adapters if isinstance(loader, AdaptingLoader) else None
         self.vocab_size = spec.vocab_size
         self.weight_bytes = loader.bytes_held
         blocks = [sublayer.block for sublayer in self._sublayers]
@@ -67,7 +70,6 @@ class Decoder(Model):
             [block.state_shapes for block in self._recurrent],
         )
         self.cache_groups = self._caches.groups
-        self.replayable = all(block.replayable for block in blocks)
 
     def allocate(self, blocks: Sequence[int], max_positions: int) -> None:
         caches, tables = self._caches, PositionTables(max_positions, self._backend.device)
@@ -83,7 +85,13 @@ class Decoder(Model):
         ):
             block.bind(grouped, cache, tables)
 
+    def warm_up(self) -> None:
+        for sublayer in self._sublayers:
+            sublayer.block.warm_up()
+
     def forward(self, batch: Batch) -> Tensor:
+        if self.adapters:
+            self.adapters.slots = batch.adapter_slots
         backend, first_id = self._backend, self._vocabulary[self._collectives.rank].start
         x = self._collectives.sum(backend.embed(batch.token_ids, self._embedding, first_id))
         residual = None

@@ -7,6 +7,7 @@ from shardline_shards.backends.base import AnyBackend
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.models.base import Model
 from shardline_shards.models.decoder import Decoder
+from shardline_shards.weights.adapters import AdaptingLoader
 from shardline_shards.weights.experts import name_in_expert, separate_experts
 from shardline_shards.weights.leftovers import in_layers, significant
 from shardline_shards.weights.loader import Loader
@@ -16,13 +17,16 @@ from shardline_shards.weights.tensors import CheckpointTensors, refuse_leftovers
 def load_model(config: ModelConfig, backend: AnyBackend, collectives: Collectives) -> Model:
     resolved = resolve(config)
     tensors = CheckpointTensors.open(config.folder)  # every file is checked before any is read
+    spec = resolved.spec and separate_experts(tensors, resolved.spec)
     check_saved_format(map(name_in_expert, tensors), resolved.format)
-    if resolved.spec is None:
+    if spec is None:
         # transformers takes seconds and hundreds of megabytes to import.
         from shardline_shards.models.transformers_backend.model import load_with_transformers
 
         return load_with_transformers(config, resolved, tensors, backend, collectives)
-    spec = separate_experts(tensors, resolved.spec)
-    model = Decoder(spec, Loader(tensors, backend, resolved.format), collectives)
+    loader = (AdaptingLoader if config.takes_adapters else Loader)(
+        tensors, backend, resolved.format
+    )
+    model = Decoder(spec, loader, collectives)
     refuse_leftovers(significant(in_layers(tensors.unused(), spec), tensors, resolved.format))
     return model

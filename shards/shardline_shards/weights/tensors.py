@@ -25,7 +25,7 @@ _IN_A_LAYER = re.compile(r"(\w+\.)?(layers|h)\.\d+\.")
 # Old checkpoints saved tables and masks that follow from the config.
 _COMPUTED = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 
-Index = tuple[int | slice, ...]
+View = Callable[[Tensor], Tensor]
 
 
 class CheckpointTensors:
@@ -59,12 +59,12 @@ class CheckpointTensors:
             raise mismatch(f"{name} has shape {list(tensor.shape)} instead of {list(shape)}")
         return tensor
 
-    def divide(self, name: str, shape: tuple[int, ...], parts: Mapping[str, Index]) -> None:
+    def divide(self, name: str, shape: tuple[int, ...], parts: Mapping[str, View]) -> None:
         """Put parts of a tensor in its place, each under a name of its own."""
         self.view(name, *shape)
         whole = self._sources[_short_name(name)]
-        for part, index in parts.items():
-            self._sources[_short_name(part)] = partial(_part, whole, index)
+        for part, view in parts.items():
+            self._sources[_short_name(part)] = partial(_part, whole, view)
 
     def float_type(self) -> torch.dtype:
         """The type in which most of the floats are stored."""
@@ -159,8 +159,8 @@ def _safetensors(path: Path) -> dict[str, Callable[[], Tensor]]:
     }
 
 
-def _part(whole: Callable[[], Tensor], index: Index) -> Tensor:
-    return whole()[index]
+def _part(whole: Callable[[], Tensor], view: View) -> Tensor:
+    return view(whole())
 
 
 def _pickled(path: Path) -> dict[str, Callable[[], Tensor]]:

@@ -27,7 +27,7 @@ from shardline_shards.collectives.base import Collectives
 from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.hardware.base import Hardware
 from shardline_shards.worker.select import MISSING_KERNELS, choose_hardware, fast_backend
-from shardline_shards.worker.self_check import check, check_layouts
+from shardline_shards.worker.self_check import check, check_adapters, check_layouts, check_mixtures
 
 _PACKAGES = ("shardline", "torch", "triton", "transformers", *PACKAGES, "grpcio")
 _PATIENCE_SECONDS = 300  # with no word from any rank; a cold kernel cache takes a minute or two
@@ -147,6 +147,7 @@ def _check_kernels(config: ShardConfig, hardware: Hardware) -> Iterator[Line]:
     trials = {dtype: check(backend(dtype)) for dtype in get_args(DType)}
     for cache in get_args(KvCacheDType)[1:]:
         trials[f"{cache} cache"] = check(backend("float16", cache))
+    trials |= {"adapters": check_adapters(half), "mixtures": check_mixtures(half)}
     for bits in PLANES:  # one layout of each, since on a GPU all of them take minutes to compile
         name = next(name for name, layout in LAYOUTS.items() if layout.bits == bits)
         trials[f"{bits}-bit weights"] = check_layouts(half, {name: LAYOUTS[name]})

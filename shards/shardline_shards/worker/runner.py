@@ -59,6 +59,8 @@ class Runner:
 
         def logits(points: Points) -> Tensor:
             nonlocal forwarded  # the output head counts as part of the forward pass
+            if adapters := self._model.adapters:
+                adapters.slots = self._slots.upload(self._slots.adapters[points.slots])
             values = self._model.logits(self._states(hidden, chunks, points)).contiguous()
             forwarded = self._hardware.mark()
             return values

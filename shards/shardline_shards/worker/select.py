@@ -17,7 +17,7 @@ from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.hardware.base import Hardware
 from shardline_shards.hardware.cpu import Cpu
 from shardline_shards.hardware.cuda import Cuda
-from shardline_shards.worker.self_check import check
+from shardline_shards.worker.self_check import check, check_adapters, check_mixtures
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,7 @@ def choose_backend(
     form: WeightFormat,
     ranks: Ranks,
     fallbacks: list[str],
+    has_experts: bool = False,
 ) -> AnyBackend:
     """The same choice on every rank. Appends to `fallbacks` why it is not the fastest."""
     plain = ReferenceBackend(device, dtype, _cache_dtype(config))
@@ -58,7 +59,7 @@ def choose_backend(
             raise SetupError(f"--backend {config.backend} needs kernels. {missing}") from error
         backend, problem = plain, MISSING_KERNELS[config.device]
     else:
-        problem = _self_check(backend, form, config.rank)
+        problem = _self_check(backend, form, config, has_experts)
     if problems := [word for word in ranks.meet("checked", problem) if word]:
         fallbacks.append(f"{_PLAIN} {problems[0]}")
         return plain
@@ -102,9 +103,14 @@ def _cache_dtype(config: ShardConfig) -> torch.dtype | None:
     return _CACHE_DTYPES[config.model.kv_cache_dtype]
 
 
-def _self_check(backend: AnyBackend, form: WeightFormat, rank: int) -> str:
+def _self_check(
+    backend: AnyBackend, form: WeightFormat, config: ShardConfig, has_experts: bool
+) -> str:
     torch.set_num_threads(1)
-    faults = "; ".join(f"{name} {fault}" for name, fault in check(backend, form) if fault)
+    findings, rank = [*check(backend, form)], config.rank
+    findings += check_mixtures(backend, form) if has_experts else ()
+    findings += check_adapters(backend) if config.model.takes_adapters else ()
+    faults = "; ".join(f"{name} {fault}" for name, fault in findings if fault)
     return faults and f"The {backend.name} backend failed its self-check on rank {rank}: {faults}."
 
 

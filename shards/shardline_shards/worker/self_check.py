@@ -9,10 +9,14 @@ from math import sqrt
 import torch
 from torch import Tensor
 
+from shardline_checkpoint.activations import ClampedSwiglu
 from shardline_checkpoint.formats.base import FLOATS, WeightFormat
 from shardline_checkpoint.formats.packed import PackedFormat
 from shardline_checkpoint.packing import PackedLayout
+from shardline_checkpoint.routing import Routing
 from shardline_shards.backends.base import Activation, AnyBackend, Attention, Norm, Rotary
+from shardline_shards.backends.lora import Delta, LoraShape
+from shardline_shards.backends.mixture import Experts, Router, Routes
 from shardline_shards.backends.packed import Weight
 from shardline_shards.backends.recurrence import GatedNorm
 from shardline_shards.backends.reference import ReferenceBackend
@@ -41,7 +45,7 @@ Operations = dict[str, Callable[["_Bench"], list[Tensor]]]
 
 
 def check(backend: AnyBackend, form: WeightFormat = FLOATS) -> Findings:
-    """Every operation, and those on the matrices that a model in `form` has."""
+    """The operations of a dense model, and those on the matrices that a model in `form` has."""
     tables = form.of("embed_tokens", "embedding"), form.of("lm_head", "head")  # it may be tied
     products = {
         f"{name} product": partial(_Bench.linear, layouts=layouts)
@@ -52,6 +56,18 @@ def check(backend: AnyBackend, form: WeightFormat = FLOATS) -> Findings:
         for name, layouts in _layouts(tables).items()
     }
     return _compare(backend, _OPERATIONS | products | lookups)
+
+
+def check_adapters(backend: AnyBackend) -> Findings:
+    return _compare(backend, {"adapters": _Bench.add_lora})
+
+
+def check_mixtures(backend: AnyBackend, form: WeightFormat = FLOATS) -> Findings:
+    layouts = [each for named in _layouts(form.members).values() for each in named]
+    return _compare(
+        backend,
+        {"routing": _Bench.route, "experts": partial(_Bench.mix, layouts=layouts or [None])},
+    )
 
 
 def check_layouts(backend: AnyBackend, layouts: Mapping[str, PackedLayout]) -> Findings:
@@ -185,6 +201,41 @@ class _Bench:
             results += [y, backend.gated_norm(y, x, norm, squares)]
         return results
 
+    def add_lora(self) -> list[Tensor]:
+        lora = self._backend.lora(LoraShape(2, 32, _WIDTH, (40, 40), gated=True))
+        for slot, rank in enumerate((20, 3)):
+            delta = Delta(self._random(rank, _WIDTH) / sqrt(_WIDTH), self._random(40, rank), 0.25)
+            lora.store(slot, [delta, None if slot else delta])
+        slots = torch.tensor([0, 0, -1, 1], dtype=torch.int32, device=self._backend.device)
+        return [lora.add(self._activations(4, _WIDTH), self._activations(4, 80), slots, "silu")]
+
+    def route(self) -> list[Tensor]:
+        """The logits are exact and far apart, so no rounding can change a choice."""
+        backend, results = self._backend, list[Tensor]()
+        matrix = backend.matrix(torch.eye(24, _WIDTH))
+        x = torch.stack([torch.randperm(_WIDTH, generator=self._generator) for _ in range(5)])
+        x = (x / 128 - 2).to(backend.device, self._activation_dtype)
+        plain = Routing(count=24, chosen=3, renormalize=False)
+        grouped = replace(plain, renormalize=True, sigmoid=True, groups=4, chosen_groups=2)
+        correction = (self._random(24) / 4).to(backend.device)
+        for router in (Router(matrix, plain), Router(matrix, grouped, correction)):
+            results += backend.route(x, router)
+        return results
+
+    def mix(self, layouts: Sequence[PackedLayout | None]) -> list[Tensor]:
+        backend, results = self._backend, []
+        chosen = torch.tensor([[0, 1], [1, 0], [1, 5]], dtype=torch.int32, device=backend.device)
+        routes = Routes(chosen, self._random(3, 2).to(backend.device))
+        for layout in layouts:
+            ups = [backend.matrix(self._weight(layout, 2 * _WIDTH), gated=True) for _ in range(2)]
+            downs = [backend.matrix(self._weight(layout, _WIDTH)) for _ in range(2)]
+            experts = backend.experts(Experts(ups, downs, ClampedSwiglu(1.702, 1.5)))
+            y = backend.mix(self._activations(3, _WIDTH), experts, routes)
+            results.append(
+                backend.add_gated(y, self._activations(3, _WIDTH), self._activations(3, 1))
+            )
+        return results
+
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator)
 
@@ -208,6 +259,7 @@ _OPERATIONS: Operations = {
     "gated silu": partial(_Bench.linear, activation="silu", gated=True),
     "gelu": partial(_Bench.linear, activation="gelu"),
     "gated tanh gelu": partial(_Bench.linear, activation="gelu_tanh", gated=True),
+    "squared relu": partial(_Bench.linear, activation="relu2"),
     "attention": partial(_Bench.attend, every_option=False),
     "windowed attention": partial(_Bench.attend, every_option=True),
     "gated delta-net": partial(_Bench.recur, delta_rule=True),

@@ -40,7 +40,10 @@ class Shard:
         dtype = getattr(torch, facts.dtype)
         fallbacks: list[str] = []
         ranks = Ranks.join(config, hardware.device, fallbacks)
-        backend = choose_backend(config, hardware.device, dtype, facts.format, ranks, fallbacks)
+        has_experts = facts.spec is None or facts.spec.has_experts
+        backend = choose_backend(
+            config, hardware.device, dtype, facts.format, ranks, fallbacks, has_experts
+        )
         for fallback in fallbacks:
             log.warning("SLOW PATH: %s", fallback)
         with share_cores(config, backend):
@@ -96,8 +99,11 @@ class Shard:
         # Another thread waits for the device, so that this one can launch the next step.
         waiter = ThreadPoolExecutor(1, "step-results")
         for command in commands:
+            if command.HasField("adapter") and self.model.adapters:
+                self.model.adapters.load(command.adapter)
+                continue
             if not command.HasField("step"):
-                raise ValueError("Only steps and pings may follow Start.")
+                raise ValueError("Only steps, adapters and pings may follow Start.")
             launched = runner.launch(command.step)
             if self.ranks.collectives.rank > 0:
                 continue

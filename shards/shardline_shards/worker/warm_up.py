@@ -66,6 +66,8 @@ class WarmUp:
         """Returns the runner to serve with, and the cache's size and a step's cost."""
         model, longest = self._model, self._bounds.max_sequence_tokens
         with _if_out_of_memory(self._advice()):
+            if model.adapters:
+                model.adapters.allocate(self._bounds.adapter_slots, self._bounds.adapter_rank)
             model.allocate([1] * len(model.cache_groups), longest)
             blocks, counts = self._size_cache(self._hardware.spare_bytes(self._largest_step))
         # From here a smaller step would not help: the cache would grow to take what it freed.
@@ -77,6 +79,7 @@ class WarmUp:
             forward: Forward = model.forward
             if model.replayable:
                 forward = self._backend.accelerate(forward, partial(self._padding, counts))
+            model.warm_up()
             self._hardware.settle(self._largest_step)
             ready = shard_pb2.Ready(block_count=blocks, cost=self._measure(forward))
         for group, count in zip(model.cache_groups, counts, strict=True):

@@ -43,9 +43,12 @@ class PretendShard:
         self.capacity = capacity
         self.cache = {}  # (group, block, offset) -> the salt and the text that its key came from
         self.slots = {}
+        self.adapters, self.adapter_slots = {}, {}
 
     def run(self, plan, failing_chunk=None):
+        self.adapters |= plan.adapter_loads
         for join in plan.joins:
+            self.adapter_slots[join.slot] = join.adapter_slot
             self.slots[join.slot] = (join.sequence, list(join.token_ids), {})
         for start in range(0, len(plan.new_blocks), 4):
             slot, group, column, block = plan.new_blocks[start : start + 4]
@@ -56,7 +59,8 @@ class PretendShard:
         drafts = iter(plan.draft_ids)
         written = set()
         for slot, start, length, samples in chunks:
-            tokens = self.slots[slot][1]
+            sequence, tokens, _ = self.slots[slot]
+            assert self.adapters.get(self.adapter_slots[slot]) is sequence.request.adapter
             if samples > 1:
                 tokens[start + 1 :] = [next(drafts) for _ in range(samples - 1)]
             assert length > 0 and start + length <= len(tokens)
@@ -76,13 +80,17 @@ class PretendShard:
 
     def _entries(self, slot, start, length, with_context):
         """In every cache group, what a chunk writes, or all that it reads."""
-        sequence, tokens, table = self.slots[slot]
+        table = self.slots[slot][2]
         for group, (_, window) in enumerate(self.capacity.caches):
             first = max(start + 1 - (window or start + 1), 0) if with_context else start
             for position in range(first, start + length):
                 column, offset = divmod(position, self.capacity.block_size)
-                content = sequence.request.cache_salt, tokens[: position + 1]
+                content = self._content(slot, position + 1)
                 yield (group, table[group, column], offset), content
+
+    def _content(self, slot, length):
+        sequence, tokens, _ = self.slots[slot]
+        return sequence.request.cache_salt, sequence.request.adapter, tokens[:length]
 
     def _sample(self, slot, end, samples, mask):
         sequence, tokens, _ = self.slots[slot]

@@ -1,7 +1,9 @@
 """Drives the scheduler through random histories, against shards that check every cache read."""
 
+from itertools import cycle
+
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -12,16 +14,20 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from shardline_checkpoint.adapters.adapter import Adapter
 from shardline_router.errors import InvalidRequest, Overloaded
 from shardline_router.scheduling.cache.manager import CacheSpec
 from shardline_router.scheduling.cost import StepCost
 from shardline_router.scheduling.recovery import Recovery
+from shardline_router.scheduling.replica import FIRST_VERSION
 from shardline_router.scheduling.sequence import Status
 from shardline_router.scheduling.steps import record
-from tests.router.scheduling.pretend import Rig, alone, mask_after, sequence
+from tests.router.scheduling.pretend import Rig, account, alone, mask_after, sequence
 
 LONGEST_PROMPT, LONGEST_OUTPUT = 12, 12
 STEMS = ([0, 1, 2, 3] * 3, [0, 1, 2, 3, 3, 3, 3, 3, 1, 1, 1, 1], [2] * 12)
+ADAPTERS = [Adapter(bytes([number]) * 32) for number in range(3)]
+KEYS = [account("a"), account("b", weight=3)]
 
 requests = st.fixed_dictionaries(
     {
@@ -63,9 +69,14 @@ class History(RuleBasedStateMachine):
         max_batch_prefill_tokens=st.sampled_from([64, 1, 5]),
         waiting_served_ratio=st.sampled_from([0.0, 1.2]),
         max_waiting_tokens=st.sampled_from([3, 20]),
+        max_loras=st.sampled_from([1, 2]),
+        keyed=st.booleans(),
+        adapters=st.sampled_from([[None], [*ADAPTERS, None]]),
         max_queue_delay=st.sampled_from([0.0, 2.0]),
     )
-    def start(self, replicas, block_size, spare_blocks, windows, token_seconds, **options):
+    def start(self, replicas, block_size, spare_blocks, windows, token_seconds, keyed, **options):
+        self.adapters = cycle(options.pop("adapters"))
+        self.keys = KEYS if keyed else [None, None]
         whole = (LONGEST_PROMPT + LONGEST_OUTPUT) // block_size
         step = options["max_batch_prefill_tokens"]
         least = [(w + step) // block_size + 3 if w else whole for w in windows]  # for one sequence
@@ -94,17 +105,21 @@ class History(RuleBasedStateMachine):
     def replica(self, index):
         return self.scheduler.replicas[index % len(self.scheduler.replicas)]
 
-    @rule(request=requests, count=st.integers(1, 4))
-    def submit(self, request, count):
-        sequences = [sequence(seed=seed, now=self.rig.now, **request) for seed in range(count)]
-        before = self.scheduler.concurrent
+    @rule(request=requests, count=st.integers(1, 4), caller=st.integers(0, 1))
+    def submit(self, request, count, caller):
+        key, now = self.keys[caller], self.rig.now
+        sequences = [
+            sequence(seed=seed, now=now, key=key, adapter=next(self.adapters), **request)
+            for seed in range(count)
+        ]
+        before = self.scheduler.concurrent + self.scheduler.standby
         try:
-            self.scheduler.reserve(count)
-            self.scheduler.unreserve(count)
+            self.scheduler.reserve(count, key)
+            self.scheduler.unreserve(count, key)
             self.scheduler.submit(sequences, self.rig.now)
         except (Overloaded, InvalidRequest):
             self.seen.add("refused")
-            assert self.scheduler.concurrent == before
+            assert self.scheduler.concurrent + self.scheduler.standby == before
         else:
             self.outputs |= {each: [] for each in sequences}
 
@@ -128,6 +143,7 @@ class History(RuleBasedStateMachine):
         while plan := self.scheduler.plan(replica, self.rig.now):
             assert len(replica.in_flight) <= self.depth
             assert len(plan.slots) <= (limits.max_batch_size or limits.max_concurrent_requests)
+            assert all(each.version is replica.version for each in plan.sequences)
             assert max(plan.slots) < limits.places
             chunks = zip(plan.sequences, plan.starts, plan.lengths, strict=True)
             prompts = [max(min(s.prompt_length - start, length), 0) for s, start, length in chunks]
@@ -136,7 +152,7 @@ class History(RuleBasedStateMachine):
             assert sum(plan.lengths) <= limits.max_batch_prefill_tokens + rest
             self.seen.add(f"{len(replica.in_flight)} in flight")
 
-    @rule(index=st.integers(0, 1), failing_chunk=st.sampled_from([None] * 9 + [0]))
+    @rule(index=st.integers(0, 1), failing_chunk=st.sampled_from([None] * 3 + [0]))
     def finish_step(self, index, failing_chunk=None):
         replica = self.replica(index)
         if not replica.in_flight:
@@ -172,6 +188,14 @@ class History(RuleBasedStateMachine):
         if back_at_once:
             self.restart()
 
+    @rule(paused=st.sampled_from([False, False, True]))
+    def pause(self, paused):
+        self.scheduler.use(None if paused else FIRST_VERSION, self.rig.now)
+
+    @rule(index=st.integers(0, 1))
+    def forget_prefixes(self, index):
+        self.replica(index).cache.forget_prefixes()
+
     @rule()
     def restart(self):
         for replica in self.scheduler.replicas:
@@ -181,12 +205,18 @@ class History(RuleBasedStateMachine):
     @invariant()
     def limits_hold(self):
         scheduler, limits = self.scheduler, self.scheduler.limits
-        assert scheduler.concurrent == len(self.outputs) - len(self.endings)
+        assert scheduler.concurrent + scheduler.standby == len(self.outputs) - len(self.endings)
+        assert scheduler.standby <= (limits.max_concurrent_requests + 4) * bool(self.keys[0])
+        assert scheduler.placed <= limits.max_concurrent_requests
+        self.seen.update(["standby"] * bool(scheduler.standby), [scheduler.queue.reason])
         assert scheduler.concurrent <= limits.max_concurrent_requests
         if limits.max_queued_requests is not None:
-            assert len(scheduler.queue) <= limits.max_queued_requests
+            assert scheduler.queued <= limits.max_queued_requests
         for replica in scheduler.replicas:
             assert len(replica.members) <= (limits.max_batch_size or limits.max_concurrent_requests)
+            assert (
+                len({each.request.adapter for each in replica.members} - {None}) <= limits.max_loras
+            )
             size, running = replica.capacity.block_size, (Status.PREFILLING, Status.DECODING)
             holders = [each for each in replica.members if each.allocation.tables]
             assert holders == [each for each in replica.members if each.status in running]
@@ -203,6 +233,7 @@ class History(RuleBasedStateMachine):
         if not self.rig:
             return
         self.restart()
+        self.pause(False)
         for _ in range(1000):
             if len(self.endings) < len(self.outputs):
                 self.run(1)
@@ -229,6 +260,8 @@ def test_random_histories(depth):
             stateful_step_count=50,
             derandomize=True,
             database=None,
+            phases=[Phase.generate],  # shrinking a history takes minutes
+            report_multiple_bugs=False,
             deadline=None,
             suppress_health_check=list(HealthCheck),
         ),
@@ -237,4 +270,5 @@ def test_random_histories(depth):
     assert seen >= {
         *("length", "eos_token", "cancelled", "failed", "refused", f"{depth} in flight"),
         *("preemptions", "cached_tokens", "accepted_drafts", "window moved"),
+        *("standby", "queue_adapter", "queue_paused"),
     }

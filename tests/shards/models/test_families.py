@@ -1,12 +1,17 @@
+"""What every family must do. A new one needs only an entry in NATIVE_FAMILIES."""
+
 import json
 
 import pytest
 import torch
-from transformers import AutoConfig, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import CONFIG_MAPPING, AutoConfig, Gemma3Config, Gemma3ForConditionalGeneration
 
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
+from shardline_checkpoint.families.vendors import FAMILIES
 from shardline_checkpoint.resolve import resolve
+from shardline_shards.backends.base import Backend
+from shardline_shards.inputs.batch import Batch
 from tests.checkpoints import NATIVE_FAMILIES, OTHER_FAMILIES, make_checkpoint, oracle, randomize
 from tests.shards.models.harness import (
     BACKENDS,
@@ -17,9 +22,15 @@ from tests.shards.models.harness import (
     expected_logits,
 )
 
+QUICK = [(1, "reference"), (4, "cpu")]  # `make parity` runs the others too
+SETUPS = [
+    pytest.param(ranks, backend, marks=() if (ranks, backend) in QUICK else pytest.mark.long)
+    for ranks in (1, 2, 4)
+    for backend in BACKENDS
+]
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("ranks", [1, 2, 4])
+
+@pytest.mark.parametrize(("ranks", "backend"), SETUPS)
 @pytest.mark.parametrize("family", NATIVE_FAMILIES | OTHER_FAMILIES)
 def test_a_family_gives_transformers_logits(tiny, family, ranks, backend):
     folder, expected = tiny(family)
@@ -64,7 +75,7 @@ def test_gemma_3_with_a_vision_tower_serves_its_text_half(tiny, tmp_path):
     assert_close(Group(tmp_path, 2).logits(), expected_logits(oracle(tmp_path)))
 
 
-@pytest.mark.parametrize("family", NATIVE_FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name in CONFIG_MAPPING])
 def test_an_empty_config_means_what_transformers_writes_for_it(tmp_path, family):
     AutoConfig.for_model(family).save_pretrained(tmp_path)
     spelled_out = resolve(ModelConfig(folder=tmp_path)).spec
@@ -96,14 +107,21 @@ def test_only_a_replayable_model_keeps_its_hands_off_the_activations(tiny, famil
     group = Group(tiny(family)[0])
     model = group.models[0]
     model.allocate([1] * len(model.cache_groups), 16)
-    for operation in ("embed", "linear", "attend"):
-        setattr(group.backends[0], operation, lambda *_: object())
-    group.backends[0].add_norm = lambda *_: (object(), object())
-    group.collectives[0].sum = lambda _: object()
-    batch = type("Opaque", (), {"token_ids": object(), "positions": object()})
+
+    class Opaque:
+        def __iter__(self):  # some operations give two results
+            return iter((Opaque(), Opaque()))
+
+        def __getitem__(self, index):
+            return Opaque()
+
+    for operation in Backend.__abstractmethods__:
+        setattr(group.backends[0], operation, lambda *_, **__: Opaque())
+    group.collectives[0].sum = lambda _: Opaque()
+    batch = type("OpaqueBatch", (), dict.fromkeys(Batch.__slots__, Opaque()))
     try:
         model.forward(batch)
         touched = False
     except AttributeError:
         touched = True
-    assert model.replayable == (not touched) == (family not in ("mixtral", "qwen3_moe"))
+    assert model.replayable == (not touched)

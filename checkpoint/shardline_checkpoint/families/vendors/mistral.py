@@ -1,9 +1,8 @@
 """Mistral and Mixtral."""
 
-from dataclasses import replace
-
 from shardline_checkpoint.blocks.base import BlockSpec
-from shardline_checkpoint.families import common
+from shardline_checkpoint.blocks.mixture import Fused
+from shardline_checkpoint.families import common, mixtures
 from shardline_checkpoint.families.spec import DecoderSpec, Family
 from shardline_checkpoint.options import Options
 
@@ -15,10 +14,15 @@ def _mistral(options: Options, mlp: BlockSpec | None = None) -> DecoderSpec:
 
 
 def _mixtral(options: Options) -> DecoderSpec:
-    gate, down, up = (f"block_sparse_moe.experts.{{}}.w{i}" for i in (1, 2, 3))
-    expert = common.read_mlp(options, up=(gate, up), down=down)
-    mixture = common.read_mixture(options, expert, renormalize=True)
-    return _mistral(options, replace(mixture, router="block_sparse_moe.gate"))
+    expert = common.read_mlp(options, up=("w1", "w3"), down="w2")
+    sparse = mixtures.mixture(
+        mixtures.read_routing(options, renormalize=True),
+        expert,
+        "block_sparse_moe.experts",
+        router="block_sparse_moe.gate",
+        fused=(Fused("mlp.experts.gate_up_proj", "mlp.experts.down_proj", router="mlp.gate"),),
+    )
+    return _mistral(options, sparse)
 
 
 _SHAPE = common.shape(32_000, 4096, 14_336, 32, 32, 131_072) | {"num_key_value_heads": 8}

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shardline_checkpoint.blocks.attention import AttentionSpec
-from shardline_checkpoint.families import common
+from shardline_checkpoint.families import common, mixtures
 from shardline_checkpoint.families.spec import DecoderSpec, Family
 from shardline_checkpoint.options import Options
 
@@ -18,16 +18,10 @@ def _qwen3(options: Options) -> DecoderSpec:
 
 
 def _qwen3_moe(options: Options) -> DecoderSpec:
-    gate, up, down = (f"mlp.experts.{{}}.{name}_proj" for name in ("gate", "up", "down"))
-    expert = common.read_mlp(options, "moe_intermediate_size", up=(gate, up), down=down)
-    sparse = common.read_mixture(options, expert, common.flag(options, "norm_topk_prob"))
-    dense, plain = common.read_mlp(options), options.get("mlp_only_layers", list, [])
-    step = options.get("decoder_sparse_step", int, 1)
-    mlps = [dense if i in plain or (i + 1) % step else sparse for i in range(common.depth(options))]
     attention = _attention(options)
     if common.flag(options, "use_sliding_window"):  # whatever `max_window_layers` says
         attention = replace(attention, window=options.optional("sliding_window", int))
-    return _decoder(options, _windows(options, attention), mlps)
+    return _decoder(options, _windows(options, attention), mixtures.qwen_mlps(options))
 
 
 def _attention(options: Options) -> AttentionSpec:

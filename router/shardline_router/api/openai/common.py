@@ -38,13 +38,15 @@ class ChoicesReply(Reply):
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": context.model.name,
-            "system_fingerprint": system_fingerprint(context.engine.facts),
         }
-        # Most of a chunk never changes, so it is written once.
-        self._chunk_head = b"data: " + dump_line(self._envelope)[:-1] + b',"choices":['
         self._chunk_tail = b'],"usage":null}\n\n' if self._options.include_usage else b"]}\n\n"
         self._generated = 0
         self._cached = 0
+
+    def name_weights(self, fingerprint: str) -> None:
+        self._envelope["system_fingerprint"] = system_fingerprint(fingerprint)
+        # Most of a chunk never changes, so it is written once.
+        self._chunk_head = b"data: " + dump_line(self._envelope)[:-1] + b',"choices":['
 
     @abstractmethod
     def chunk_choice(self, token: Token) -> Json: ...

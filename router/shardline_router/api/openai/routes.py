@@ -61,10 +61,15 @@ def _model_card(registry: ModelRegistry, name: str) -> dict[str, object]:
 
 
 def _cards(registry: ModelRegistry, name: str) -> list[dict[str, object]]:
-    """One for each of a model's served names."""
+    """One for each of a model's served names, and for each of its adapters."""
     card, checkpoint = _model_card(registry, name), registry.checkpoints.get(name)
     names = dict.fromkeys([card["id"], *(checkpoint.served_model_alias if checkpoint else ())])
-    return [card | {"id": each} for each in names]
+    context = registry.contexts.get(name)
+    adapters = context.adapters.sources() if context and context.adapters else {}
+    return [card | {"id": each} for each in names] + [
+        card | {"id": each, "display_name": each, "parent": card["id"], "root": source}
+        for each, source in adapters.items()
+    ]
 
 
 async def models(call: Call) -> Response:
@@ -77,7 +82,9 @@ async def models(call: Call) -> Response:
 
 async def model(call: Call) -> Response:
     name = call.http.path_params["model"]
-    cards = _cards(call.registry, call.registry.find(name).name)
+    base = call.registry.base_of(name)
+    owners = (key for key, context in call.registry.contexts.items() if context is base)
+    cards = _cards(call.registry, next(owners, None) or call.registry.find(name).name)
     return json_response(next((card for card in cards if card["id"] == name), cards[0]))
 
 

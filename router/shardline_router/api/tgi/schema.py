@@ -54,7 +54,7 @@ class Parameters(Scheduling):
     top_n_tokens: Integer = Field(0, ge=0, description="Alternatives to report for each token.")
     return_full_text: bool | None = Field(None, description="Put the prompt before the output.")
     watermark: bool = Field(False, description="Favour tokens that a detector can count.")
-    adapter_id: str | None = Field(None, description="Not supported: refused.")
+    adapter_id: str | None = Field(None, description="The name of a LoRA adapter.")
 
     @property
     def samples(self) -> bool:

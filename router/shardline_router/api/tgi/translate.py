@@ -1,6 +1,7 @@
 """From a TGI body to a `Request`."""
 
 from shardline_proto.sampling import Sampling
+from shardline_router.api.adapters import BASE_NAMES
 from shardline_router.api.context import Context, check_limit, refuse_if
 from shardline_router.api.tgi.schema import GenerateBody, Parameters
 from shardline_router.http import bounds
@@ -25,13 +26,15 @@ def to_request(body: GenerateBody, context: Context, streamed: bool) -> Request:
         grammar=options.grammar.grammar(context, "grammar") if options.grammar else None,
         priority=options.priority,
         cache_salt=options.cache_salt,
+        adapter=context.adapter,
     )
 
 
 def _check(options: Parameters, context: Context, streamed: bool) -> None:
     longest = context.engine.limits.max_input_tokens
     check_limit("truncate", options.truncate or 0, longest, "--max-input-tokens")
-    refuse_if(options.adapter_id, "adapter_id", "is not supported: this server has no adapters")
+    if options.adapter_id and options.adapter_id not in BASE_NAMES:
+        context.check_adapters_are_on()
     if options.best_of > 1:
         refuse_if(not options.samples, "best_of", "above 1 needs sampling")
         refuse_if(options.seed is not None, "best_of", "above 1 cannot have a `seed`")

@@ -60,7 +60,9 @@ def _name_bounds(field: dict[str, Any]) -> None:
 
 def _describe(operation: Operation) -> dict[str, Any]:
     entry: dict[str, Any] = {"summary": operation.summary, "responses": _RESPONSES}
-    if not operation.is_probe:
+    if operation.needs_admin_key:
+        entry["security"] = [{"key": []}]
+    elif not operation.is_probe:
         entry["security"] = [{}, {"key": []}]  # needed only under --api-key
     if names := re.findall(r"{(\w+)", operation.path):
         entry["parameters"] = [

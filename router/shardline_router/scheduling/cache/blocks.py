@@ -66,3 +66,14 @@ class BlockPool:
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
+
+    def forget(self, key: bytes) -> None:
+        if (block := self._block_of.pop(key, None)) is not None:
+            del self._key_of[block]
+            if block in self._idle:
+                del self._idle[block]
+                self._freed.append(block)
+
+    def forget_all(self) -> None:
+        for key in list(self._block_of):
+            self.forget(key)

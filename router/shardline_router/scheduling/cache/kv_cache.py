@@ -8,6 +8,7 @@ from array import array
 from functools import partial
 from hashlib import sha256
 
+from shardline_router.request import Request
 from shardline_router.scheduling.cache.manager import BlockManager, BlockTable
 from shardline_router.scheduling.sequence import Allocation, Sequence
 
@@ -106,16 +107,20 @@ class KvCache:
         sequence.allocation = Allocation([])
         sequence.planned = 0
 
+    def forget_prefixes(self) -> None:
+        for manager in self.managers:
+            manager.pool.forget_all()
+
     def serves(self, sequence: Sequence) -> bool:
         """Whether it may start from cached blocks. Scoring a prompt needs all its logits."""
         return self._share_prefixes and not sequence.scores_prompt
 
     def key(self, sequence: Sequence, column: int) -> bytes:
-        """A digest of the salt and of every token up to the end of that block."""
+        """A digest of the adapter, the salt and every token up to the end of that block."""
         keys = sequence.block_keys
         while len(keys) <= column:
             start = len(keys) * self.block_size
-            parent = keys[-1] if keys else _salt_key(sequence.request.cache_salt)
+            parent = keys[-1] if keys else _root_key(sequence.request)
             tokens = array("I", sequence.tokens[start : start + self.block_size])
             keys.append(sha256(b"block" + parent + tokens.tobytes()).digest())
         return keys[column]
@@ -131,5 +136,6 @@ class KvCache:
         allocation.covered = min(each.end for each in allocation.tables) * self.block_size
 
 
-def _salt_key(salt: str) -> bytes:
-    return sha256(b"salt" + salt.encode(errors="surrogatepass")).digest()
+def _root_key(request: Request) -> bytes:
+    start = b"adapter" + request.adapter.digest if request.adapter else b"salt"
+    return sha256(start + request.cache_salt.encode(errors="surrogatepass")).digest()

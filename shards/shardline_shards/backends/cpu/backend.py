@@ -11,12 +11,17 @@ from torch import Tensor
 from shardline_checkpoint.host import spin_seconds
 from shardline_shards import _kernels
 from shardline_shards.backends.base import Activation, Attention, Backend, Forward, Norm, Rotary
+from shardline_shards.backends.cpu import mixture
+from shardline_shards.backends.cpu.activations import describe_activation
 from shardline_shards.backends.cpu.cache import PagedCache, new_cache
+from shardline_shards.backends.cpu.lora import CpuLora
 from shardline_shards.backends.cpu.memory import Arena
 from shardline_shards.backends.cpu.packing import PackedMatrix, pack
 from shardline_shards.backends.cpu.panels import PANEL, checked
 from shardline_shards.backends.cpu.recurrence import describe_layer, describe_norm, describe_states
 from shardline_shards.backends.cpu.replay import new_rows, replaying, submit
+from shardline_shards.backends.lora import LoraShape
+from shardline_shards.backends.mixture import Experts, Router, Routes
 from shardline_shards.backends.packed import Weight
 from shardline_shards.backends.recurrence import GatedNorm, Recurrence
 from shardline_shards.inputs.batch import Batch, Padding
@@ -83,7 +88,7 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         out = new_rows(x, matrix.outputs)
         operation = self._kernels.linear(
             matrix.handle,
-            _kernels.Activation[activation or "none"],
+            describe_activation(activation),
             checked(x, x.shape[0], matrix.inputs),
             out.data_ptr(),
         )
@@ -146,6 +151,21 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         )
         submit(operation, y, norm)
         return out
+
+    def experts(self, experts: Experts) -> mixture.BoundExperts:
+        return mixture.bind(experts)
+
+    def route(self, x: Tensor, router: Router) -> Routes:
+        return mixture.route(self._kernels, self.linear(x, router.matrix), router)
+
+    def mix(self, x: Tensor, experts: mixture.BoundExperts, routes: Routes) -> Tensor:
+        return mixture.mix(self._kernels, x, experts, routes)
+
+    def add_gated(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> Tensor:
+        return mixture.add_gated(self._kernels, x, y, gate)
+
+    def lora(self, shape: LoraShape) -> CpuLora:
+        return CpuLora(shape, self.dtype, self._arena, self._kernels)
 
     def accelerate(self, forward: Forward, padding: Padding) -> Forward:
         return replaying(forward, padding(1))

@@ -32,7 +32,7 @@ class _Tape:
         # A chain runs with one description of the batch, and so with one cache group.
         self.chains: list[tuple[int, list[_kernels.Operation]]] = [(0, [])]
         self.held: list[object] = []  # whatever the operations point into
-        self._free: defaultdict[int, list[Tensor]] = defaultdict(list)
+        self._free: defaultdict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
 
     def trace(self, buffer: Tensor) -> "Traced":
         self.held.append(buffer)
@@ -40,10 +40,10 @@ class _Tape:
         traced.tape, traced.buffer = self, buffer
         return traced
 
-    def rows(self, width: int) -> "Traced":
+    def rows(self, width: int, dtype: torch.dtype) -> "Traced":
         """A buffer is used again once the model lets go of it, so a few serve all layers."""
-        free = self._free[width]
-        buffer = free.pop() if free else torch.empty(MOST_ROWS, width, dtype=torch.float32)
+        free = self._free[width, dtype]
+        buffer = free.pop() if free else torch.empty(MOST_ROWS, width, dtype=dtype)
         traced = self.trace(buffer)
         weakref.finalize(traced, free.append, buffer)
         return traced
@@ -69,11 +69,11 @@ class Traced(Tensor):
         raise _NotReplayableError(f"torch's {func.__name__}")
 
 
-def new_rows(like: Tensor, width: int) -> Tensor:
+def new_rows(like: Tensor, width: int, dtype: torch.dtype = torch.float32) -> Tensor:
     """An uninitialised result with as many rows as `like`."""
     if isinstance(like, Traced):
-        return like.tape.rows(width)
-    return torch.empty(like.shape[0], width, dtype=torch.float32)
+        return like.tape.rows(width, dtype)
+    return torch.empty(like.shape[0], width, dtype=dtype)
 
 
 def submit(

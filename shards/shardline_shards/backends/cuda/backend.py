@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from shardline_shards.backends.base import Activation, Attention, Forward, Norm
-from shardline_shards.backends.cuda import matmul, recurrence, rowwise
+from shardline_shards.backends.cuda import matmul, mixture, recurrence, routing, rowwise
 from shardline_shards.backends.cuda.attention import attend
 from shardline_shards.backends.cuda.graphs import CudaGraphs, Record, RecordedDecodes
+from shardline_shards.backends.cuda.lora import CudaLora
+from shardline_shards.backends.lora import LoraShape
+from shardline_shards.backends.mixture import Experts, Router, Routes
 from shardline_shards.backends.packed import Weight
 from shardline_shards.backends.recurrence import GatedNorm, Recurrence
 from shardline_shards.backends.reference import ReferenceBackend, ReferenceCache, ReferenceMatrix
@@ -74,6 +77,23 @@ class CudaBackend(ReferenceBackend):
         self, y: Tensor, x: Tensor, norm: GatedNorm, squares: Tensor | None = None
     ) -> Tensor:
         return recurrence.gated_norm(y, x, norm, squares)
+
+    def experts(self, experts: Experts) -> mixture.BoundExperts:
+        return mixture.bind(experts, self.dtype)
+
+    def route(self, x: Tensor, router: Router) -> Routes:
+        # 16 bits would make ties of close logits.
+        logits = matmul.product(x, router.matrix.parts, router.matrix.bias, torch.float32)
+        return routing.route(logits, router)
+
+    def mix(self, x: Tensor, experts: mixture.BoundExperts, routes: Routes) -> Tensor:
+        return mixture.mix(x, experts, routes)
+
+    def add_gated(self, x: Tensor, y: Tensor, gate: Tensor | None = None) -> Tensor:
+        return mixture.add_gated(x, y, gate)
+
+    def lora(self, shape: LoraShape) -> CudaLora:
+        return CudaLora(shape, self.device, self.dtype)
 
     def accelerate(self, forward: Forward, padding: Padding) -> Forward:
         if not self._graph_sizes:

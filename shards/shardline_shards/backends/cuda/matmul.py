@@ -22,8 +22,8 @@ from shardline_shards.backends.cuda.float8 import as_operand, widen
 from shardline_shards.backends.packed import Part
 
 # With no split along the inputs, narrow tiles are what spreads a decode over the card.
-_TILE_ROWS, _TILE_OUTPUTS = 64, 32
-_TILE_BYTES = 256  # of one row's activations
+TILE_ROWS, TILE_OUTPUTS = 64, 32
+TILE_BYTES = 256  # of one row's activations
 _LOOKUP_INPUTS = 512
 
 
@@ -57,14 +57,16 @@ class Tiling:
     run: int = 0  # inputs of a tile that are sure to be in one group
 
 
-def product(x: Tensor, parts: Sequence[Part], bias: Tensor | None) -> Tensor:
+def product(
+    x: Tensor, parts: Sequence[Part], bias: Tensor | None, dtype: torch.dtype | None = None
+) -> Tensor:
     """`x @ weight.T + bias`. Each part fills its own columns of the result."""
-    out, first = x.new_empty(len(x), sum(part.shape[0] for part in parts)), 0
+    out, first = x.new_empty(len(x), sum(part.shape[0] for part in parts), dtype=dtype), 0
     for part in parts:
-        operands, tiling = _prepare(part, _TILE_BYTES // x.itemsize)
+        operands, tiling = prepare(part, TILE_BYTES // x.itemsize)
         outputs = part.shape[0]
-        grid = triton.cdiv(len(x), _TILE_ROWS), triton.cdiv(outputs, _TILE_OUTPUTS)
-        sizes = len(x), first, outputs, out.shape[1], _TILE_ROWS, _TILE_OUTPUTS
+        grid = triton.cdiv(len(x), TILE_ROWS), triton.cdiv(outputs, TILE_OUTPUTS)
+        sizes = len(x), first, outputs, out.shape[1], TILE_ROWS, TILE_OUTPUTS
         _product[grid](x, out, bias, operands, tiling, *sizes, num_warps=4, num_stages=3)
         first += outputs
     return out
@@ -74,14 +76,14 @@ def look_up(ids: Tensor, parts: Sequence[Part], first_id: int, dtype: torch.dtyp
     """Row `id - first_id`, or zeros where there is no such row."""
     out = ids.new_zeros(len(ids), parts[0].shape[1], dtype=dtype)
     for part in parts:
-        operands, tiling = _prepare(part, _LOOKUP_INPUTS)
+        operands, tiling = prepare(part, _LOOKUP_INPUTS)
         grid = len(ids), triton.cdiv(tiling.inputs, tiling.width)
         _look_up[grid](ids.contiguous(), out, operands, tiling, first_id, part.shape[0])
         first_id += part.shape[0]
     return out
 
 
-def _prepare(part: Part, width: int) -> tuple[Operands, Tiling]:
+def prepare(part: Part, width: int) -> tuple[Operands, Tiling]:
     inputs = part.shape[1]
     if isinstance(part, Tensor):
         return Operands(part), Tiling(inputs, width)
@@ -122,17 +124,24 @@ def _product(
     tokens = (tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows))[:, None]
     own = tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs)
     held = tl.minimum(own, outputs - 1).to(tl.int64)
-    sums = tl.zeros([tile_rows, tile_outputs], tl.float32)
-    for start in range(0, tiling.inputs, tiling.width):
-        columns = (start + tl.arange(0, tiling.width))[None, :]
-        inside = (tokens < rows) & (columns < tiling.inputs)
-        activations = tl.load(x + tokens * tiling.inputs + columns, inside, 0.0)
-        weights = _weights(matrix, held[:, None], start, tiling).to(activations.dtype)
-        sums = tl.dot(activations, tl.trans(weights), sums, input_precision="ieee")
+    sums = tile_sums(x, tokens, tokens < rows, matrix, held, tiling)
     if bias is not None:
         sums += tl.load(bias + first_output + held).to(tl.float32)[None, :]
     cells = tokens * out_width + first_output + own[None, :]
     tl.store(out + cells, sums, (tokens < rows) & (own[None, :] < outputs))
+
+
+@triton.jit
+def tile_sums(x, tokens, present, matrix, outputs, tiling: tl.constexpr):
+    """float32 [tokens, outputs], for a column of rows of x. Those not `present` give zeros."""
+    sums = tl.zeros([tokens.shape[0], outputs.shape[0]], tl.float32)
+    for start in range(0, tiling.inputs, tiling.width):
+        columns = (start + tl.arange(0, tiling.width))[None, :]
+        inside = present & (columns < tiling.inputs)
+        activations = tl.load(x + tokens * tiling.inputs + columns, inside, 0.0)
+        weights = _weights(matrix, outputs[:, None], start, tiling).to(activations.dtype)
+        sums = tl.dot(activations, tl.trans(weights), sums, input_precision="ieee")
+    return sums
 
 
 @triton.jit(do_not_specialize=["first_id", "outputs"])

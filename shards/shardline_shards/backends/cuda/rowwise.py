@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardline_checkpoint.activations import ClampedSwiglu
 from shardline_shards.backends.base import Activation, Attention, Norm
 from shardline_shards.backends.cuda.float8 import as_operand, narrow, type_name
 from shardline_shards.backends.reference import ReferenceCache
@@ -35,7 +36,12 @@ def activate(x: Tensor, activation: Activation | None, gated: bool) -> Tensor:
     rows, width = len(x), x.shape[1] // (2 if gated else 1)
     out = x.new_empty(rows, width)
     grid = rows, triton.cdiv(width, _COLUMNS_AT_ONCE)
-    _activate[grid](x, out, width, activation, gated, _COLUMNS_AT_ONCE)
+    function: tuple[str | None, float, float]
+    if isinstance(activation, ClampedSwiglu):
+        function = "clamped_swiglu", float(activation.alpha), float(activation.limit)
+    else:
+        function = activation, 0.0, 0.0
+    _activate[grid](x, out, width, *function, gated, _COLUMNS_AT_ONCE)
     return out
 
 
@@ -122,6 +128,8 @@ def _activate(
     out,
     width: tl.constexpr,
     activation: tl.constexpr,
+    alpha,
+    limit,
     gated: tl.constexpr,
     at_once: tl.constexpr,
 ):
@@ -136,8 +144,16 @@ def _activate(
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     elif activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif activation == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif activation == "clamped_swiglu":
+        x = tl.where(x > limit, limit, x)
+        x *= tl.sigmoid(alpha * x)
     if gated:
-        x *= tl.load(cells + width, inside, 0.0).to(tl.float32)
+        up = tl.load(cells + width, inside, 0.0).to(tl.float32)
+        if activation == "clamped_swiglu":
+            up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
+        x *= up
     tl.store(out + row * width + columns, x, inside)
 
 

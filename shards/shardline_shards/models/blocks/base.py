@@ -18,11 +18,12 @@ from shardline_shards.weights.loader import Loader
 
 
 class Block(ABC):
-    replayable = True  # as a model is
-
     @abstractmethod
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """This rank's term of the result. The decoder normalises `x`, and sums the terms."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """As a model's."""
 
 
 class CachingBlock(Block):

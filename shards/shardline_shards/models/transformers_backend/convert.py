@@ -10,9 +10,10 @@ from transformers.pytorch_utils import Conv1D
 
 from shardline_checkpoint.layout import Piece, Projection, Role, table
 from shardline_checkpoint.split import shifted, split
+from shardline_shards.backends.mixture import Experts, Routes
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.layers.gather import gather_columns
-from shardline_shards.layers.mlp import Mlp, mix
+from shardline_shards.layers.mixture import RoutedExperts
 from shardline_shards.models.transformers_backend.attention import Unsupported
 from shardline_shards.models.transformers_backend.modules import Call, Lookup, Rowwise, chain
 from shardline_shards.models.transformers_backend.placeholders import Placeholders, is_placeholder
@@ -32,6 +33,7 @@ class Converter:
         self, loader: Loader, placeholders: Placeholders, collectives: Collectives
     ) -> None:
         self.bytes_held = 0
+        self.experts: list[RoutedExperts] = []
         self._tensors, self._backend, self._format = loader.tensors, loader.backend, loader.format
         self._saved, self._collectives = placeholders, collectives
 
@@ -124,20 +126,21 @@ class Converter:
         halves = [(2 * inner, own), (2 * inner, shifted(own, inner))]
         ups, halves = (ups * 2, halves) if len(ups) == 1 else (ups, [(inner, own)] * 2)
 
-        def expert(i: int) -> Mlp:
+        def expert(i: int) -> tuple[Any, Any]:
             pieces = tuple(Piece(up.format(i), *half) for up, half in zip(ups, halves, strict=True))
             first = Projection(pieces, width, range(width), gated=True, role="layer")
             whole = (Piece(down.format(i), width, range(width)),)
             second = Projection(whole, inner, own, role="layer")
-            return Mlp(
-                self._backend, self._load(tensors, first), self._load(tensors, second), "silu"
-            )
+            return self._load(tensors, first), self._load(tensors, second)
 
-        experts = [expert(i) for i in range(count)]
+        firsts, seconds = zip(*map(expert, range(count)), strict=True)
+        experts = RoutedExperts(self._backend, Experts(firsts, seconds, "silu"), width)
+        self.experts.append(experts)
         collectives = self._collectives
 
         def run(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-            return collectives.sum(mix(hidden_states, experts, top_k_index, top_k_weights))
+            routes = Routes(top_k_index.int().contiguous(), top_k_weights.float().contiguous())
+            return collectives.sum(experts(hidden_states.contiguous(), routes))
 
         return Call(run)
 

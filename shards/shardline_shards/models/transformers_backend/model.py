@@ -16,6 +16,7 @@ from shardline_shards.errors import is_out_of_memory
 from shardline_shards.inputs.batch import Batch
 from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
 from shardline_shards.layers.cache import Caches
+from shardline_shards.layers.mixture import RoutedExperts
 from shardline_shards.models.base import Model
 from shardline_shards.models.transformers_backend.attention import (
     NO_PLAN,
@@ -49,7 +50,7 @@ def load_with_transformers(
         converter.convert(model)
         unused = placeholders.unread(tensors)
         refuse_leftovers(significant(unused, tensors, resolved.format))
-        return TransformersModel(model, backend, converter.bytes_held)
+        return TransformersModel(model, backend, converter.bytes_held, converter.experts)
     except Unsupported as reason:
         raise cannot_serve(resolved.family, str(reason)) from None
     except Exception as error:  # a checkpoint's own code can raise anything
@@ -65,7 +66,10 @@ class TransformersModel(Model):
     bit_exact = False
     replayable = False
 
-    def __init__(self, model: Any, backend: AnyBackend, weight_bytes: int) -> None:
+    def __init__(
+        self, model: Any, backend: AnyBackend, weight_bytes: int, experts: Sequence[RoutedExperts]
+    ) -> None:
+        self._experts = experts
         self._backend, self._body = backend, model.get_decoder()
         self._link = Link(model)
         self._rotaries = [(m, m.rope_type) for m in model.modules() if hasattr(m, "rope_type")]
@@ -84,6 +88,10 @@ class TransformersModel(Model):
         self._caches.allocate(blocks)
         for rotary, kinds in self._rotaries:
             self._fix_speeds(rotary, kinds, max_positions)
+
+    def warm_up(self) -> None:
+        for experts in self._experts:
+            experts.warm_up()
 
     def forward(self, batch: Batch) -> Tensor:
         step = Step(self._backend, batch, self._caches.layers, self._caches.attentions)

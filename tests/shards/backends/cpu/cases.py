@@ -70,7 +70,8 @@ def batch_of(chunks, token_ids=None):
         [[*table, *[10**6] * (width - len(table))] for table, _, _ in chunks],
     )
     ids, places, slots, starts, ends, tables = (torch.tensor(a, dtype=torch.int32) for a in arrays)
-    return Batch(ids, places, (slots,), starts, ends, (tables,), max(lengths), int(ends.max()))
+    longest = max(lengths), int(ends.max())
+    return Batch(ids, places, (slots,), starts, ends, (tables,), torch.full_like(ids, -1), *longest)
 
 
 def padding(size):

@@ -171,7 +171,7 @@ class Digests {
           const float unusual[] = {300, 1e-41f, 3e38f, kInfinity, NAN};
           if (rows > 4) x[random_() % x.size()] = unusual[rows % 5];
           if (rows > 8) std::fill_n(&x[inputs], inputs, rows % 2 ? 0 : 1e-39f);
-          const auto activation = static_cast<Activation>((rows + turn) % 4);
+          const auto activation = static_cast<Activation::Function>((rows + turn) % 4);
           kernels_.linear(pool_, {&matrix, 1, false}, activation, x.data(), out.data(), rows);
           record(std::string("linear ") + layout.name, out);
         }

@@ -1,0 +1,179 @@
+// Runs each row through its experts, and adds up the results in the order of their numbers.
+//
+// A choice is one row's use of one expert. Choices are sorted by expert and taken a wave at a time,
+// which bounds the memory. Each product of a wave is one parallel region over all its experts: a
+// task is some outputs of one expert, computed by the kernel that any other matrix has.
+#include <atomic>
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "matrix.h"
+#include "pairs.h"
+
+namespace shardline::ISA {
+namespace {
+
+constexpr Index kWaveChoices = 512;
+constexpr Index kTasksOfThread = 16;           // so that the last keeps no thread waiting long
+constexpr Index kFewestTaskWeights = 1 << 18;  // each task converts its rows for itself
+constexpr Index kTaskValues = 1 << 15;  // to copy or add: fewer are not worth handing over
+
+struct Choice {
+  Index row;
+  float weight;
+};
+
+// Neighbouring choices of one expert.
+struct Band {
+  Index expert;
+  Index first;  // within the wave
+  Index rows;
+};
+
+Index outputs_of(const Stack& stack) {
+  Index outputs = 0;
+  for (Index i = 0; i < stack.count; ++i) outputs += stack.parts[i].outputs;
+  return stack.gated ? outputs / 2 : outputs;
+}
+
+// At most `count` outputs from `first`, which is a multiple of 32.
+Matrix slice(Matrix matrix, Index first, Index count) {
+  Index panel_bytes = 0;
+  if (matrix.grouping) {
+    panel_bytes = matrix.grouping->panel_bytes;
+  } else {
+    with_format_of(matrix,
+                   [&](auto layout) { panel_bytes = bytes_of<decltype(layout)>(matrix.inputs); });
+  }
+  const Index pair = first / outputs_of_pair(matrix);
+  matrix.outputs = min(count, matrix.outputs - first);
+  matrix.panels += 2 * pair * panel_bytes;
+  if (matrix.bias) matrix.bias += pair * kPairWidth;
+  if (matrix.scales) matrix.scales += pair * kPairWidth;
+  return matrix;
+}
+
+// The grouped product: each band of x with its own expert's matrix.
+void multiply_bands(Pool& pool, const Stack* matrices, Activation activation,
+                    const std::vector<Band>& bands, const float* x, float* out) {
+  const Index inputs = matrices->parts->inputs, outputs = outputs_of(*matrices);
+  const Index count = bands.size();
+  const Index wanted = ceil_div(outputs, ceil_div(pool.threads() * kTasksOfThread, count));
+  const Index width = ceil_div(max(wanted, kFewestTaskWeights / inputs), kPairWidth) * kPairWidth;
+  const Index slices = ceil_div(outputs, width);
+
+  std::atomic<bool> out_of_memory{false};
+  pool.run(count * slices, 0, [&](Index task, float*) {
+    const Band& band = bands[task / slices];
+    const Stack& stack = matrices[band.expert];
+    if (stack.count > 1) return;
+    const Index first = task % slices * width;
+    const Matrix part = slice(*stack.parts, first, width);
+    try {
+      thread_local Pool alone(1, 0);
+      (part.grouping ? multiply_grouped : multiply_uniform)(
+          alone, part, activation, x + band.first * inputs,
+          {out + band.first * outputs + first, outputs}, band.rows);
+    } catch (const std::bad_alloc&) {
+      out_of_memory = true;
+    }
+  });
+  if (out_of_memory) throw std::bad_alloc();
+
+  // A matrix of several parts cannot be sliced, and has the whole pool to itself.
+  for (const Band& band : bands) {
+    if (matrices[band.expert].count == 1) continue;
+    linear(pool, matrices[band.expert], activation, x + band.first * inputs,
+           out + band.first * outputs, band.rows);
+  }
+}
+
+// Leaves in `ends` where each expert's choices end. A number that no expert has is left out.
+std::vector<Choice> sorted_choices(const Routes& routes, Index rows, std::vector<Index>& ends) {
+  const Index total = rows * routes.chosen, count = ends.size();
+  const auto each = [&](auto use) {
+    for (Index i = 0; i < total; ++i) {
+      const Index expert = routes.experts[i];
+      if (0 <= expert && expert < count) use(i, ends[expert]);
+    }
+  };
+  each([](Index, Index& end) { ++end; });
+  Index start = 0;
+  for (Index& end : ends) {
+    start += end;
+    end = start - end;
+  }
+  std::vector<Choice> choices(start);
+  each([&](Index i, Index& end) {
+    choices[end++] = {i / routes.chosen, routes.weights[i]};
+  });
+  return choices;
+}
+
+// `outer` is [choices, width] and `inner` [choices, an expert's width].
+void run_wave(Pool& pool, const Experts& experts, const std::vector<Band>& bands,
+              const Choice* choices, const float* x, float* outer, float* inner, float* out) {
+  const Index width = experts.ups->parts->inputs, count = bands.back().first + bands.back().rows;
+  const Index task_rows = ceil_div(kTaskValues, width);
+  pool.run(ceil_div(count, task_rows), 0, [&](Index task, float*) {
+    for (Index i = task * task_rows; i < min(count, (task + 1) * task_rows); ++i) {
+      const float factor = experts.scales_inputs ? choices[i].weight : 1.0f;
+      const float* from = x + choices[i].row * width;
+      for (Index at = 0; at < width; ++at) outer[i * width + at] = from[at] * factor;
+    }
+  });
+  multiply_bands(pool, experts.ups, experts.activation, bands, outer, inner);
+  multiply_bands(pool, experts.downs, Activation::none, bands, inner, outer);
+  const Index columns = ceil_div(kTaskValues, count * kPanelWidth) * kPanelWidth;
+  pool.run(ceil_div(width, columns), 0, [&](Index task, float*) {
+    const Index first = task * columns, end = min(width, first + columns);
+    for (Index i = 0; i < count; ++i) {
+      const float factor = experts.scales_inputs ? 1.0f : choices[i].weight;
+      float* to = out + choices[i].row * width;
+      for (Index at = first; at < end; ++at) to[at] += outer[i * width + at] * factor;
+    }
+  });
+}
+
+}  // namespace
+
+void mix(Pool& pool, const Experts& experts, const Routes& routes, const float* x, float* out,
+         Index rows) {
+  if (rows == 0) return;
+  const Index width = experts.ups->parts->inputs, room = min(rows * routes.chosen, kWaveChoices);
+  std::memset(out, 0, rows * width * sizeof(float));
+  std::vector<Index> ends(experts.count);
+  const std::vector<Choice> choices = sorted_choices(routes, rows, ends);
+  const std::unique_ptr<float[]> outer(new float[room * width]);
+  const std::unique_ptr<float[]> inner(new float[room * outputs_of(*experts.ups)]);
+
+  std::vector<Band> bands;
+  Index wave = 0, next = 0;  // the first choice of this wave, and of the next band
+  const auto flush = [&] {
+    run_wave(pool, experts, bands, &choices[wave], x, outer.get(), inner.get(), out);
+    bands.clear();
+    wave = next;
+  };
+  for (Index expert = 0; expert < experts.count; ++expert) {
+    for (Index left = ceil_div(ends[expert] - next, kMostBandRows); left > 0; --left) {
+      const Index height = ceil_div(ends[expert] - next, left);
+      if (next + height - wave > room) flush();
+      bands.push_back({expert, next - wave, height});
+      next += height;
+    }
+  }
+  if (!bands.empty()) flush();
+}
+
+void add_gated(Pool& pool, Index width, float* x, const float* y, const float* gates, Index rows) {
+  const Index task_rows = ceil_div(kTaskValues, width);
+  pool.run(ceil_div(rows, task_rows), 0, [&](Index task, float*) {
+    for (Index row = task * task_rows; row < min(rows, (task + 1) * task_rows); ++row) {
+      const float factor = gates ? sigmoid(splat(gates[row]))[0] : 1.0f;
+      for (Index at = row * width; at < (row + 1) * width; ++at) x[at] += y[at] * factor;
+    }
+  });
+}
+
+}  // namespace shardline::ISA

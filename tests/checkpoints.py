@@ -41,6 +41,52 @@ _SHAPE = {
 _GROUPED = {"num_key_value_heads": 2, "intermediate_size": 320}
 _GEMMA = {**_GROUPED, "head_dim": 64, "sliding_window": WINDOW, "query_pre_attn_scalar": 48}
 _ONE_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+_DELTA = {
+    **_GROUPED,
+    "head_dim": 64,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 64,
+}
+_QWEN_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 128,
+}
+_SIGMOID_EXPERTS = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "routed_scaling_factor": 1.5,
+}
+_LATENT = {
+    **_SIGMOID_EXPERTS,
+    "intermediate_size": 320,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 64,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 48,
+    "v_head_dim": 64,
+}
+_GEMMA4 = {
+    **_GROUPED,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": WINDOW,
+    "final_logit_softcapping": 3.0,
+}
+_GRANITE = {
+    **_GROUPED,
+    "logits_scaling": 2.0,
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+}
 
 NATIVE_FAMILIES = {
     "llama": {**_GROUPED, "attention_bias": True, "mlp_bias": True},
@@ -63,12 +109,100 @@ NATIVE_FAMILIES = {
         "moe_intermediate_size": 256,
         "mlp_only_layers": [0],
     },
+    "qwen3_5_text": _DELTA,
+    "qwen3_5_moe_text": _DELTA | _QWEN_EXPERTS,
+    "qwen3_next": {**_DELTA, **_QWEN_EXPERTS, "mlp_only_layers": [1], "attention_bias": True},
+    "gpt_oss": {**_GROUPED, "sliding_window": WINDOW, "num_local_experts": 6, "swiglu_limit": 1.0},
+    "gemma4_text": {
+        **_GEMMA4,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+    },
+    "gemma4_moe": {
+        **_GEMMA4,
+        "model_type": "gemma4_text",
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 64,
+    },
+    "deepseek_v3": {
+        **_LATENT,
+        "first_k_dense_replace": 1,
+        "n_group": 4,
+        "topk_group": 2,
+        "q_lora_rank": 64,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 8.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 0.7,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "glm4_moe_lite": {
+        **_LATENT,
+        "q_lora_rank": None,
+        "rope_interleave": False,
+        "attention_bias": True,
+    },
+    "glm4_moe": {**_GROUPED, **_SIGMOID_EXPERTS, "attention_bias": True, "use_qk_norm": True},
+    "llama4_text": {
+        **_GROUPED,
+        "head_dim": 64,
+        "intermediate_size_mlp": 256,
+        "num_local_experts": 4,
+        "interleave_moe_layer_step": 2,
+        "no_rope_layer_interval": 2,
+        "attention_chunk_size": WINDOW,
+        "floor_scale": 8,
+    },
+    "smollm3": {**_GROUPED, "no_rope_layer_interval": 2},
+    "ministral3": {
+        **_GROUPED,
+        "head_dim": 64,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 32.0,
+            "original_max_position_embeddings": 16,
+            "llama_4_scaling_beta": 0.1,
+        },
+    },
+    "granite": _GRANITE,
+    "granitemoe": {**_GRANITE, "num_local_experts": 4},
+    "granitemoehybrid": {
+        **_GRANITE,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_local_experts": 4,
+        "shared_intermediate_size": 128,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 16,
+        "mamba_proj_bias": True,
+    },
+    "nemotron_h": {
+        **_GROUPED,
+        **_SIGMOID_EXPERTS,
+        "num_hidden_layers": 4,
+        "head_dim": 64,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 32,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+        "moe_shared_expert_intermediate_size": 128,
+        "moe_latent_size": 64,
+    },
 }
 OTHER_FAMILIES = {
     "gpt_neox": {"intermediate_size": 320},
     "starcoder2": {**_GROUPED, "sliding_window": WINDOW},
     "olmo2": _GROUPED,
-    "granite": {**_GROUPED, "logits_scaling": 2.0, "attention_multiplier": 0.1},
+    "cohere": {**_GROUPED, "logit_scale": 0.5},
 }
 # --quantize, as transformers' settings
 BITSANDBYTES = {

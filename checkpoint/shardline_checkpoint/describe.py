@@ -9,7 +9,7 @@ from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.formats.base import FLOAT32, WeightFormat
 from shardline_checkpoint.layout import Projection
 from shardline_checkpoint.model_layout import Layout
-from shardline_checkpoint.resolve import Resolved, resolve
+from shardline_checkpoint.resolve import Resolved, cannot_serve, resolve
 
 _FIXED_BLOCK = 64  # weights
 _FIXED_BLOCK_BYTES = _FIXED_BLOCK * 12 // 8 + 2  # 12 bits each, and a bfloat16 scale
@@ -38,6 +38,8 @@ def describe_model(config: ModelConfig, world_size: int, fixed_point: bool = Fal
     _check_packages(model)
     weights = cache = None
     if spec := model.spec:
+        if not spec.attentions:
+            raise cannot_serve(model.family, "none of its layers has attention")
         item = FLOAT32 if model.dtype == "float32" else 2
         fixed = fixed_point and model.dtype == "bfloat16"
         layouts = [
@@ -45,6 +47,7 @@ def describe_model(config: ModelConfig, world_size: int, fixed_point: bool = Fal
         ]
         weights = tuple(
             layout.vector_values() * FLOAT32
+            + layout.derived_values() * item
             + sum(_matrix_bytes(each, item, model.format, fixed) for each in layout.projections())
             for layout in layouts
         )
@@ -69,7 +72,7 @@ def _check_packages(model: Resolved) -> None:
 def _matrix_bytes(projection: Projection, item: int, form: WeightFormat, fixed: bool) -> int:
     heights: Counter[WeightFormat] = Counter()
     for piece in projection.pieces:
-        heights[form.of(piece.name, projection.role)] += len(piece.rows)
+        heights[form.of(piece.name, projection.role)] += piece.height
     total, columns = projection.rows * FLOAT32 * projection.adds_bias, len(projection.columns)
     for own, rows in heights.items():
         own.check_cut(projection)

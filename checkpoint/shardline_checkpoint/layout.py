@@ -3,7 +3,7 @@
 A pair of projections is split by rows and then by columns, so the ranks' results add up.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -21,6 +21,18 @@ class Piece:
     name: str
     outputs: int  # of the whole matrix
     rows: range
+    picks: tuple[int, ...] | None = None  # those of `rows` that are kept, in order, from 0
+
+    @classmethod
+    def of(cls, name: str, outputs: int, rows: Iterable[int]) -> "Piece":
+        rows = tuple(rows)
+        span = range(min(rows), max(rows) + 1)
+        picks = None if rows == tuple(span) else tuple(row - span.start for row in rows)
+        return cls(name, outputs, span, picks)
+
+    @property
+    def height(self) -> int:
+        return len(self.picks or self.rows)
 
 
 @dataclass(frozen=True)
@@ -38,7 +50,7 @@ class Projection:
 
     @property
     def rows(self) -> int:
-        return sum(len(piece.rows) for piece in self.pieces)
+        return sum(piece.height for piece in self.pieces)
 
     @property
     def adds_bias(self) -> bool:
@@ -75,8 +87,22 @@ class Slicer:
             placed.append((name, shifted(rows, heights[name])))
             heights[name] += height
         pieces = tuple(Piece(self.prefix + name, heights[name], rows) for name, rows in placed)
+        return self.stacked(pieces, biased, gated, inputs)
+
+    def piece(self, name: str, outputs: int, rows: Iterable[int]) -> Piece:
+        return Piece.of(self.prefix + name, outputs, rows)
+
+    def stacked(
+        self,
+        pieces: Iterable[Piece],
+        biased: bool = False,
+        gated: bool = False,
+        inputs: int | None = None,
+    ) -> Projection:
         inputs = inputs or self.width
-        return Projection(pieces, inputs, range(inputs), biased, gated, "layer", self.transposed)
+        return Projection(
+            tuple(pieces), inputs, range(inputs), biased, gated, "layer", self.transposed
+        )
 
     def by_columns(
         self, name: str, inputs: int, columns: range, biased: bool = False

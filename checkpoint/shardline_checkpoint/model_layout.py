@@ -48,9 +48,13 @@ class Layout:
     def vector_values(self) -> int:
         """The float32 values that it holds besides."""
         spec = self._spec
-        norms = 1 + sum(1 + bool(each.norm_after) for layer in spec.layers for each in layer)
+        sublayers = [each for layer in spec.layers for each in layer]
+        norms = 1 + sum(bool(each.norm) + bool(each.norm_after) for each in sublayers)
         own = norms * spec.width * (2 if spec.layer_norm else 1)
         return own + sum(block.vector_values() for block in self._blocks)
+
+    def derived_values(self) -> int:
+        return sum(block.derived_values() for block in self._blocks)
 
     def cache_values(self) -> Counter[int | None]:
         """The values that are cached for each token, by the window that keeps them."""

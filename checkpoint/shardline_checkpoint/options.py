@@ -76,6 +76,10 @@ class Options:
         self._asked.add(key)
         return self.values.get(key, default)
 
+    def assume(self, key: str, value: object) -> None:
+        """A default that depends on other options."""
+        self.values = {**self.values, key: value}
+
     def dismiss(self, *keys: str) -> None:
         """Accept options that are known to have no effect on this family."""
         self._asked.update(keys)

@@ -131,7 +131,7 @@ def _refuse_what_cannot_work(options: Options) -> None:
     elif any(key.startswith(_RECURRENT_KEYS) and values[key] for key in values) or any(
         kind.startswith(_RECURRENT_LAYERS) for kind in layers
     ):
-        reason = "it keeps recurrent state, which a paged cache cannot hold"
+        reason = "it keeps recurrent state, which only the native families can"
     elif classes and not any("CausalLM" in name or "LMHead" in name for name in classes):
         reason = f"{classes[0]} does not generate text"
     if reason:

@@ -208,6 +208,7 @@ class LimitFlags:
     max_total_tokens: int | None = flag(whole(2), "Prompt and output; by default the context")
     max_batch_prefill_tokens: int | None = flag(whole(1), "Prompt tokens a step; by default 4096")
     max_batch_total_tokens: int | None = flag(whole(2), "The KV cache; by default, from memory")
+    max_recurrent_states: int | None = flag(whole(1), "Of a hybrid model; by default, from memory")
     waiting_served_ratio: float = flag(NOT_NEGATIVE, "Newcomers needed per running sequence", 0.3)
     max_waiting_tokens: int = flag(whole(0), "Steps after which any number may join", 20)
     max_loras: int | None = flag(

@@ -68,6 +68,7 @@ class Limits(QueueLimits):
     max_batch_total_tokens: int | None  # None until the shards have sized the cache
     waiting_served_ratio: float
     max_waiting_tokens: int
+    max_recurrent_states: int | None = None  # as asked; the shards report how many there are
     max_loras: int | None = None  # both are None for a model that takes no adapters
     max_lora_rank: int | None = None
 

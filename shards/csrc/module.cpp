@@ -140,6 +140,20 @@ class Kernels {
     }};
   }
 
+  Operation multiply_rows(Index width, uintptr_t x, uintptr_t factors, float factor) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->multiply_rows(*pool_, width, at(x), at(factors), factor, rows);
+    }};
+  }
+
+  Operation linear_by_head(const std::vector<Parts>& heads, uintptr_t x, uintptr_t out) const {
+    std::vector<Matrix> matrices;
+    for (const Parts& head : heads) matrices.push_back(head.parts.at(0));
+    return {[=, *this](Index rows, const Batch*) {
+      set_->linear_by_head(*pool_, matrices.data(), matrices.size(), at(x), at(out), rows);
+    }};
+  }
+
   bool has_fixed_point() const { return set_->pack_fixed_bfloat16; }
   void pack_fixed_bfloat16(uintptr_t rows, Index panels, Index inputs, uintptr_t out) const {
     if (!has_fixed_point()) throw std::invalid_argument("these kernels have no fixed point");
@@ -196,6 +210,7 @@ void bind_arguments(nb::module_& m) {
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
+      .value("sigmoid", Activation::sigmoid)
       .value("relu2", Activation::relu2)
       .value("clamped_swiglu", Activation::clamped_swiglu);
 
@@ -234,7 +249,14 @@ void bind_arguments(nb::module_& m) {
         *self = {at(cos), at(sin), positions, half};
       });
   nb::class_<Attention>(m, "Attention")
-      .def(nb::init<Index, float, Index, float, Rotary, Norm, Norm>());
+      .def("__init__", [](Attention* self, std::array<Index, 3> sizes, float scale, float soft_cap,
+                          Rotary rotary, Norm query_norm, Norm key_norm, Norm value_norm,
+                          bool chunked, bool stores, uintptr_t sinks, uintptr_t gains,
+                          Index gain_count) {
+        const auto [heads, window, latent] = sizes;
+        *self = {heads,      scale,   window, soft_cap, rotary,    query_norm, key_norm,
+                 value_norm, chunked, stores, latent,   at(sinks), at(gains),  gain_count};
+      });
   nb::class_<Recurrence>(m, "Recurrence")
       .def("__init__", [](Recurrence* self, bool delta_rule, std::array<Index, 5> sizes,
                           uintptr_t filter, uintptr_t filter_bias, uintptr_t rate,
@@ -311,6 +333,8 @@ void bind_kernels(nb::module_& m) {
       .def("mix", &Kernels::mix)
       .def("add_gated", &Kernels::add_gated)
       .def("add_lora", &Kernels::add_lora)
+      .def("multiply_rows", &Kernels::multiply_rows)
+      .def("linear_by_head", &Kernels::linear_by_head)
       .def_prop_ro("has_fixed_point", &Kernels::has_fixed_point)
       .def("pack_fixed_bfloat16", &Kernels::pack_fixed_bfloat16)
       .def("pack_codes", &Kernels::pack_codes)

@@ -33,7 +33,7 @@ enum class Format {
 
 // shardline_checkpoint/activations.py says what these mean.
 struct Activation {
-  enum Function { none, silu, gelu, gelu_tanh, relu2, clamped_swiglu };
+  enum Function { none, silu, gelu, gelu_tanh, relu2, clamped_swiglu, sigmoid };
   Activation(Function own, float own_alpha = 0, float own_limit = 0)
       : function(own), alpha(own_alpha), limit(own_limit) {}
 
@@ -101,7 +101,7 @@ struct Norm {
 };
 
 // For each block and head, a panel of keys whose outputs are the 16 tokens, then
-// ceil(head_size / 16) panels of values whose inputs are the 16 tokens.
+// ceil(head_size / 16) panels of values whose inputs are the 16 tokens. Latents have no values.
 struct Cache {
   Format format;
   Index blocks;
@@ -125,6 +125,14 @@ struct Attention {
   Rotary rotary;
   Norm query_norm;
   Norm key_norm;
+  // backends/base.py says what the rest mean.
+  Norm value_norm{};
+  bool chunked = false;
+  bool stores = true;
+  Index latent = 0;
+  const float* sinks = nullptr;
+  const float* gains = nullptr;
+  Index gain_count = 0;
 };
 
 // backends/recurrence.py says what these mean.
@@ -242,6 +250,11 @@ struct InstructionSet {
   // Into `y`. Only a gated result needs an `out` of its own.
   void (*add_lora)(Pool&, const Lora&, Activation, const int32_t* slots, const float* x, float* y,
                    float* out, Index rows);
+  // Into `x`: by `factors`, or if that is null by `factor`.
+  void (*multiply_rows)(Pool&, Index width, float* x, const float* factors, float factor,
+                        Index rows);
+  void (*linear_by_head)(Pool&, const Matrix* matrices, Index heads, const float* x, float* out,
+                         Index rows);
 };
 
 }  // namespace shardline

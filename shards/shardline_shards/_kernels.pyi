@@ -44,6 +44,7 @@ class Function(enum.Enum):
     gelu_tanh = 3
     relu2 = 4
     clamped_swiglu = 5
+    sigmoid = 6
 
 class Activation:
     def __init__(self, function: Function, alpha: float, limit: float, /) -> None: ...
@@ -98,13 +99,18 @@ class Rotary:
 class Attention:
     def __init__(
         self,
-        heads: int,
+        sizes: tuple[int, int, int],  # heads, window, latent
         scale: float,
-        window: int,
         soft_cap: float,
         rotary: Rotary,
         query_norm: Norm,
         key_norm: Norm,
+        value_norm: Norm,
+        chunked: bool,
+        stores: bool,
+        sinks: _Address,
+        gains: _Address,
+        gain_count: int,
         /,
     ) -> None: ...
 
@@ -232,6 +238,12 @@ class Kernels:
     def route(self, routing: Routing, logits: _Address, routes: Routes, /) -> Operation: ...
     def mix(self, experts: Experts, routes: Routes, x: _Address, out: _Address, /) -> Operation: ...
     def add_gated(self, width: int, x: _Address, y: _Address, gates: _Address, /) -> Operation: ...
+    def multiply_rows(
+        self, width: int, x: _Address, factors: _Address, factor: float, /
+    ) -> Operation: ...
+    def linear_by_head(
+        self, matrices: Sequence[Stack], x: _Address, out: _Address, /
+    ) -> Operation: ...
     def add_lora(
         self,
         lora: Lora,

@@ -20,7 +20,7 @@ MOST_BYTES = 2**31 - 2**24  # it travels to the shards in one message
 
 _TYPES = {"F32": ("float32", 4), "F16": ("float16", 2), "BF16": ("bfloat16", 2)}
 _HALF = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
-_WRAPPERS = re.compile(r"^((base_model|model|transformer|language_model)\.)+")
+_WRAPPERS = re.compile(r"^((base_model|model|transformer|language_model|backbone)\.)+")
 _TOWER = re.compile(r"(vision_\w+|visual|audio_tower|multi_modal_projector)\.")  # sees no text
 _FROZEN_HEAD = f"{HEAD}.base_layer."  # peft saves the base's own head beside an adapter on it
 

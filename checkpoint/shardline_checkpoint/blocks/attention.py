@@ -5,8 +5,17 @@ from dataclasses import dataclass
 
 from shardline_checkpoint.blocks.base import BlockLayout, BlockSpec
 from shardline_checkpoint.families.rope import Rope
-from shardline_checkpoint.layout import Projection, Slicer
+from shardline_checkpoint.layout import Piece, Projection, Slicer
 from shardline_checkpoint.split import HeadShare, scaled, split_heads
+
+
+@dataclass(frozen=True)
+class Temperature:
+    """Multiplies a query by `1 + gain * log(1 + (position + offset) // period)`."""
+
+    gain: float
+    period: int
+    offset: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,22 +26,50 @@ class AttentionSpec(BlockSpec):
     scale: float  # of the scores
     rope: Rope | None
     window: int | None = None
+    chunked: bool = False  # the window does not slide: a query sees only its own chunk
     soft_cap: float | None = None
+    temperature: Temperature | None = None
     qkv: tuple[str, str, str] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     out: str = "self_attn.o_proj"
     qkv_bias: bool = False
     out_bias: bool = False
-    head_norms: tuple[str, str] | None = None  # of queries and keys
+    head_norms: tuple[str, str] | None = None  # of queries and keys; "" is one with no weight
+    value_norm: bool = False  # it has no weight
+    values_from_keys: bool = False  # they are the keys' projection, before its norm and rotation
+    sinks: str | None = None  # a logit for each head, which takes a share of the softmax
+    gated: bool = (
+        False  # each head's queries are followed by gates, whose sigmoids weigh its result
+    )
+    shares_cache: bool = False  # it reads that of the last layer before it with the same window
 
     def layout(self, slicer: Slicer) -> "AttentionLayout":
-        size = self.head_size
+        size, (q, k, v) = self.head_size, self.qkv
         shares = split_heads(self.heads, self.kv_heads, size, slicer.ranks, slicer.group_size)
-        share = shares[slicer.rank]
-        queries = (self.heads * size, scaled(share.heads, size))
-        keys = (self.kv_heads * size, scaled(share.kv_heads, size))
-        qkv = slicer.by_rows(self.qkv, [queries, keys, keys], self.qkv_bias)
-        out = slicer.by_columns(self.out, *queries, self.out_bias)
-        return AttentionLayout(self, share, qkv, out)
+        share, order = shares[slicer.rank], self.rope.order(size) if self.rope else range(size)
+        stride = size * (1 + self.gated)
+        queries, keys = self.heads * stride, self.kv_heads * size
+        whole = queries + 2 * keys if q == k else None
+
+        def piece(name: str, first: int, heads: range, stride: int, within: Iterable[int]) -> Piece:
+            rows = (first + head * stride + i for head in heads for i in within)
+            return slicer.piece(name, whole or (queries if name == q else keys), rows)
+
+        pieces = [piece(q, 0, share.heads, stride, order)]
+        if not self.shares_cache:
+            firsts = (queries, queries + keys) if whole else (0, 0)
+            pieces.append(piece(k, firsts[0], share.kv_heads, size, order))
+            values = k if self.values_from_keys else v
+            pieces.append(piece(values, firsts[1], share.kv_heads, size, range(size)))
+        gates = [piece(q, size, share.heads, stride, range(size))] if self.gated else []
+        return AttentionLayout(
+            self,
+            share,
+            slicer.stacked(pieces, self.qkv_bias),
+            slicer.by_columns(
+                self.out, self.heads * size, scaled(share.heads, size), self.out_bias
+            ),
+            slicer.stacked(gates, self.qkv_bias) if gates else None,
+        )
 
 
 @dataclass(frozen=True)
@@ -41,12 +78,19 @@ class AttentionLayout(BlockLayout):
     share: HeadShare
     qkv: Projection
     out: Projection
+    gate: Projection | None
+
+    @property
+    def norm_names(self) -> tuple[str, ...]:
+        return (self.spec.head_norms or ())[: 1 if self.spec.shares_cache else 2]
 
     def projections(self) -> Iterable[Projection]:
-        return self.qkv, self.out
+        return filter(None, (self.qkv, self.out, self.gate))
 
     def vector_values(self) -> int:
-        return len(self.spec.head_norms or ()) * self.spec.head_size
+        spec = self.spec
+        return sum(map(bool, self.norm_names)) * spec.head_size + bool(spec.sinks) * spec.heads
 
-    def cache(self) -> tuple[int | None, int]:
-        return self.spec.window, 2 * len(self.share.kv_heads) * self.spec.head_size
+    def cache(self) -> tuple[int | None, int] | None:
+        values = 2 * len(self.share.kv_heads) * self.spec.head_size
+        return None if self.spec.shares_cache else (self.spec.window, values)

@@ -17,6 +17,10 @@ class BlockLayout(ABC):
         """The float32 values that it holds besides, such as its own norms' weights."""
         return 0
 
+    def derived_values(self) -> int:
+        """Those of the unquantised matrices that it works out from the checkpoint's."""
+        return 0
+
     def cache(self) -> tuple[int | None, int] | None:
         """How many tokens it keeps, if not all, and the values that it keeps for each."""
         return None
@@ -31,6 +35,10 @@ class BlockSpec(ABC):
 
     The default names are Llama's. Where a tuple repeats one, that matrix holds the parts in order.
     """
+
+    @property
+    def has_experts(self) -> bool:
+        return False
 
     @abstractmethod
     def layout(self, slicer: Slicer) -> BlockLayout: ...

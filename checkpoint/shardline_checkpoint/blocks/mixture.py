@@ -45,6 +45,10 @@ class MixtureSpec(BlockSpec):
     shared: MlpSpec | None = None  # every token goes through it
     shared_gate: str | None = None  # gives one logit, whose sigmoid weighs the shared expert
 
+    @property
+    def has_experts(self) -> bool:
+        return True
+
     def layout(self, slicer: Slicer) -> "MixtureLayout":
         count, prefix, latent = self.routing.count, slicer.prefix, self.latent
         inner = replace(slicer, width=latent.width) if latent else slicer

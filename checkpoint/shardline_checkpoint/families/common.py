@@ -147,12 +147,23 @@ def read_rotary(
     return read_rope(parameters, int(head_size * min(share, 1)), positions)
 
 
-def layer_kinds(options: Options, kinds: Sequence[str], usual: Callable[[int], str]) -> list[str]:
-    """Each layer's kind as `layer_types` names it, or else the family's usual one."""
+def rope_layers(options: Options) -> list[bool]:
+    """Which layers turn. For all its name, `no_rope_layers` has a 1 for those."""
+    period, count = options.get("no_rope_layer_interval", int, 4), depth(options)
+    given = options.get("no_rope_layers", list, []) or [(i + 1) % period for i in range(count)]
+    if len(given) < count:
+        options.refuse("no_rope_layers", f"there are {count} layers")
+    return list(map(bool, given[:count]))
+
+
+def layer_kinds(
+    options: Options, kinds: Sequence[str], usual: Callable[[int], str], key: str = "layer_types"
+) -> list[str]:
+    """Each layer's kind as the option `key` names it, or else the family's usual one."""
     count = depth(options)
-    given = options.get("layer_types", list, [usual(i) for i in range(count)])
+    given = options.get(key, list, [usual(i) for i in range(count)])
     if len(given) != count or any(kind not in kinds for kind in given):
-        options.refuse("layer_types", f"each of the {count} layers must be {' or '.join(kinds)}")
+        options.refuse(key, f"each of the {count} layers must be {' or '.join(kinds)}")
     return given
 
 

@@ -7,7 +7,8 @@ they are fixed once, for the longest sequence that the server accepts.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 from shardline_checkpoint.options import Options
 
@@ -21,6 +22,19 @@ class Rope:
     short_length: int | None = None
     long_speeds: tuple[float, ...] | None = None
     stretch: float = 1.0
+    # Where the checkpoint has the two values that turn together: in the two halves of the part
+    # that turns, side by side, or in the two halves of the whole head.
+    pairs: Literal["halves", "neighbours", "spread"] = "halves"
+
+    def order(self, head_size: int) -> list[int]:
+        """A head's values, in the order that backends turn: by `halves`."""
+        count, second = len(self.speeds), head_size // 2
+        turning = {
+            "halves": range(2 * count),
+            "neighbours": [*range(0, 2 * count, 2), *range(1, 2 * count, 2)],
+            "spread": [*range(count), *range(second, second + count)],
+        }[self.pairs]
+        return list(dict.fromkeys([*turning, *range(head_size)]))
 
     def speeds_for(self, length: int) -> tuple[float, ...]:
         if self.short_length is None or length <= self.short_length:
@@ -38,6 +52,7 @@ def read_rope(parameters: Mapping[str, Any], width: int, positions: int) -> Rope
     if width % 2:
         options.refuse("partial_rotary_factor", f"{width} values cannot turn in pairs")
     options.dismiss("type", "finetuned", "original_max_position_embeddings")
+    options.dismiss("max_position_embeddings")
     options.dismiss("mrope_section", "mrope_interleaved")  # text has the same place on every axis
     theta = options.get("rope_theta", float)
     if theta <= 1:
@@ -69,6 +84,12 @@ def _linear(options: Options, speeds: tuple[float, ...], positions: int) -> Rope
     return Rope(tuple(speed / factor for speed in speeds), positions)
 
 
+def _proportional(options: Options, speeds: tuple[float, ...], positions: int) -> Rope:
+    count = int(options.get("partial_rotary_factor", float, 1.0) * len(speeds))
+    factor = options.get("factor", float, 1.0)
+    return Rope(tuple(speed / factor for speed in speeds[:count]), positions, pairs="spread")
+
+
 def _dynamic(options: Options, speeds: tuple[float, ...], positions: int) -> Rope:
     factor = options.get("factor", float)
     return Rope(speeds, int(positions * factor), short_length=positions, stretch=factor)
@@ -82,6 +103,10 @@ def _llama3(options: Options, speeds: tuple[float, ...], positions: int) -> Rope
     return Rope(_blend(speeds, slowed, factor), positions)
 
 
+def yarn_gain(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _yarn(options: Options, speeds: tuple[float, ...], positions: int) -> Rope:
     trained = options.get("original_max_position_embeddings", int, positions)
     factor = options.get("factor", float, positions / trained)
@@ -90,9 +115,7 @@ def _yarn(options: Options, speeds: tuple[float, ...], positions: int) -> Rope:
         theta = options.get("rope_theta", float)
         return len(speeds) * math.log(trained / (times * math.tau), theta)
 
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
+    gain = partial(yarn_gain, factor)
     first = pair_that_turns(options.get("beta_fast", float, 32.0))
     last = pair_that_turns(options.get("beta_slow", float, 1.0))
     if options.get("truncate", bool, True):
@@ -136,6 +159,7 @@ _KINDS = {
     "default": _default,
     "mrope": _default,
     "linear": _linear,
+    "proportional": _proportional,
     "dynamic": _dynamic,
     "llama3": _llama3,
     "yarn": _yarn,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from shardline_checkpoint.blocks.attention import AttentionSpec
 from shardline_checkpoint.blocks.base import BlockSpec
-from shardline_checkpoint.blocks.mixture import MixtureSpec
+from shardline_checkpoint.blocks.latent_attention import LatentAttentionSpec
 from shardline_checkpoint.options import Options
 
 
@@ -25,9 +25,10 @@ class Names:
 class Sublayer:
     """Adds `norm_after(block(norm(stream)))` to the residual stream."""
 
-    norm: str
+    norm: str | None
     block: BlockSpec
     norm_after: str | None = None
+    stream_scale: str | None = None  # one value, which then multiplies the whole stream
 
 
 Layer = tuple[Sublayer, ...]
@@ -45,6 +46,8 @@ class DecoderSpec:
     layer_norm: bool = False  # centred and with a bias, instead of RMS
     norm_offset: float = 0.0  # added to each norm's stored weight
     embedding_scale: float = 1.0
+    block_scale: float = 1.0  # of what each sublayer adds
+    logit_scale: float = 1.0
     logit_cap: float | None = None
     unused: tuple[str, ...] = ()  # how the names start of layers' tensors that need no loading
     ignored_options: tuple[str, ...] = ()  # of config.json
@@ -55,11 +58,11 @@ class DecoderSpec:
 
     @property
     def has_experts(self) -> bool:
-        return any(isinstance(block, MixtureSpec) for block in self.blocks)
+        return any(block.has_experts for block in self.blocks)
 
     @property
-    def attentions(self) -> list[AttentionSpec]:
-        return [block for block in self.blocks if isinstance(block, AttentionSpec)]
+    def attentions(self) -> list[AttentionSpec | LatentAttentionSpec]:
+        return [b for b in self.blocks if isinstance(b, AttentionSpec | LatentAttentionSpec)]
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,14 @@ from shardline_checkpoint.layout import Role
 from shardline_checkpoint.options import Options
 
 # A config names modules from the top of the model, and a layout from the top of the decoder.
-_WRAPPERS = ("model.", "transformer.", "language_model.model.", "model.language_model.")
-_WRAPPED = re.compile(r"^((model|transformer|language_model)\.)+")
+_WRAPPERS = (
+    "model.",
+    "transformer.",
+    "language_model.model.",
+    "model.language_model.",
+    "backbone.",
+)
+_WRAPPED = re.compile(r"^((model|transformer|language_model|backbone)\.)+")
 _CLASSES: dict[str, tuple[Role, ...]] = {"Linear": ("layer", "head"), "Embedding": ("embedding",)}
 _HEAD = "lm_head"
 

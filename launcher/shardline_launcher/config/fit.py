@@ -52,6 +52,7 @@ def check_fit(
         size = blocks_for(tokens)
         caches = [
             BLOCK_SIZE * sum(sizes.needed(g.window, size) * g.bytes_per_token for g in groups)
+            + groups[-1].state_bytes * (1 + (limits.max_recurrent_states or 1))
             for groups in facts.cache_groups
         ]
         ranks = [

@@ -27,7 +27,7 @@ def with_weights(model: ModelSettings, source: str, revision: str | None) -> Mod
     return replace(model, checkpoint=checkpoint, model=config)
 
 
-def fit_beside(model: ModelSettings, cache_tokens: int) -> bool:
+def fit_beside(model: ModelSettings, cache_tokens: int, states: int) -> bool:
     """Whether there is memory for one more replica."""
     if model.placement.device == "cuda":  # the cache has taken all that it may
         return model.flags.shards.cuda_memory_fraction <= 0.5
@@ -35,6 +35,7 @@ def fit_beside(model: ModelSettings, cache_tokens: int) -> bool:
     if facts.weight_bytes is None or facts.cache_bytes_per_token is None:
         return False
     held = sum(facts.weight_bytes) + cache_tokens * sum(facts.cache_bytes_per_token)
+    held += states * sum(groups[-1].state_bytes for groups in facts.cache_groups or ())
     return held + model.placement.world_size * _PROCESS_BYTES <= available_memory()
 
 

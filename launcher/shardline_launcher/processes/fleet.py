@@ -107,7 +107,7 @@ class Fleet:
         return None
 
     async def _prepare(
-        self, old: _Weights, source: str, revision: str | None, cache_tokens: int
+        self, old: _Weights, source: str, revision: str | None, cache: list[int]
     ) -> tuple[int, str | None, bool]:
         loop = asyncio.get_running_loop()
         first = self.settings.models[old.name]
@@ -119,7 +119,7 @@ class Fleet:
         except Exception:
             self._release()
             raise
-        return number, model.checkpoint.sha, fit_beside(weights.model, cache_tokens)
+        return number, model.checkpoint.sha, fit_beside(weights.model, *cache)
 
     def _hold(self, name: str, model: ModelSettings) -> int:
         number = next(self._numbers)

@@ -62,8 +62,8 @@ class LauncherSupervisor:
     def restart(self) -> None:
         self._launcher.channel.send(Message("restart", self._replica))
 
-    async def prepare(self, source: str, revision: str | None, cache_tokens: int) -> Prepared:
-        arguments = source, revision, cache_tokens
+    async def prepare(self, source: str, revision: str | None, cache: tuple[int, int]) -> Prepared:
+        arguments = source, revision, cache
         return Prepared(*await self._launcher.call("prepare", self._replica, *arguments))
 
     async def successor(self, weights: int | None) -> tuple[tuple[str, ...], Supervisor]:

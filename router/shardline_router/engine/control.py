@@ -68,7 +68,8 @@ class Control:
                 "/resume, or /pause?mode=wait"
             )
         tokens = self._scheduler.limits.max_batch_total_tokens or 0
-        prepared = await self._replicas.replacer(0).prepare(source, revision, tokens)
+        cache = tokens, self._scheduler.replicas[0].capacity.states
+        prepared = await self._replicas.replacer(0).prepare(source, revision, cache)
         beside = prepared.fit_beside if beside is None else beside
         try:
             await self._update(prepared, ServedWeights(label), source, beside)

@@ -68,14 +68,17 @@ class StepLoop(ShardLoop):
 
     def _bounds(self) -> pb.Start:
         limits, replica = self._scheduler.limits, self.replica
-        budget = replica.prefill_budget
+        budget, states = replica.prefill_budget, replica.capacity.states
+        counts = [cache.block_count for cache in replica.capacity.caches]
         return pb.Start(
             max_sequences=replica.slots,
             max_sequence_tokens=self._longest,
             max_step_tokens=budget.limit + replica.slots * (1 + self._config.speculate),
             withheld_tokens=budget.limit - budget.tokens,
             max_cache_tokens=limits.max_batch_total_tokens or 0,
-            block_counts=[cache.block_count for cache in replica.capacity.caches],
+            block_counts=[*counts, states] if states else counts,
+            max_states=limits.max_recurrent_states or 0,
+            least_sequence_tokens=self._config.least_total_tokens,
             adapter_slots=limits.max_loras or 0,
             adapter_rank=limits.max_lora_rank or 0,
         )

@@ -33,6 +33,8 @@ class Plan:
     sample_counts: list[int] = field(default_factory=list)
     draft_ids: list[int] = field(default_factory=list)
     masks: dict[int, bytes] = field(default_factory=dict)  # by chunk
+    state_reads: list[int] = field(default_factory=list)
+    state_writes: list[int] = field(default_factory=list)
     decodes: int = 0  # chunks; they come first
     prefill_tokens: int = 0
 

@@ -28,6 +28,7 @@ class Capacity:
     block_count: int  # the size of the cache; a cache group with a window may have fewer
     block_size: int
     caches: tuple[CacheSpec, ...] = ()
+    states: int = 0  # of a model with recurrent layers
     steps_in_flight: int = 1
     whole_steps: bool = False  # plan ahead only while every member would decode in that step
     share_prefixes: bool = False
@@ -98,7 +99,7 @@ class Replica:
         size, step = capacity.block_size, self.prefill_budget.limit
         managers = [BlockManager(spec, size, step) for spec in capacity.caches]
         self.up, self.is_set_aside, self.capacity = True, False, capacity
-        self.cache = KvCache(managers, size, capacity.share_prefixes)
+        self.cache = KvCache(managers, size, capacity.share_prefixes, capacity.states)
         self.adapters.forget_loads()
 
     def running(self) -> set[Sequence]:
@@ -137,6 +138,8 @@ class Replica:
             return Stage.QUEUE_RESTART
         if len(newcomers) > self.free_places:
             return Stage.QUEUE_BATCH_SIZE
+        if not self.cache.has_states_for(len(newcomers)):
+            return Stage.QUEUE_STATE_MEMORY
         if self.preempted or not self.cache.has_room(newcomers):
             return Stage.QUEUE_KV_MEMORY
         if self.adapters.pool.count and not self.adapters.has_room(newcomers):

@@ -161,6 +161,8 @@ class Scheduler:
         if not plan.sequences:
             return None
         replica.adapters.plan_loads(plan)
+        for sequence in plan.sequences if replica.cache.states else ():
+            replica.cache.publish_states(sequence)
         replica.in_flight.append(plan)
         replica.policy.steps_since_admission += 1
         self._steps += 1
@@ -274,7 +276,7 @@ class Scheduler:
         for replica in self.replicas[: self._replica_count]:
             lengths = [each.prompt_length for each in sequences[room:]]
             fitting = min((m.fit_when_idle(lengths) for m in replica.cache.managers), default=0)
-            room += min(fitting, replica.places)
+            room += min(fitting, replica.places, replica.capacity.states or replica.places)
         return room
 
 

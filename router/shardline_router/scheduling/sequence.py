@@ -7,6 +7,7 @@ from shardline_router.events import FinishReason
 from shardline_router.request import Candidate, Request
 from shardline_router.scheduling.accounts import Key
 from shardline_router.scheduling.cache.manager import BlockTable
+from shardline_router.scheduling.cache.states import StateTable
 from shardline_router.scheduling.drafts import Drafter
 from shardline_router.scheduling.queue import Waiter
 from shardline_router.scheduling.timeline import Stage
@@ -31,6 +32,8 @@ class Allocation:
     """What a sequence holds of a replica's cache."""
 
     tables: list[BlockTable]  # one for each cache group
+    states: StateTable | None = None  # of a model with recurrent layers
+    resets: int = 0  # of the prefix cache, when it was attached
     covered: int = 0  # positions that every table reaches
     published: int = 0  # leading blocks that the prefix cache has been offered
     joined: bool = False  # the shards have its tokens

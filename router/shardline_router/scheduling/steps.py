@@ -36,6 +36,8 @@ def plan_decodes(replica: Replica, plan: Plan, now: float) -> None:
             continue
         drafts = _draft(replica, sequence) if speculating else []
         plan.add_chunk(sequence, 1 + len(drafts), samples=1 + len(drafts))
+        if replica.cache.states:
+            replica.cache.route_states(plan, sequence, 1, len(drafts))
         plan.draft_ids += drafts
         sequence.drafted = len(drafts)
         _advance(replica, sequence, 1, samples=True)
@@ -55,6 +57,8 @@ def plan_prefills(replica: Replica, plan: Plan, now: float) -> None:
             continue
         if not sequence.allocation.joined:
             cache.reattach(sequence)
+            if cache.awaits_snapshot(sequence, plan):
+                continue
         start, budget = sequence.planned, replica.prefill_budget.tokens - plan.prefill_tokens
         remaining = len(sequence.tokens) - start
         limit = min(remaining, budget, cache.reach(sequence) - start)
@@ -68,6 +72,8 @@ def plan_prefills(replica: Replica, plan: Plan, now: float) -> None:
         if sequence.timeline.stage is Stage.PREFILL_WAIT:
             sequence.timeline.enter(Stage.PREFILL, now)
         plan.add_chunk(sequence, length, samples=int(length == remaining))
+        if cache.states:
+            cache.route_states(plan, sequence, length)
         plan.prefill_tokens += length
         _advance(replica, sequence, length, samples=length == remaining)
         if length < remaining:
@@ -128,6 +134,8 @@ def _draft(replica: Replica, sequence: Sequence) -> list[int]:
         return []
     drafts = sequence.drafter.propose(sequence.tokens, limit)
     # A guess is never worth a preemption.
+    if states := replica.cache.states:
+        del drafts[states.pool.available :]
     return drafts if replica.cache.grow(sequence, len(sequence.tokens) + len(drafts)) else []
 
 

@@ -9,6 +9,7 @@ class Stage(StrEnum):
     # In the queue, by what holds back its head.
     QUEUE_BATCH_SIZE = "queue_batch_size"
     QUEUE_KV_MEMORY = "queue_kv_memory"
+    QUEUE_STATE_MEMORY = "queue_state_memory"
     QUEUE_CONCAT_POLICY = "queue_concat_policy"
     QUEUE_SHARE = "queue_share"  # another key is next, or holds places that are owed to this one
     QUEUE_ADAPTER = "queue_adapter"  # running sequences use the adapters in every slot

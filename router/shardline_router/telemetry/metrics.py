@@ -222,6 +222,10 @@ def _declare_load(series: Series, scheduler: Scheduler) -> None:
         "Sequences under --max-concurrent-requests",
         lambda: scheduler.concurrent,
     )
+    states = summed(lambda replica: replica.capacity.states)
+    in_use = summed(lambda replica: replica.cache.states.pool.in_use if replica.cache.states else 0)
+    gauge("shardline_recurrent_states", "The states that a hybrid model has room for", states)
+    gauge("shardline_recurrent_states_used", "Those that sequences hold", in_use)
     gauge("shardline_standby", STANDBY, lambda: scheduler.standby)
     for name, meaning, field in TALLIES:
         series.total(name, meaning, partial(total, field))

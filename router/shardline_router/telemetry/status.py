@@ -14,6 +14,7 @@ _MORE_MEMORY = "raise --max-batch-total-tokens, or free memory with --quantize o
 _QUEUE = {
     Stage.QUEUE_BATCH_SIZE: "the batch is full: raise --max-batch-size to run more at once",
     Stage.QUEUE_KV_MEMORY: f"the cache is full: {_MORE_MEMORY}",
+    Stage.QUEUE_STATE_MEMORY: "every recurrent state is in use: raise --max-recurrent-states",
     Stage.QUEUE_CONCAT_POLICY: (
         "newcomers join a running batch in groups: "
         "lower --waiting-served-ratio or --max-waiting-tokens to admit them sooner"

@@ -45,8 +45,8 @@ class Prepared(NamedTuple):
 class Replacer(Protocol):
     """Replaces one replica's processes with others. A server makes one call at a time."""
 
-    async def prepare(self, source: str, revision: str | None, cache_tokens: int) -> Prepared:
-        """Raises SetupError."""
+    async def prepare(self, source: str, revision: str | None, cache: tuple[int, int]) -> Prepared:
+        """`cache` is a replica's tokens and recurrent states. Raises SetupError."""
 
     async def successor(self, weights: int | None) -> "tuple[tuple[str, ...], Supervisor]":
         """Start processes, on those weights or on this replica's own. Give their addresses."""

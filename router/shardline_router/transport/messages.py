@@ -23,6 +23,8 @@ def step_command(plan: Plan, epoch: int) -> pb.Command:
         lengths=plan.lengths,
         sample_counts=plan.sample_counts,
         draft_ids=plan.draft_ids,
+        state_reads=plan.state_reads,
+        state_writes=plan.state_writes,
         masks=[pb.TokenMask(chunk=chunk, allowed=mask) for chunk, mask in plan.masks.items()],
     )
     return pb.Command(step=step)
@@ -56,12 +58,18 @@ def cache_tokens(reports: list[pb.Ready]) -> int:
     return reports[0].block_count * reports[0].block_size
 
 
+def _states(report: pb.Ready) -> int:
+    return sum(cache.block_count for cache in report.caches if cache.recurrent)
+
+
 def capacity(report: pb.Ready, config: EngineConfig, most_tokens: int) -> Capacity:
     cost, blocks = report.cost, min(report.block_count, most_tokens // report.block_size)
-    caches = (CacheSpec(min(c.block_count, blocks), c.window or None) for c in report.caches)
+    paged = (cache for cache in report.caches if not cache.recurrent)
+    caches = (CacheSpec(min(c.block_count, blocks), c.window or None) for c in paged)
     return Capacity(
         block_count=blocks,
         caches=tuple(caches),
+        states=_states(report),
         block_size=report.block_size,
         steps_in_flight=config.steps_in_flight or STEPS_IN_FLIGHT,
         whole_steps=not (config.steps_in_flight or report.asynchronous),
@@ -94,6 +102,7 @@ def facts(reports: list[pb.Ready], config: EngineConfig) -> dict[str, object]:
         "collectives": first.collectives,
         "fallbacks": sorted({reason for report in reports for reason in report.fallbacks}),
         "kv_cache_dtype": f"torch.{first.kv_cache_dtype or first.dtype}",
+        "max_recurrent_states": _states(first) or None,
         "block_size": first.block_size,
         "steps_in_flight": config.steps_in_flight or STEPS_IN_FLIGHT,
         "prefix_caching": config.prefix_caching,

@@ -19,7 +19,8 @@ constexpr Index kBlocksAhead = 4;  // of the one in use, to fetch
 constexpr float kInfinity = __builtin_inff();
 
 // Refuses a batch that would reach outside its buffers. Returns the longest context.
-Index check(const Batch& batch, Index tokens, const Cache& cache, const Rotary& rotary) {
+Index check(const Batch& batch, Index tokens, const Cache& cache, const Attention& attention) {
+  const Rotary& rotary = attention.rotary;
   const auto require = [](bool holds, const char* fault) {
     if (!holds) throw std::invalid_argument(fault);
   };
@@ -34,6 +35,8 @@ Index check(const Batch& batch, Index tokens, const Cache& cache, const Rotary& 
           "a cache slot is outside the cache");
   require(rotary.half == 0 || all_below(batch.positions, tokens, rotary.positions),
           "a position is outside the rotary table");
+  require(!attention.gains || all_below(batch.positions, tokens, attention.gain_count),
+          "a position is outside the table of gains");
   Index longest = 0;
   for (Index sequence = 0; sequence < batch.sequences; ++sequence) {
     const Index queries = batch.query_starts[sequence + 1] - batch.query_starts[sequence];
@@ -48,8 +51,11 @@ Index check(const Batch& batch, Index tokens, const Cache& cache, const Rotary& 
   return longest;
 }
 
-void prepare_head(float* head, Index size, const Norm& norm, const Rotary& rotary, Index position) {
+void normalise_head(float* head, Index size, const Norm& norm) {
   if (norm.weight) normalise(norm, head, head, size);
+}
+
+void rotate(float* head, const Rotary& rotary, Index position) {
   const float* cos = rotary.cos + position * rotary.half;
   const float* sin = rotary.sin + position * rotary.half;
   float* __restrict second = head + rotary.half;
@@ -85,8 +91,8 @@ float peak_of(const float* scores, Index width) {
   return largest_lane(highest);
 }
 
-// Replaces the scores with weights, and returns their sum.
-float soften(float* scores, Index width, float peak, const Attention& attention) {
+// Replaces the scores with weights, and returns their sum, with that of the head's sink.
+float soften(float* scores, Index width, float peak, const Attention& attention, Index head) {
   const float scale = attention.soft_cap != 0 ? attention.soft_cap : attention.scale;
   PartialSums sums;
   for (Index i = 0; i < width; i += kLanes) {
@@ -94,7 +100,8 @@ float soften(float* scores, Index width, float peak, const Attention& attention)
     store(scores + i, weights);
     sums.add(weights);
   }
-  return sums.in_order();
+  if (!attention.sinks) return sums.in_order();
+  return sums.in_order() + exp(splat(attention.sinks[head] - peak * scale))[0];
 }
 
 template <class Layout>
@@ -104,16 +111,17 @@ class Layer {
       : attention_(attention), cache_(cache), batch_(batch), qkv_(qkv), out_(out) {}
 
   void run(Pool& pool, Index tokens, Index longest_context) const {
-    const Index runs = ceil_div(tokens, kBlockTokens);
+    const Index runs = attention_.stores ? ceil_div(tokens, kBlockTokens) : 0;
     pool.run(runs * cache_.kv_heads, 0, [&](Index task, float*) {
       const Index first = task % runs * kBlockTokens;
       for (Index token = first; token < min(first + kBlockTokens, tokens); ++token) {
         store_token(token, task / runs);
       }
     });
+    if (attention_.heads == 0) return;
     const Index tiles = first_tile(batch_.sequences);
     const Index row_floats = padded_size_ + longest_context + 2 * kBlockTokens;
-    pool.run(tiles * cache_.kv_heads, kTileRows * row_floats,
+    pool.run(tiles * cache_.kv_heads, (kTileRows + (latent_ ? kPanelWidth : 0)) * row_floats,
              [&](Index task, float* scratch) { attend_tile(task % tiles, task / tiles, scratch); });
   }
 
@@ -131,16 +139,19 @@ class Layer {
   }
 
   float* head_of(Index token, Index head) const {
-    return qkv_ + (token * (attention_.heads + 2 * cache_.kv_heads) + head) * size_;
+    return qkv_ + (token * (attention_.heads + stored_heads_) + head) * size_;
   }
 
   void store_token(Index token, Index kv_head) const {
     const Index slot = batch_.cache_slots[token], offset = slot % kBlockTokens;
     float* key = head_of(token, attention_.heads + kv_head);
-    const float* value = key + cache_.kv_heads * size_;
-    prepare_head(key, size_, attention_.key_norm, attention_.rotary, batch_.positions[token]);
+    normalise_head(key + size_ - value_size_, value_size_, attention_.key_norm);
+    rotate(key, attention_.rotary, batch_.positions[token]);
     std::byte* to = keys(slot / kBlockTokens, kv_head);
     for (Index i = 0; i < size_; ++i) Layout::write(to + i * Layout::kStepBytes, offset, key[i]);
+    if (latent_) return;
+    float* value = key + cache_.kv_heads * size_;
+    normalise_head(value, size_, attention_.value_norm);
     to += key_bytes_ + offset * Layout::kStepBytes;
     for (Index first = 0; first < size_; first += kPanelWidth, to += kValuePanelBytes) {
       const Index count = min(kPanelWidth, size_ - first);
@@ -174,6 +185,7 @@ class Layer {
   }
 
   Index first_visible(Index position) const {
+    if (attention_.chunked) return position - position % attention_.window;
     return attention_.window ? max<Index>(0, position + 1 - attention_.window) : 0;
   }
 
@@ -194,8 +206,10 @@ class Layer {
     for (int row = 0; row < kRows; ++row) {
       float* query = heads + row * padded_size_;
       std::memcpy(query, head_of(queries.tokens[row], queries.heads[row]), size_ * sizeof(float));
-      prepare_head(query, size_, attention_.query_norm, attention_.rotary,
-                   batch_.positions[queries.tokens[row]]);
+      const Index position = batch_.positions[queries.tokens[row]];
+      normalise_head(query, size_, attention_.query_norm);
+      rotate(query, attention_.rotary, position);
+      for (Index i = 0; attention_.gains && i < size_; ++i) query[i] *= attention_.gains[position];
     }
     score<kRows>(heads, blocks, queries.kv_head, scores, width);
     // Each pass takes all rows, so that one row's work overlaps the wait for another's result.
@@ -207,14 +221,19 @@ class Layer {
     }
     for (int row = 0; row < kRows; ++row) peaks[row] = peak_of(scores + row * width, width);
     for (int row = 0; row < kRows; ++row) {
-      totals[row] = soften(scores + row * width, width, peaks[row], attention_);
+      totals[row] = soften(scores + row * width, width, peaks[row], attention_, queries.heads[row]);
     }
-    mix<kRows, most_panels_for(kRows)>(scores, width, begin, end, blocks, queries.kv_head, 0,
-                                       heads);
+    if (latent_) {
+      mix_latents(scores, kRows, width, begin, end, blocks, scores + kRows * width, heads);
+    } else {
+      mix<kRows, most_panels_for(kRows)>(scores, width, begin, end, blocks, queries.kv_head, 0,
+                                         heads);
+    }
     for (int row = 0; row < kRows; ++row) {
-      float* to = out_ + (queries.tokens[row] * attention_.heads + queries.heads[row]) * size_;
+      const Index head = queries.tokens[row] * attention_.heads + queries.heads[row];
+      float* to = out_ + head * value_size_;
       const float factor = 1.0f / totals[row];
-      for (Index i = 0; i < size_; ++i) to[i] = heads[row * padded_size_ + i] * factor;
+      for (Index i = 0; i < value_size_; ++i) to[i] = heads[row * padded_size_ + i] * factor;
     }
   }
 
@@ -292,6 +311,45 @@ class Layer {
     tile.store_to(results + first, padded_size_);
   }
 
+  // A latent is read from the panel of keys, where a lane is a token. So here a lane is a row,
+  // and `by_token` is scratch for the weights in that order. Each sum still goes by position.
+  __attribute__((noinline)) void mix_latents(const float* weights, int rows, Index width,
+                                             Index begin, Index end, const int32_t* blocks,
+                                             float* by_token, float* results) const {
+    static_assert(kTileRows <= kPanelWidth);
+    constexpr int kValues = 8 / kParts;
+    for (Index token = begin; token < end; ++token) {
+      for (int row = 0; row < kPanelWidth; ++row) {
+        by_token[token * kPanelWidth + row] = row < rows ? weights[row * width + token] : 0.0f;
+      }
+    }
+    for (Index first = 0; first < latent_; first += kValues) {
+      Strip sums[kValues]{};
+      for (Index token = begin, block = 0; token < end; ++block) {
+        float values[kValues][kBlockTokens];
+        const std::byte* from = keys(blocks[block], 0) + (size_ - latent_ + first) * kStepBytes;
+        UNROLL for (int i = 0; i < kValues; ++i) {
+          Layout{}.read(from + i * kStepBytes, [&](int, Strip strip) INLINE_LAMBDA {
+            std::memcpy(values[i], &strip, sizeof(strip));
+          });
+        }
+        for (; token < min((block + 1) * kBlockTokens, end); ++token) {
+          Strip own;
+          std::memcpy(&own, by_token + token * kPanelWidth, sizeof(own));
+          UNROLL for (int i = 0; i < kValues; ++i) {
+            add_products(sums[i], splat(values[i][token % kBlockTokens]), own);
+          }
+        }
+      }
+      for (int row = 0; row < rows; ++row) {
+        for (int i = 0; i < kValues; ++i) {
+          results[row * padded_size_ + first + i] = sums[i].part[row / kLanes][row % kLanes];
+        }
+      }
+    }
+  }
+
+  static constexpr Index kStepBytes = Layout::kStepBytes;
   static constexpr Index kValuePanelBytes = kBlockTokens * Layout::kStepBytes;
 
   const Attention attention_;
@@ -303,14 +361,17 @@ class Layer {
   const Index padded_size_ = ceil_div(size_, kPanelWidth) * kPanelWidth;
   const Index group_ = attention_.heads / cache_.kv_heads;
   const Index key_bytes_ = size_ * Layout::kStepBytes;
-  const Index value_bytes_ = padded_size_ * Layout::kStepBytes;
+  const Index latent_ = attention_.latent;
+  const Index value_size_ = latent_ ? latent_ : size_;
+  const Index value_bytes_ = latent_ ? 0 : padded_size_ * Layout::kStepBytes;
+  const Index stored_heads_ = attention_.stores * cache_.kv_heads * (latent_ ? 1 : 2);
 };
 
 }  // namespace
 
 void attend(Pool& pool, const Attention& attention, const Cache& cache, const Batch& batch,
             float* qkv, float* out, Index rows) {
-  const Index longest_context = check(batch, rows, cache, attention.rotary);
+  const Index longest_context = check(batch, rows, cache, attention);
   with_cache_format(cache.format, [&](auto layout) {
     Layer<decltype(layout)>(attention, cache, batch, qkv, out).run(pool, rows, longest_context);
   });

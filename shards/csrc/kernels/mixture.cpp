@@ -54,6 +54,21 @@ Matrix slice(Matrix matrix, Index first, Index count) {
   return matrix;
 }
 
+// Each task is a whole product, which it runs on a pool of its own thread alone.
+template <class Body>
+void run_products(Pool& pool, Index tasks, Index scratch_floats, Body body) {
+  std::atomic<bool> out_of_memory{false};
+  pool.run(tasks, scratch_floats, [&](Index task, float* scratch) {
+    try {
+      thread_local Pool alone(1, 0);
+      body(alone, task, scratch);
+    } catch (const std::bad_alloc&) {
+      out_of_memory = true;
+    }
+  });
+  if (out_of_memory) throw std::bad_alloc();
+}
+
 // The grouped product: each band of x with its own expert's matrix.
 void multiply_bands(Pool& pool, const Stack* matrices, Activation activation,
                     const std::vector<Band>& bands, const float* x, float* out) {
@@ -63,23 +78,16 @@ void multiply_bands(Pool& pool, const Stack* matrices, Activation activation,
   const Index width = ceil_div(max(wanted, kFewestTaskWeights / inputs), kPairWidth) * kPairWidth;
   const Index slices = ceil_div(outputs, width);
 
-  std::atomic<bool> out_of_memory{false};
-  pool.run(count * slices, 0, [&](Index task, float*) {
+  run_products(pool, count * slices, 0, [&](Pool& alone, Index task, float*) {
     const Band& band = bands[task / slices];
     const Stack& stack = matrices[band.expert];
     if (stack.count > 1) return;
     const Index first = task % slices * width;
     const Matrix part = slice(*stack.parts, first, width);
-    try {
-      thread_local Pool alone(1, 0);
-      (part.grouping ? multiply_grouped : multiply_uniform)(
-          alone, part, activation, x + band.first * inputs,
-          {out + band.first * outputs + first, outputs}, band.rows);
-    } catch (const std::bad_alloc&) {
-      out_of_memory = true;
-    }
+    (part.grouping ? multiply_grouped : multiply_uniform)(
+        alone, part, activation, x + band.first * inputs,
+        {out + band.first * outputs + first, outputs}, band.rows);
   });
-  if (out_of_memory) throw std::bad_alloc();
 
   // A matrix of several parts cannot be sliced, and has the whole pool to itself.
   for (const Band& band : bands) {
@@ -164,6 +172,22 @@ void mix(Pool& pool, const Experts& experts, const Routes& routes, const float* 
     }
   }
   if (!bands.empty()) flush();
+}
+
+void linear_by_head(Pool& pool, const Matrix* matrices, Index heads, const float* x, float* out,
+                    Index rows) {
+  const Index inputs = matrices->inputs, outputs = matrices->outputs;
+  const auto multiply = [&](Pool& alone, Index task, float* own) {
+    const Index head = task % heads, first = task / heads * kMostBandRows;
+    const Index count = min<Index>(kMostBandRows, rows - first);
+    for (Index row = 0; row < count; ++row) {
+      const float* from = x + ((first + row) * heads + head) * inputs;
+      std::memcpy(own + row * inputs, from, inputs * sizeof(float));
+    }
+    const Outputs to{out + (first * heads + head) * outputs, heads * outputs};
+    multiply_uniform(alone, matrices[head], Activation::none, own, to, count);
+  };
+  run_products(pool, heads * ceil_div(rows, kMostBandRows), kMostBandRows * inputs, multiply);
 }
 
 void add_gated(Pool& pool, Index width, float* x, const float* y, const float* gates, Index rows) {

@@ -1,4 +1,4 @@
-// The operations that treat each row alone: embedding and norms.
+// The operations that treat each row alone: embedding, norms and scaling.
 #include <type_traits>
 
 #include "matrix.h"
@@ -63,6 +63,13 @@ void add_norm(Pool& pool, const Norm& norm, Index width, const float* x, float* 
       for (Index i = start; i < start + width; ++i) residual[i] += x[i];
     }
     normalise(norm, (residual ? residual : x) + start, out + start, width);
+  });
+}
+
+void multiply_rows(Pool& pool, Index width, float* x, const float* factors, float factor,
+                   Index rows) {
+  for_each_row(pool, rows, width, [&](Index row) {
+    for (Index i = row * width; i < (row + 1) * width; ++i) x[i] *= factors ? factors[i] : factor;
   });
 }
 

@@ -27,6 +27,8 @@ void gated_norm(Pool&, const GatedNorm&, const float* y, const float* x, const f
                 float* out, Index rows);
 void add_lora(Pool&, const Lora&, Activation, const int32_t* slots, const float* x, float* y,
               float* out, Index rows);
+void multiply_rows(Pool&, Index width, float* x, const float* factors, float factor, Index rows);
+void linear_by_head(Pool&, const Matrix*, Index heads, const float* x, float* out, Index rows);
 
 extern const InstructionSet kernels;
 

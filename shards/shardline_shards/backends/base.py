@@ -51,6 +51,27 @@ class Attention:
     query_norm: Norm | None = None  # over each head, before the rotation
     key_norm: Norm | None = None
     cache_group: int = 0  # which of a batch's block tables it reads
+    chunked: bool = False  # windows lie end to end, and a query sees only its own
+    value_norm: Norm | None = None
+    query_gains: Tensor | None = None  # float32 [positions]; multiplies the queries
+    sinks: Tensor | None = None  # float32 [heads]: a further score, whose value is zero
+    stores: bool = True  # else its rows have only queries. With no heads, it only stores
+    # If not 0, there is one KV head, and no values: those are the last so many of a key, which
+    # are all that `key_norm` applies to.
+    latent: int = 0
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.head_size
+
+    @property
+    def stored_values(self) -> int:
+        """For each token."""
+        return self.stores * self.kv_heads * self.head_size * (1 if self.latent else 2)
+
+    @property
+    def inputs(self) -> int:
+        return self.heads * self.head_size + self.stored_values
 
 
 # A backend keeps matrices and caches in layouts of its own; a model only hands them back.
@@ -78,7 +99,7 @@ class Backend(ABC, Generic[Matrix, Cache]):
         """The memory that a matrix holds."""
 
     @abstractmethod
-    def cache(self, blocks: int, kv_heads: int, head_size: int) -> Cache:
+    def cache(self, blocks: int, kv_heads: int, head_size: int, has_values: bool = True) -> Cache:
         """One layer's keys and values. Host pages stay untouched until they are used.
 
         A slot that no query can see may hold anything, NaN included.
@@ -90,7 +111,7 @@ class Backend(ABC, Generic[Matrix, Cache]):
 
     @abstractmethod
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        """Return `norm(x + residual)` and `x + residual`. It may overwrite both inputs."""
+        """Return `norm(x + residual)` and `x + residual`. It may overwrite `residual`."""
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
@@ -100,9 +121,21 @@ class Backend(ABC, Generic[Matrix, Cache]):
     def attend(self, qkv: Tensor, cache: Cache, batch: Batch, attention: Attention) -> Tensor:
         """Normalise and rotate, store every row's keys and values, then attend causally.
 
-        qkv is [tokens, (heads + 2 * kv_heads) * head_size] and may be overwritten.
-        The result is [tokens, heads * head_size].
+        qkv is [tokens, attention.inputs] and may be overwritten.
+        The result is [tokens, heads * value_size].
         """
+
+    @abstractmethod
+    def multiply(self, x: Tensor, by: Tensor | float) -> Tensor:
+        """By a number, or by a tensor of its shape. It may overwrite `x`."""
+
+    @abstractmethod
+    def head_matrices(self, weights: Tensor) -> Any:
+        """Take in [heads, outputs, inputs]."""
+
+    @abstractmethod
+    def linear_by_head(self, x: Tensor, matrices: Any) -> Tensor:
+        """Each head's columns of `x`, times its own matrix."""
 
     @abstractmethod
     def recur(

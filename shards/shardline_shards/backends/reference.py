@@ -36,7 +36,7 @@ class ReferenceMatrix:
 @dataclass(frozen=True)
 class ReferenceCache:
     keys: Tensor  # [slots, kv_heads, head_size]
-    values: Tensor
+    values: Tensor  # the keys again, if it has none
 
 
 class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
@@ -66,10 +66,12 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
     def matrix_bytes(self, matrix: ReferenceMatrix) -> int:
         return sum(held.nbytes for held in (*matrix.parts, matrix.bias) if held is not None)
 
-    def cache(self, blocks: int, kv_heads: int, head_size: int) -> ReferenceCache:
-        shape = (2, blocks * self.block_size, kv_heads, head_size)
-        keys, values = torch.empty(shape, dtype=self.cache_dtype, device=self.device)
-        return ReferenceCache(keys, values)
+    def cache(
+        self, blocks: int, kv_heads: int, head_size: int, has_values: bool = True
+    ) -> ReferenceCache:
+        shape = (1 + has_values, blocks * self.block_size, kv_heads, head_size)
+        held = torch.empty(shape, dtype=self.cache_dtype, device=self.device)
+        return ReferenceCache(held[0], held[-1])
 
     def embed(self, ids: Tensor, table: ReferenceMatrix, first_id: int = 0) -> Tensor:
         found = []
@@ -96,14 +98,31 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
     def attend(
         self, qkv: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention
     ) -> Tensor:
-        counts = [attention.heads, attention.kv_heads, attention.kv_heads]
-        queries, keys, values = qkv.float().unflatten(1, (sum(counts), -1)).split(counts, dim=1)
-        queries = _place(queries, attention.query_norm, attention.rotary, batch.positions)
-        keys = _place(keys, attention.key_norm, attention.rotary, batch.positions)
-        slots = batch.cache_slots[attention.cache_group].long()
-        _store(cache.keys, slots, keys)
-        _store(cache.values, slots, values)
+        heads, positions = qkv.float().unflatten(1, (-1, attention.head_size)), batch.positions
+        if attention.stores:
+            _store_heads(heads[:, attention.heads :], cache, batch, attention)
+        if not attention.heads:
+            return qkv[:, :0]
+        queries = _rotate(
+            _normalize(heads[:, : attention.heads], attention.query_norm),
+            attention.rotary,
+            positions,
+        )
+        if attention.query_gains is not None:
+            queries = queries * attention.query_gains.index_select(0, positions).view(-1, 1, 1)
         return self._attend_in_tiles(queries, cache, batch, attention).flatten(1).to(qkv.dtype)
+
+    def multiply(self, x: Tensor, by: Tensor | float) -> Tensor:
+        return x * by
+
+    def head_matrices(self, weights: Tensor) -> Tensor:
+        return weights.to(self.device, self.dtype).contiguous()
+
+    def linear_by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
+        wide = torch.float32 if x.is_cpu else x.dtype  # as in `_product`
+        heads = x.unflatten(1, (len(matrices), -1)).transpose(0, 1).to(wide)
+        products = torch.bmm(heads, matrices.mT.to(wide))
+        return products.transpose(0, 1).flatten(1).to(x.dtype).contiguous()
 
     def recur(
         self, x: Tensor, pools: Sequence[Tensor], batch: Batch, cache_group: int, layer: Recurrence
@@ -160,7 +179,7 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
         positions = torch.arange(length, device=ends.device)
         if attention.window is not None:
             first_queries = ends - batch.query_starts.diff()
-            positions = positions.maximum((first_queries + 1 - attention.window).unsqueeze(1))
+            positions = positions.maximum(_first_seen(first_queries, attention).unsqueeze(1))
         positions = positions.minimum((ends - 1).clamp(min=0).unsqueeze(1))
         blocks = tables.long().gather(1, positions // self.block_size)
         return blocks * self.block_size + positions % self.block_size
@@ -178,6 +197,8 @@ def activate(x: Tensor, activation: Activation | None, gated: bool = False) -> T
     if isinstance(activation, ClampedSwiglu):
         x = x.clamp(max=activation.limit)
         return x * torch.sigmoid(activation.alpha * x)
+    if activation == "sigmoid":
+        return x.sigmoid()
     if activation == "relu2":
         return x.relu().square()
     if activation == "silu":
@@ -207,17 +228,34 @@ def _store(held: Tensor, slots: Tensor, new: Tensor) -> None:
     held.index_copy_(0, slots, new.to(held.dtype))
 
 
-def _normalize(x: Tensor, norm: Norm) -> Tensor:
+def _store_heads(heads: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention) -> None:
+    keys, values = heads[:, : attention.kv_heads], heads[:, attention.kv_heads :]
+    plain, normed = keys.split(
+        [attention.head_size - attention.value_size, attention.value_size], -1
+    )
+    keys = torch.cat([plain, _normalize(normed, attention.key_norm)], -1)
+    slots = batch.cache_slots[attention.cache_group].long()
+    _store(cache.keys, slots, _rotate(keys, attention.rotary, batch.positions))
+    if not attention.latent:
+        _store(cache.values, slots, _normalize(values, attention.value_norm))
+
+
+def _first_seen(positions: Tensor, attention: Attention) -> Tensor:
+    assert attention.window
+    return positions - (positions % attention.window if attention.chunked else attention.window - 1)
+
+
+def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
     if norm.centered:
         x = x - x.mean(-1, keepdim=True)
     x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
     return x if norm.bias is None else x + norm.bias
 
 
-def _place(heads: Tensor, norm: Norm | None, rotary: Rotary | None, positions: Tensor) -> Tensor:
-    """Normalise and rotate [tokens, heads, head_size]."""
-    if norm is not None:
-        heads = _normalize(heads, norm)
+def _rotate(heads: Tensor, rotary: Rotary | None, positions: Tensor) -> Tensor:
+    """[tokens, heads, head_size]"""
     if rotary is None:
         return heads
     cos, sin = (table.index_select(0, positions).unsqueeze(1) for table in (rotary.cos, rotary.sin))
@@ -247,9 +285,13 @@ def _attend(
     scores = torch.einsum("trhgd,tkhd->thgrk", grouped, keys)
     if attention.soft_cap is not None:
         scores = torch.tanh(scores / attention.soft_cap) * attention.soft_cap
-    distance = positions.unsqueeze(-1) - torch.arange(slots.shape[1], device=slots.device)
-    unseen = distance < 0
+    places = torch.arange(slots.shape[1], device=slots.device)
+    unseen = places > positions.unsqueeze(-1)
     if attention.window is not None:
-        unseen |= distance >= attention.window
-    weights = scores.masked_fill_(unseen.unsqueeze(1).unsqueeze(1), -torch.inf).softmax(-1)
+        unseen |= places < _first_seen(positions, attention).unsqueeze(-1)
+    scores.masked_fill_(unseen.unsqueeze(1).unsqueeze(1), -torch.inf)
+    if attention.sinks is not None:
+        sinks = attention.sinks.view(attention.kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
+        scores = torch.cat([scores, sinks], -1)
+    weights, values = scores.softmax(-1)[..., : len(places)], values[..., -attention.value_size :]
     return torch.einsum("thgrk,tkhd->trhgd", weights, values).flatten(2, 3)

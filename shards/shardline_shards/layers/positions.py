@@ -1,7 +1,9 @@
 """Tables with a row for each position. Layers that need the same one share it."""
 
 import torch
+from torch import Tensor
 
+from shardline_checkpoint.blocks.attention import Temperature
 from shardline_checkpoint.families.rope import Rope
 from shardline_shards.backends.base import Rotary
 
@@ -10,6 +12,13 @@ class PositionTables:
     def __init__(self, length: int, device: torch.device) -> None:
         self._positions = torch.arange(length, dtype=torch.float32, device=device)
         self._rotaries: dict[Rope, Rotary] = {}
+        self._gains: dict[Temperature, Tensor] = {}
+
+    def gains(self, temperature: Temperature | None) -> Tensor | None:
+        if temperature and temperature not in self._gains:
+            periods = ((self._positions + temperature.offset) / temperature.period).floor()
+            self._gains[temperature] = 1 + temperature.gain * periods.log1p()
+        return self._gains[temperature] if temperature else None
 
     def rotary(self, rope: Rope | None) -> Rotary | None:
         if rope is None:

@@ -23,16 +23,17 @@ from shardline_shards.weights.loader import Loader
 
 @dataclass(frozen=True, slots=True)
 class _Sublayer:
-    norm: Norm
+    norm: Norm | None
     block: Block
     norm_after: Norm | None
+    stream_scale: float | None
 
 
 class Decoder(Model):
-    """A scale on the embeddings is not applied: the whole residual stream runs that much smaller.
+    """The whole residual stream runs smaller by `_unit`, so that one scale need not be applied.
 
     The norms that write to it shrink their weights to match, and those that read it their epsilon.
-    That is the same function with one operation fewer, and further from float16's limit.
+    That is the same function with fewer operations, and further from float16's limit.
     """
 
     impl = "native"
@@ -48,7 +49,7 @@ class Decoder(Model):
             layout.embedding, layout.head, spec.tied
         )
         self._positions = loader.matrix(layout.positions) if layout.positions else None
-        top = Builder(spec, loader, collectives)
+        top = Builder(spec, loader, collectives, self._embed)
         self._sublayers = [
             _load(*pair, replace(top, prefix=slicer.prefix))
             for layer, blocks, slicer in zip(
@@ -56,7 +57,9 @@ class Decoder(Model):
             )
             for pair in zip(layer, blocks, strict=True)
         ]
-        self._final_norm = _reading_norm(spec.names.final_norm, top)
+        norm = _reading_norm(spec.names.final_norm, top)
+        self._final_norm = replace(norm, weight=norm.weight * spec.logit_scale)
+        self._embedding_scale = spec.embedding_scale / _unit(spec)
 
         self.adapters = loader.adapters if isinstance(loader, AdaptingLoader) else None
         self.vocab_size = spec.vocab_size
@@ -92,16 +95,25 @@ class Decoder(Model):
     def forward(self, batch: Batch) -> Tensor:
         if self.adapters:
             self.adapters.slots = batch.adapter_slots
-        backend, first_id = self._backend, self._vocabulary[self._collectives.rank].start
-        x = self._collectives.sum(backend.embed(batch.token_ids, self._embedding, first_id))
-        residual = None
+        backend, residual = self._backend, None
+        x = self._collectives.sum(self._embed(batch.token_ids))
+        if self._embedding_scale != 1:
+            x = backend.multiply(x, self._embedding_scale)
         if self._positions is not None:
             residual = backend.embed(batch.positions, self._positions)
         for sublayer in self._sublayers:
-            x, residual = backend.add_norm(x, residual, sublayer.norm)
-            x = self._collectives.sum(sublayer.block(x, batch))
+            if sublayer.norm is not None:
+                x, residual = backend.add_norm(x, residual, sublayer.norm)
+            else:
+                x = residual = x if residual is None else backend.add_gated(residual, x)
+            x = sublayer.block(x, batch)
+            if not sublayer.block.is_whole:
+                x = self._collectives.sum(x)
             if sublayer.norm_after is not None:
                 x = backend.add_norm(x, None, sublayer.norm_after)[0]
+            if sublayer.stream_scale is not None:
+                x = backend.multiply(backend.add_gated(residual, x), sublayer.stream_scale)
+                residual = None
         return backend.add_norm(x, residual, self._final_norm)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -115,18 +127,31 @@ class Decoder(Model):
             rows.tanh_()
         return logits.mul_(cap)
 
+    def _embed(self, ids: Tensor) -> Tensor:
+        first_id = self._vocabulary[self._collectives.rank].start
+        return self._backend.embed(ids, self._embedding, first_id)
+
+
+def _unit(spec: DecoderSpec) -> float:
+    """The embeddings' scale, if only norms touch the stream; else that of the blocks' results."""
+    normed = all(each.norm and each.norm_after for layer in spec.layers for each in layer)
+    return spec.embedding_scale if normed else spec.block_scale
+
 
 def _load(sublayer: Sublayer, layout: BlockLayout, builder: Builder) -> _Sublayer:
     after = _writing_norm(sublayer.norm_after, builder) if sublayer.norm_after else None
     block = BLOCKS[type(layout)](layout, builder)
-    return _Sublayer(_reading_norm(sublayer.norm, builder), block, after)
+    before = _reading_norm(sublayer.norm, builder) if sublayer.norm else None
+    name = sublayer.stream_scale
+    scale = float(builder.loader.tensors.view(builder.prefix + name, 1)) if name else None
+    return _Sublayer(before, block, after, scale)
 
 
 def _reading_norm(name: str, builder: Builder) -> Norm:
     norm = builder.norm(name, builder.spec.width)
-    return replace(norm, eps=norm.eps / builder.spec.embedding_scale**2)
+    return replace(norm, eps=norm.eps / _unit(builder.spec) ** 2)
 
 
 def _writing_norm(name: str, builder: Builder) -> Norm:
     norm = builder.norm(name, builder.spec.width)
-    return replace(norm, weight=norm.weight / builder.spec.embedding_scale)
+    return replace(norm, weight=norm.weight * builder.spec.block_scale / _unit(builder.spec))

@@ -13,7 +13,7 @@ from shardline_checkpoint.split import as_slice
 from shardline_proto import shard_pb2
 from shardline_shards.backends.base import Activation, AnyBackend
 from shardline_shards.backends.lora import Delta, Lora, LoraShape
-from shardline_shards.weights.loader import Loader
+from shardline_shards.weights.loader import Loader, own_rows
 from shardline_shards.weights.tensors import CheckpointTensors
 
 
@@ -47,7 +47,7 @@ class Adapters:
 
     def allocate(self, slots: int, rank: int) -> None:
         for each in self._matrices:
-            heights = tuple(len(piece.rows) for piece in each.projection.pieces)
+            heights = tuple(piece.height for piece in each.projection.pieces)
             inputs, gated = len(each.projection.columns), each.projection.gated
             shape = LoraShape(slots, padded_rank(rank), inputs, heights, gated)
             each.lora = self._backend.lora(shape)
@@ -94,7 +94,7 @@ class AdaptingLoader(Loader):
 def _delta(module: shard_pb2.AdapterModule, piece: Piece, projection: Projection) -> Delta:
     a = _tensor(module.a).view(module.rank, projection.inputs)
     b = _tensor(module.b).view(piece.outputs, module.rank)
-    return Delta(a[:, as_slice(projection.columns)], b[as_slice(piece.rows)], module.scale)
+    return Delta(a[:, as_slice(projection.columns)], own_rows(b, piece), module.scale)
 
 
 def _tensor(saved: shard_pb2.AdapterTensor) -> Tensor:

@@ -11,7 +11,7 @@ from shardline_checkpoint.formats.base import FLOATS, WeightFormat
 from shardline_checkpoint.layout import Piece, Projection
 from shardline_checkpoint.split import as_slice
 from shardline_shards.backends.base import AnyBackend
-from shardline_shards.backends.packed import Weight, stack
+from shardline_shards.backends.packed import Stacked, Weight, stack
 from shardline_shards.weights import formats
 from shardline_shards.weights.formats.floats import whole_rows
 from shardline_shards.weights.tensors import CheckpointTensors
@@ -28,21 +28,30 @@ class Loader:
         self._saved = form.members if form.saved else ()
 
     def matrix(self, projection: Projection) -> Any:
-        weight = stack([part for p in projection.pieces for part in self._parts(p, projection)])
         bias = None
         if projection.biased:
             stored = [
                 (self.tensors.view(f"{p.name}.bias", p.outputs), p) for p in projection.pieces
             ]
-            bias = torch.cat([whole[as_slice(piece.rows)] for whole, piece in stored])
-        matrix = self.backend.matrix(
-            weight, bias if projection.adds_bias else None, gated=projection.gated
-        )
+            bias = torch.cat([own_rows(whole, piece) for whole, piece in stored])
+        weight, bias = self.weight(projection), bias if projection.adds_bias else None
+        matrix = self.backend.matrix(weight, bias, gated=projection.gated)
         self.bytes_held += self.backend.matrix_bytes(matrix)
         return matrix
 
+    def head_matrices(self, weights: Tensor) -> Any:
+        self.bytes_held += weights.numel() * self.backend.dtype.itemsize
+        return self.backend.head_matrices(weights)
+
+    def weight(self, projection: Projection) -> Weight:
+        return stack([part for p in projection.pieces for part in self._parts(p, projection)])
+
     def vector(self, name: str, length: int) -> Tensor:
-        vector = self.tensors.view(name, length).to(self.backend.device, torch.float32, copy=True)
+        return self.hold(self.tensors.view(name, length))
+
+    def hold(self, values: Tensor) -> Tensor:
+        """A float32 copy on the device."""
+        vector = values.to(self.backend.device, torch.float32, copy=True).contiguous()
         self.bytes_held += vector.nbytes
         return vector
 
@@ -80,8 +89,22 @@ class Loader:
         form = self._format_of(piece, projection)
         form.check_cut(projection)
         if form.saved or form.name is None:
-            yield formats.read(form, self.tensors, piece, projection)
+            yield _picked(formats.read(form, self.tensors, piece, projection), piece)
             return
         rows = whole_rows(self.tensors, piece, projection)
+        rows = rows[list(piece.picks)] if piece.picks else rows
         for some in rows.split(max(1, _VALUES_AT_ONCE // projection.inputs)):
             yield formats.quantize(form, some, projection.columns, self.backend)
+
+
+def own_rows(whole: Tensor, piece: Piece) -> Tensor:
+    rows = whole[as_slice(piece.rows)]
+    return rows[list(piece.picks)] if piece.picks else rows
+
+
+def _picked(rows: Weight, piece: Piece) -> Weight:
+    if not piece.picks:
+        return rows
+    assert not isinstance(rows, Stacked)
+    picks = torch.tensor(piece.picks)
+    return rows[picks] if isinstance(rows, Tensor) else rows.rows(picks)

@@ -163,14 +163,44 @@ class _Bench:
             query_norm=self._norm(size) if every_option else None,
             key_norm=self._norm(size) if normed_keys else None,
         )
-        width = -(-len(angles) // self._backend.block_size)
+        return self._attend(attention)
+
+    def attend_otherwise(self, latent: bool) -> list[Tensor]:
+        """With sinks, gains and chunks; and over latents, or else with a norm on the values."""
+        device, is_exact = self._backend.device, self._backend.cache_dtype.itemsize == 1
+        turns = (self._random(2, _STEPS[-1][0].stop, 8) / 2).round().to(device)
+        attention = Attention(
+            heads=2,
+            kv_heads=1,
+            head_size=80 if latent else 64,
+            scale=0.1,
+            rotary=Rotary(*turns),
+            window=100,
+            chunked=True,
+            key_norm=None if is_exact else self._norm(64),
+            value_norm=None if is_exact or latent else self._norm(64),
+            query_gains=1 + self._random(len(turns[0])).to(device) / 8,
+            sinks=self._random(2).to(device) + 3,
+            latent=64 * latent,
+        )
+        return self._attend(attention)
+
+    def by_head(self) -> list[Tensor]:
+        backend = self._backend
+        matrices = backend.head_matrices(self._random(3, 40, 64) / 8)
+        y = backend.multiply(backend.linear_by_head(self._activations(5, 192), matrices), 1.5)
+        return [backend.multiply(y, self._activations(5, 120))]
+
+    def _attend(self, attention: Attention) -> list[Tensor]:
+        width = -(-_STEPS[-1][0].stop // self._backend.block_size)
         tables = torch.randperm(2 * width, generator=self._generator).view(2, width).tolist()
-        cache, results = self._backend.cache(2 * width, 1, size), []
+        cache = self._backend.cache(2 * width, 1, attention.head_size, not attention.latent)
+        results = []
         for spans in _STEPS:
             pairs = zip(spans, tables, strict=True)
             prompts = [Prompt([0] * span.stop, span.start, [table]) for span, table in pairs]
             batch = synthetic_batch(prompts, self._backend.device, self._backend.block_size)
-            qkv = self._activations(len(batch.positions), 5 * size)
+            qkv = self._activations(len(batch.positions), attention.inputs)
             results.append(self._backend.attend(qkv, cache, batch, attention))
         return results
 
@@ -259,9 +289,13 @@ _OPERATIONS: Operations = {
     "gated silu": partial(_Bench.linear, activation="silu", gated=True),
     "gelu": partial(_Bench.linear, activation="gelu"),
     "gated tanh gelu": partial(_Bench.linear, activation="gelu_tanh", gated=True),
-    "squared relu": partial(_Bench.linear, activation="relu2"),
     "attention": partial(_Bench.attend, every_option=False),
     "windowed attention": partial(_Bench.attend, every_option=True),
+    "squared relu": partial(_Bench.linear, activation="relu2"),
+    "sigmoid": partial(_Bench.linear, activation="sigmoid"),
+    "attention with sinks": partial(_Bench.attend_otherwise, latent=False),
+    "latent attention": partial(_Bench.attend_otherwise, latent=True),
+    "products by head": _Bench.by_head,
     "gated delta-net": partial(_Bench.recur, delta_rule=True),
     "Mamba-2": partial(_Bench.recur, delta_rule=False),
 }

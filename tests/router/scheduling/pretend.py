@@ -68,6 +68,8 @@ class PretendShard:
                 assert place not in written
                 written.add(place)
                 self.cache[place] = content
+        if self.capacity.states:
+            self._run_states(plan)
         counts, token_ids = [], []
         for chunk, (slot, start, length, samples) in enumerate(chunks):
             for place, content in self._entries(slot, start, length, with_context=True):
@@ -77,6 +79,20 @@ class PretendShard:
             counts.append(len(sampled))
             token_ids += sampled
         return counts, token_ids
+
+    def _run_states(self, plan):
+        writes = list(zip(*[iter(plan.state_writes)] * 3, strict=True))
+        writers = {block: chunk for chunk, _, block in writes}
+        assert len(writers) == len(writes) and set(writers) <= set(range(self.capacity.states))
+        for chunk, (slot, start, read) in enumerate(
+            zip(plan.slots, plan.starts, plan.state_reads, strict=True)
+        ):
+            assert writers.get(read, chunk) == chunk
+            assert self.cache["state", read] == self._content(slot, start) if start else read == -1
+            assert (chunk, start + plan.lengths[chunk] - 1) in {each[:2] for each in writes}
+        for chunk, position, block in writes:
+            assert 0 <= position - plan.starts[chunk] < plan.lengths[chunk]
+            self.cache["state", block] = self._content(plan.slots[chunk], position + 1)
 
     def _entries(self, slot, start, length, with_context):
         """In every cache group, what a chunk writes, or all that it reads."""

@@ -71,6 +71,7 @@ class History(RuleBasedStateMachine):
         max_waiting_tokens=st.sampled_from([3, 20]),
         max_loras=st.sampled_from([1, 2]),
         keyed=st.booleans(),
+        states=st.sampled_from([0, 0, 2, 5, 30]),
         adapters=st.sampled_from([[None], [*ADAPTERS, None]]),
         max_queue_delay=st.sampled_from([0.0, 2.0]),
     )
@@ -85,6 +86,7 @@ class History(RuleBasedStateMachine):
             "block_size": block_size,
             "block_count": whole + spare_blocks,
             "caches": tuple(map(CacheSpec, sizes, windows)),
+            "states": options.pop("states"),
             "steps_in_flight": self.depth,
             "whole_steps": options.pop("whole_steps"),
             "share_prefixes": options.pop("share_prefixes"),
@@ -247,6 +249,7 @@ class History(RuleBasedStateMachine):
             assert min(stages.values()) >= 0
         for replica in self.scheduler.replicas:
             assert replica.cache.blocks_in_use == 0
+            assert not (replica.cache.states and replica.cache.states.pool.in_use)
             self.seen.update(name for name, count in vars(replica.tally).items() if count)
 
 
@@ -270,5 +273,5 @@ def test_random_histories(depth):
     assert seen >= {
         *("length", "eos_token", "cancelled", "failed", "refused", f"{depth} in flight"),
         *("preemptions", "cached_tokens", "accepted_drafts", "window moved"),
-        *("standby", "queue_adapter", "queue_paused"),
+        *("standby", "queue_adapter", "queue_paused", "queue_state_memory"),
     }

@@ -75,7 +75,8 @@ def test_gemma_3_with_a_vision_tower_serves_its_text_half(tiny, tmp_path):
     assert_close(Group(tmp_path, 2).logits(), expected_logits(oracle(tmp_path)))
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name in CONFIG_MAPPING])
+# The defaults of glm4_moe are no model: they rotate 21 channels, which do not pair up.
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) & set(CONFIG_MAPPING) - {"glm4_moe"}))
 def test_an_empty_config_means_what_transformers_writes_for_it(tmp_path, family):
     AutoConfig.for_model(family).save_pretrained(tmp_path)
     spelled_out = resolve(ModelConfig(folder=tmp_path)).spec

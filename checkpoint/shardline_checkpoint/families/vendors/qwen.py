@@ -59,9 +59,11 @@ _SPARSE = common.shape(151_936, 2048, 6144, 24, 32, 32_768) | {
     "num_experts": 128,
     "num_experts_per_tok": 8,
 }
+_VL = {"head_dim": 128, "max_position_embeddings": 128_000, "rope_theta": 500_000.0}
 
 FAMILIES = {
     "qwen2": Family(_qwen2, _DENSE),
     "qwen3": Family(_qwen3, _DENSE | {"head_dim": 128}),
+    "qwen3_vl_text": Family(_qwen3, _DENSE | _VL, wrappers=("qwen3_vl",)),
     "qwen3_moe": Family(_qwen3_moe, _SPARSE),
 }

@@ -67,6 +67,11 @@ class BlockPool:
             self._block_of[key] = block
             self._key_of[block] = key
 
+    def touch(self, key: bytes) -> None:
+        """Make an idle block the last to be evicted."""
+        if (block := self._block_of.get(key, -1)) in self._idle:
+            self._idle.move_to_end(block)
+
     def forget(self, key: bytes) -> None:
         if (block := self._block_of.pop(key, None)) is not None:
             del self._key_of[block]

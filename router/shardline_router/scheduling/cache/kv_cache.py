@@ -10,12 +10,18 @@ from hashlib import sha256
 
 from shardline_router.request import Request
 from shardline_router.scheduling.cache.manager import BlockManager, BlockTable
+from shardline_router.scheduling.cache.states import StateManager
+from shardline_router.scheduling.plan import Plan
 from shardline_router.scheduling.sequence import Allocation, Sequence
 
 
 class KvCache:
-    def __init__(self, managers: list[BlockManager], block_size: int, share_prefixes: bool) -> None:
+    def __init__(
+        self, managers: list[BlockManager], block_size: int, share_prefixes: bool, states: int = 0
+    ) -> None:
         self.managers = managers
+        self.states = StateManager(states, block_size, share_prefixes) if states else None
+        self._resets = 0
         self.block_size = block_size
         self._share_prefixes = share_prefixes
 
@@ -29,8 +35,13 @@ class KvCache:
         """The share in use, of the fullest group."""
         return max((each.pool.in_use / each.pool.count for each in self.managers), default=0)
 
+    def has_states_for(self, count: int) -> bool:
+        return self.states is None or count <= self.states.pool.available
+
     def has_room(self, sequences: list[Sequence]) -> bool:
         """Whether all can be attached. Their prefixes are looked up only if that could matter."""
+        if not self.has_states_for(len(sequences)):
+            return False
         unshared = sum([-(-len(each.tokens) // self.block_size) for each in sequences])
         if all(unshared <= manager.pool.available for manager in self.managers):
             return True
@@ -41,14 +52,16 @@ class KvCache:
                 return False
         return True
 
-    def hit(self, sequence: Sequence) -> int:
+    def hit(self, sequence: Sequence, with_states: bool = True) -> int:
         """The leading blocks that no group needs to compute."""
         if not self.serves(sequence):
             return 0
         # The last token is always computed, since its logits are needed.
         limit, keys = (len(sequence.tokens) - 1) // self.block_size, partial(self.key, sequence)
+        groups: list[BlockManager | StateManager] = [*self.managers]
+        groups += [self.states] if self.states and with_states else []
         while True:
-            hits = {limit := manager.longest_hit(keys, limit) for manager in self.managers}
+            hits = {limit := group.longest_hit(keys, limit) for group in groups}
             if len(hits) == 1:
                 return limit
 
@@ -56,7 +69,10 @@ class KvCache:
         """Give a sequence without blocks those that it starts with, cached ones first."""
         keys, length = partial(self.key, sequence), len(sequence.tokens)
         tables = [manager.share(keys, hit) for manager in self.managers]
-        sequence.allocation = allocation = Allocation(tables, published=hit)
+        sequence.allocation = allocation = Allocation(tables, resets=self._resets, published=hit)
+        if self.states:
+            fork = self.hit(sequence, with_states=False)
+            allocation.states = self.states.attach(keys, hit, fork, length)
         sequence.planned = hit * self.block_size
         for group, (manager, table) in enumerate(self._held(sequence)):
             allocation.unsent += [(group, *each) for each in enumerate(table.blocks, table.first)]
@@ -64,9 +80,39 @@ class KvCache:
 
     def reattach(self, sequence: Sequence) -> None:
         """Before its first chunk, pick up what its neighbours have planned since `attach`."""
+        if sequence.allocation.resets != self._resets:
+            return  # the blocks that it shares could not be found again
         earlier_hit = sequence.allocation.published
         self.detach(sequence)
         self.attach(sequence, self.hit(sequence) if self.has_room([sequence]) else earlier_hit)
+
+    def route_states(self, plan: Plan, sequence: Sequence, length: int, drafts: int = 0) -> None:
+        """For the chunk just added to the plan, which has `length` tokens before its drafts."""
+        table, start = sequence.allocation.states, sequence.planned
+        assert self.states and table
+        self.states.trim(table, start)
+        read, writes = self.states.route(table, start, start + length, drafts)
+        plan.state_reads.append(read)
+        for end, block in writes.items():
+            plan.state_writes += (len(plan.slots) - 1, end - 1, block)
+
+    def publish_states(self, sequence: Sequence) -> None:
+        """Not while a step is being planned: none of its chunks may read what another writes."""
+        if self.states and (table := sequence.allocation.states):
+            known = min(sequence.planned, len(sequence.tokens))
+            self.states.publish(table, partial(self.key, sequence), known)
+
+    def awaits_snapshot(self, sequence: Sequence, plan: Plan) -> bool:
+        """Whether the step leaves a state that it could start from in the next."""
+        for other in (
+            plan.sequences[plan.decodes :] if self.states and self.serves(sequence) else ()
+        ):
+            for length in other.allocation.states.unpublished if other.allocation.states else ():
+                column = length // self.block_size - 1
+                is_useful = sequence.planned < length < len(sequence.tokens)
+                if is_useful and self.key(sequence, column) == self.key(other, column):
+                    return True
+        return False
 
     def reach(self, sequence: Sequence) -> int:
         """The most positions that `grow` can cover."""
@@ -104,11 +150,16 @@ class KvCache:
         for manager, table in self._held(sequence):
             for block in reversed(table.blocks):  # so that a prefix outlives its continuations
                 manager.pool.release(block)
+        if self.states and (states := sequence.allocation.states):
+            self.publish_states(sequence)
+            keys = partial(self.key, sequence)
+            self.states.detach(states, keys, sequence.planned, len(sequence.tokens))
         sequence.allocation = Allocation([])
         sequence.planned = 0
 
     def forget_prefixes(self) -> None:
-        for manager in self.managers:
+        self._resets += 1
+        for manager in filter(None, (*self.managers, self.states)):
             manager.pool.forget_all()
 
     def serves(self, sequence: Sequence) -> bool:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from shardline_checkpoint.host import spin_seconds
 from shardline_shards import _kernels
-from shardline_shards.backends.base import Activation, Attention, Backend, Forward, Norm, Rotary
+from shardline_shards.backends.base import Activation, Attention, Backend, Forward, Norm
 from shardline_shards.backends.cpu import mixture
 from shardline_shards.backends.cpu.activations import describe_activation
+from shardline_shards.backends.cpu.attention import describe_attention, describe_plain_norm
 from shardline_shards.backends.cpu.cache import PagedCache, new_cache
 from shardline_shards.backends.cpu.lora import CpuLora
 from shardline_shards.backends.cpu.memory import Arena
@@ -56,8 +57,10 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
     def matrix_bytes(self, matrix: PackedMatrix) -> int:
         return sum(part.nbytes for part in matrix.held)
 
-    def cache(self, blocks: int, kv_heads: int, head_size: int) -> PagedCache:
-        return new_cache(blocks, kv_heads, head_size, self.cache_dtype)
+    def cache(
+        self, blocks: int, kv_heads: int, head_size: int, has_values: bool = True
+    ) -> PagedCache:
+        return new_cache(blocks, kv_heads, head_size, has_values, self.cache_dtype)
 
     def embed(self, ids: Tensor, table: PackedMatrix, first_id: int = 0) -> Tensor:
         if not table.is_table:
@@ -73,7 +76,7 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         rows, width = x.shape
         out = new_rows(x, width)
         operation = self._kernels.add_norm(
-            _norm(norm, width),
+            describe_plain_norm(norm, width),
             width,
             checked(x, rows, width),
             0 if residual is None else checked(residual, rows, width),
@@ -96,22 +99,30 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         return out
 
     def attend(self, qkv: Tensor, cache: PagedCache, batch: Batch, attention: Attention) -> Tensor:
-        heads, kv_heads, size = attention.heads, attention.kv_heads, attention.head_size
-        if (kv_heads, size) != (cache.kv_heads, cache.head_size) or heads % max(kv_heads, 1):
-            raise ValueError(f"{heads} heads over {kv_heads} of size {size} do not fit this cache")
-        settings = _kernels.Attention(
-            heads,
-            attention.scale,
-            attention.window or 0,
-            attention.soft_cap or 0.0,
-            _rotary(attention.rotary, size),
-            _norm(attention.query_norm, size),
-            _norm(attention.key_norm, size),
-        )
-        source = checked(qkv, batch.positions.shape[0], (heads + 2 * kv_heads) * size)
-        out = new_rows(qkv, heads * size)
+        settings = describe_attention(attention, cache)
+        source = checked(qkv, batch.positions.shape[0], attention.inputs)
+        out = new_rows(qkv, attention.heads * attention.value_size)
         operation = self._kernels.attend(settings, cache.handle, source, out.data_ptr())
         submit(operation, qkv, (cache, attention), batch, attention.cache_group)
+        return out
+
+    def multiply(self, x: Tensor, by: Tensor | float) -> Tensor:
+        rows, width = x.shape
+        factors, factor = (checked(by, rows, width), 1.0) if isinstance(by, Tensor) else (0, by)
+        submit(self._kernels.multiply_rows(width, checked(x, rows, width), factors, factor), x, ())
+        return x
+
+    def head_matrices(self, weights: Tensor) -> list[PackedMatrix]:
+        return [self.matrix(weight) for weight in weights]
+
+    def linear_by_head(self, x: Tensor, matrices: list[PackedMatrix]) -> Tensor:
+        heads, first = len(matrices), matrices[0]
+        source, out = (
+            checked(x, x.shape[0], heads * first.inputs),
+            new_rows(x, heads * first.outputs),
+        )
+        handles = [matrix.handle for matrix in matrices]
+        submit(self._kernels.linear_by_head(handles, source, out.data_ptr()), x, matrices)
         return out
 
     def recur(
@@ -169,20 +180,3 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
 
     def accelerate(self, forward: Forward, padding: Padding) -> Forward:
         return replaying(forward, padding(1))
-
-
-def _norm(norm: Norm | None, width: int) -> _kernels.Norm:
-    if norm is None:
-        return _kernels.Norm(0, 0, 0.0, False)
-    bias = 0 if norm.bias is None else checked(norm.bias, width)
-    return _kernels.Norm(checked(norm.weight, width), bias, norm.eps, norm.centered)
-
-
-def _rotary(rotary: Rotary | None, head_size: int) -> _kernels.Rotary:
-    if rotary is None:
-        return _kernels.Rotary(0, 0, 0, 0)
-    positions, half = rotary.cos.shape
-    if 2 * half > head_size:
-        raise ValueError(f"cannot rotate {2 * half} values of a head of {head_size}")
-    cos, sin = checked(rotary.cos, positions, half), checked(rotary.sin, positions, half)
-    return _kernels.Rotary(cos, sin, positions, half)

@@ -15,12 +15,17 @@ class PagedCache:
     handle: _kernels.Cache
     kv_heads: int
     head_size: int
+    has_values: bool
     held: Tensor
 
 
-def new_cache(blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> PagedCache:
-    strips = head_size + head_size + -head_size % PANEL  # of keys, and of padded values
+def new_cache(
+    blocks: int, kv_heads: int, head_size: int, has_values: bool, dtype: torch.dtype
+) -> PagedCache:
+    strips = head_size + has_values * (
+        head_size + -head_size % PANEL
+    )  # of keys, and of padded values
     data = untouched(blocks * kv_heads * strips * PANEL * dtype.itemsize)
     form = _kernels.Format[str(dtype).removeprefix("torch.")]
     handle = _kernels.Cache(form, blocks, kv_heads, head_size, data.data_ptr())
-    return PagedCache(handle, kv_heads, head_size, data)
+    return PagedCache(handle, kv_heads, head_size, has_values, data)

@@ -7,6 +7,7 @@ both. The arithmetic is the same, so a token's result does not depend on its bat
 """
 
 from dataclasses import dataclass
+from math import gcd
 
 import torch
 import triton
@@ -39,21 +40,33 @@ class Shape:
     window: int | None
     scale: float
     soft_cap: float | None
+    chunked: bool
+    # A latent key has `extra` values before its `size`, and all heads read the cache's one.
+    is_latent: bool
+    extra: int
+    padded_extra: int
 
 
 def attend(
     queries: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention, block_size: int
 ) -> Tensor:
-    padded_size = max(triton.next_power_of_2(attention.head_size), _MIN_DOT)
+    size, extra = attention.value_size, attention.head_size - attention.value_size
+    padded_size, padded_extra = (max(triton.next_power_of_2(n), _MIN_DOT) for n in (size, extra))
+    # A tile could not hold all the heads that share a latent, so they go in groups.
+    group = (
+        gcd(attention.heads, _MIN_DOT)
+        if attention.latent
+        else attention.heads // attention.kv_heads
+    )
     head_bytes = padded_size * queries.element_size()
     # Tiles are sized in bytes, to fit the 99 KB of shared memory that an A10 or an L4 has.
     keys_at_once = min(16384 // head_bytes, 64)
     if cache.keys.itemsize == 1:  # widening them takes registers
         keys_at_once //= 2
     shape = Shape(
-        kv_heads=attention.kv_heads,
-        group=attention.heads // attention.kv_heads,
-        size=attention.head_size,
+        kv_heads=attention.heads // group,
+        group=group,
+        size=size,
         padded_size=padded_size,
         block_size=block_size,
         cache_type=type_name(cache.keys),
@@ -61,8 +74,13 @@ def attend(
         window=attention.window,
         scale=attention.scale,
         soft_cap=attention.soft_cap,
+        chunked=attention.chunked,
+        is_latent=bool(attention.latent),
+        extra=extra,
+        padded_extra=padded_extra,
     )
-    out, block_tables = torch.empty_like(queries), batch.block_tables[attention.cache_group]
+    out = queries.new_empty(len(queries), attention.heads * size)
+    block_tables = batch.block_tables[attention.cache_group]
     operands = (
         queries,
         out,
@@ -72,6 +90,7 @@ def attend(
         batch.context_lengths,
         block_tables,
         block_tables.stride(0),
+        attention.sinks,
     )
     _decodes(operands, out, batch, shape)
     if batch.max_query_length > 1:
@@ -82,7 +101,9 @@ def attend(
     return out
 
 
-def _decodes(operands: tuple[Tensor | int, ...], out: Tensor, batch: Batch, shape: Shape) -> None:
+def _decodes(
+    operands: tuple[Tensor | int | None, ...], out: Tensor, batch: Batch, shape: Shape
+) -> None:
     sequences, heads = len(batch.context_lengths), shape.kv_heads * shape.group
     segments = triton.cdiv(batch.max_context_length, SEGMENT)
     if shape.window is not None:
@@ -100,5 +121,5 @@ def _decodes(operands: tuple[Tensor | int, ...], out: Tensor, batch: Batch, shap
     # Unless it is given every register, ptxas may spill some to fit more programs on a chip.
     kernels.decodes[grid](*operands, *partials, height, shape, num_stages=3, maxnreg=255)
     if workers > 1:
-        rows = batch.query_starts, batch.context_lengths
+        rows = batch.query_starts, batch.context_lengths, operands[-1]
         kernels.merge[sequences, heads](out, *rows, *partials, shape, num_warps=1)

@@ -25,19 +25,48 @@ def _nothing(height: tl.constexpr, width: tl.constexpr):
 
 @triton.jit
 def _first_key(position, shape: tl.constexpr):
-    return position * 0 if shape.window is None else tl.maximum(position + 1 - shape.window, 0)
+    if shape.window is None:
+        first = position * 0
+    elif shape.chunked:
+        first = position - position % shape.window
+    else:
+        first = tl.maximum(position + 1 - shape.window, 0)
+    return first
 
 
 @triton.jit
 def _cells(tokens, heads, live, shape: tl.constexpr):
-    """Where some rows lie in the queries and in the result, and which of those cells exist."""
+    """Where some rows lie in the result, and which of those cells exist."""
     columns = tl.arange(0, shape.padded_size)[None, :]
     rows = tokens.to(tl.int64) * (shape.kv_heads * shape.group) + heads
     return rows[:, None] * shape.size + columns, live[:, None] & (columns < shape.size)
 
 
 @triton.jit
-def _span(q, positions, keys, values, table, kv_head, begin, end, shape: tl.constexpr):
+def _queries(queries, tokens, heads, live, shape: tl.constexpr):
+    """Some rows' queries, and the extra values before those. Without any, that is not used."""
+    rows = tokens.to(tl.int64) * (shape.kv_heads * shape.group) + heads
+    starts = queries + rows[:, None] * (shape.extra + shape.size)
+    columns, extras = (
+        tl.arange(0, shape.padded_size)[None, :],
+        tl.arange(0, shape.padded_extra)[None, :],
+    )
+    q = tl.load(starts + shape.extra + columns, live[:, None] & (columns < shape.size), 0.0)
+    extra = q
+    if shape.extra > 0:
+        extra = tl.load(starts + extras, live[:, None] & (extras < shape.extra), 0.0)
+    return q, extra
+
+
+@triton.jit
+def _result(peak, total, sums, sinks, heads, live):
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + heads, live, 0.0) * _LOG2_E - peak)
+    return sums / total[:, None]
+
+
+@triton.jit
+def _span(q, extra, positions, keys, values, table, kv_head, begin, end, shape: tl.constexpr):
     """The partial result over keys begin to end - 1. No other slot is read: it may hold NaN."""
     peak, total, sums = _nothing(q.shape[0], shape.padded_size)
     columns = tl.arange(0, shape.padded_size)[None, :]
@@ -47,21 +76,30 @@ def _span(q, positions, keys, values, table, kv_head, begin, end, shape: tl.cons
         held = (places >= begin) & (places < end)
         blocks = tl.load(table + places // shape.block_size, held, 0).to(tl.int64)
         slots = blocks * shape.block_size + places % shape.block_size
-        cells = (slots * shape.kv_heads + kv_head)[:, None] * shape.size + columns
+        if not shape.is_latent:
+            slots = slots * shape.kv_heads + kv_head
+        starts = slots[:, None] * (shape.extra + shape.size)
+        cells = starts + shape.extra + columns
         inside = held[:, None] & (columns < shape.size)
         k = widen(tl.load(keys + cells, inside, 0), shape.cache_type).to(q.dtype)
-        v = widen(tl.load(values + cells, inside, 0), shape.cache_type).to(q.dtype)
+        v = k
+        if not shape.is_latent:
+            v = widen(tl.load(values + cells, inside, 0), shape.cache_type).to(q.dtype)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if shape.extra > 0:
+            extras = tl.arange(0, shape.padded_extra)[None, :]
+            more = tl.load(keys + starts + extras, held[:, None] & (extras < shape.extra), 0)
+            more = widen(more, shape.cache_type).to(q.dtype)
+            scores = tl.dot(extra, tl.trans(more), scores, input_precision="ieee")
         if shape.soft_cap is None:
             scores *= shape.scale * _LOG2_E
         else:  # tanh(x) is 2 sigmoid(2x) - 1
             scores = 2 * tl.sigmoid(scores * (2 * shape.scale / shape.soft_cap)) - 1
             scores *= shape.soft_cap * _LOG2_E
-        distances = positions[:, None] - places[None, :]
-        seen = distances >= 0
+        seen = places[None, :] <= positions[:, None]
         if shape.window is not None:
-            seen &= distances < shape.window
+            seen &= places[None, :] >= _first_key(positions, shape)[:, None]
         scores = tl.where(seen, scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -93,6 +131,7 @@ def prompts(
     context_lengths,
     block_tables,
     table_width,
+    sinks,
     sequences,
     height: tl.constexpr,
     shape: tl.constexpr,
@@ -118,10 +157,10 @@ def prompts(
     positions = cached + tl.minimum(tokens, length - 1)
     begin = _first_key(cached + first_row // shape.group, shape)
     end = cached + tl.minimum((first_row + height - 1) // shape.group + 1, length)
-    q = tl.load(queries + cells, inside, 0.0)
+    q, extra = _queries(queries, start + tokens, heads, tokens < length, shape)
     table = block_tables + sequence * table_width
-    _, total, sums = _span(q, positions, keys, values, table, kv_head, begin, end, shape)
-    tl.store(out + cells, sums / total[:, None], inside)
+    peak, total, sums = _span(q, extra, positions, keys, values, table, kv_head, begin, end, shape)
+    tl.store(out + cells, _result(peak, total, sums, sinks, heads, tokens < length), inside)
 
 
 @triton.jit(do_not_specialize=["table_width", "segments"])
@@ -134,6 +173,7 @@ def decodes(
     context_lengths,
     block_tables,
     table_width,
+    sinks,
     partial_sums,
     partial_totals,
     segments,
@@ -153,7 +193,7 @@ def decodes(
     context = tl.load(context_lengths + sequence)
     positions = tl.zeros_like(rows) + context - 1
     first_key = _first_key(context - 1, shape)
-    q = tl.load(queries + cells, inside, 0.0)
+    q, extra = _queries(queries, token, heads, live, shape)
     table = block_tables + sequence * table_width
     peak, total, sums = _nothing(height, shape.padded_size)
     first = first_key // segment
@@ -161,7 +201,7 @@ def decodes(
         begin = tl.maximum(index * segment, first_key)
         end = tl.minimum((index + 1) * segment, context)
         own_peak, own_total, own_sums = _span(
-            q, positions, keys, values, table, kv_head, begin, end, shape
+            q, extra, positions, keys, values, table, kv_head, begin, end, shape
         )
         if partial_sums is None:
             peak, total, sums = _fold(peak, total, sums, own_peak, own_total, own_sums)
@@ -173,7 +213,7 @@ def decodes(
             tl.store(partial_totals + 2 * places, own_peak, live)
             tl.store(partial_totals + 2 * places + 1, own_total, live)
     if partial_sums is None:
-        tl.store(out + cells, sums / total[:, None], inside)
+        tl.store(out + cells, _result(peak, total, sums, sinks, heads, live), inside)
 
 
 @triton.jit(do_not_specialize=["segments"])
@@ -181,6 +221,7 @@ def merge(
     out,
     query_starts,
     context_lengths,
+    sinks,
     partial_sums,
     partial_totals,
     segments,
@@ -204,4 +245,4 @@ def merge(
         own_sums = tl.load(partial_sums + place[:, None] * shape.padded_size + columns)
         peak, total, sums = _fold(peak, total, sums, own_peak, own_total, own_sums)
     cells, inside = _cells(token, head, head >= 0, shape)
-    tl.store(out + cells, sums / total[:, None], inside)
+    tl.store(out + cells, _result(peak, total, sums, sinks, head, head >= 0), inside)

@@ -63,7 +63,14 @@ class CudaBackend(ReferenceBackend):
         self, qkv: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention
     ) -> Tensor:
         queries = rowwise.store(qkv, cache, batch, attention)
-        return attend(queries, cache, batch, attention, self.block_size)
+        return (
+            attend(queries, cache, batch, attention, self.block_size)
+            if attention.heads
+            else queries
+        )
+
+    def multiply(self, x: Tensor, by: Tensor | float) -> Tensor:
+        return rowwise.multiply(x, by)
 
     def recur(
         self, x: Tensor, pools: Sequence[Tensor], batch: Batch, cache_group: int, layer: Recurrence

@@ -18,6 +18,7 @@ from shardline_shards.backends.reference import ReferenceCache
 from shardline_shards.inputs.batch import Batch
 
 _COLUMNS_AT_ONCE = 1024
+_HEAD_VALUES = 4096  # of the queries that one program moves
 _NO_NORM = None, None, 0.0, False
 
 
@@ -45,12 +46,21 @@ def activate(x: Tensor, activation: Activation | None, gated: bool) -> Tensor:
     return out
 
 
+def multiply(x: Tensor, by: Tensor | float) -> Tensor:
+    (rows, width), out = x.shape, torch.empty_like(x)
+    factors, factor = (by, 1.0) if isinstance(by, Tensor) else (None, float(by))
+    grid = rows, triton.cdiv(width, _COLUMNS_AT_ONCE)
+    _multiply[grid](x, factors, factor, out, width, _COLUMNS_AT_ONCE)
+    return out
+
+
 def store(qkv: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention) -> Tensor:
     """Normalise and rotate, put the keys and values in the cache, and return the queries."""
     heads, size, rotary = attention.heads, attention.head_size, attention.rotary
     queries = qkv.new_empty(len(qkv), heads * size)
-    padded = [triton.next_power_of_2(n) for n in (heads, attention.kv_heads, size)]
-    _store[(len(qkv),)](
+    kv_heads, padded_size = attention.kv_heads * attention.stores, triton.next_power_of_2(size)
+    at_once = min(triton.next_power_of_2(max(heads, 1)), max(_HEAD_VALUES // padded_size, 1))
+    _store[len(qkv), max(triton.cdiv(heads, at_once), 1)](
         qkv,
         queries,
         as_operand(cache.keys),
@@ -58,14 +68,14 @@ def store(qkv: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention
         type_name(cache.keys),
         batch.positions,
         batch.cache_slots[attention.cache_group],
+        attention.query_gains,
         *((rotary.cos, rotary.sin, rotary.cos.shape[1]) if rotary else (None, None, 0)),
         *_parts(attention.query_norm),
         *_parts(attention.key_norm),
-        heads,
-        attention.kv_heads,
-        size,
-        *padded,
-        num_warps=_warps(padded[0] * padded[2]),
+        *_parts(attention.value_norm),
+        *(heads, kv_heads, size, attention.latent, attention.inputs),
+        *(at_once, triton.next_power_of_2(max(kv_heads, 1)), padded_size),
+        num_warps=_warps(max(at_once, kv_heads) * padded_size),
     )
     return queries
 
@@ -144,6 +154,8 @@ def _activate(
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     elif activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif activation == "sigmoid":
+        x = tl.sigmoid(x)
     elif activation == "relu2":
         x = tl.where(x < 0, 0.0, x * x)
     elif activation == "clamped_swiglu":
@@ -158,6 +170,16 @@ def _activate(
 
 
 @triton.jit
+def _multiply(x, factors, factor, out, width: tl.constexpr, at_once: tl.constexpr):
+    columns = tl.program_id(1) * at_once + tl.arange(0, at_once)
+    cells, inside = tl.program_id(0).to(tl.int64) * width + columns, columns < width
+    values = tl.load(x + cells, inside, 0.0).to(tl.float32) * factor
+    if factors is not None:
+        values *= tl.load(factors + cells, inside, 0.0).to(tl.float32)
+    tl.store(out + cells, values, inside)
+
+
+@triton.jit
 def _move_heads(
     source,
     target,
@@ -166,33 +188,44 @@ def _move_heads(
     sin,
     position,
     half: tl.constexpr,
+    gains,
     weight,
     bias,
     eps,
     centered: tl.constexpr,
-    heads: tl.constexpr,
+    unnormed: tl.constexpr,
+    heads,
     size: tl.constexpr,
     padded_heads: tl.constexpr,
     padded_size: tl.constexpr,
 ):
-    """Copy one token's heads, normalised if there is a weight and rotated if there is a half."""
+    """Copy one token's heads, normalised if there is a weight and rotated if there is a half.
+
+    The norm leaves out the first `unnormed` values. If there are any, all that turn are there.
+    """
     starts = tl.arange(0, padded_heads)[:, None] * size
     columns = tl.arange(0, padded_size)[None, :]
     in_head = columns < size
     inside = in_head & (starts < heads * size)
     x = tl.load(source + starts + columns, inside, 0.0).to(tl.float32)
     if weight is not None:
-        mean, gain = _moments(x, inside, eps, centered, size)
-        x = _normalized(x, mean, gain, weight, bias, columns, in_head)
+        normed = in_head & (columns >= unnormed)
+        mean, gain = _moments(tl.where(normed, x, 0.0), normed, eps, centered, size - unnormed)
+        x = tl.where(
+            normed, _normalized(x, mean, gain, weight, bias, columns - unnormed, normed), x
+        )
     if half > 0:
         turned = columns < 2 * half
         partners = (columns + half) % (2 * half)
         y = tl.load(source + starts + partners, inside, 0.0).to(tl.float32)
-        if weight is not None:
-            y = _normalized(y, mean, gain, weight, bias, partners, in_head)
+        if weight is not None:  # noqa: SIM102 (Triton decides each when it compiles)
+            if unnormed == 0:
+                y = _normalized(y, mean, gain, weight, bias, partners, in_head)
         angles = position * half + columns % half
         y = tl.where(columns < half, -y, y) * tl.load(sin + angles)
         x = tl.where(turned, x * tl.load(cos + angles) + y, x)
+    if gains is not None:
+        x *= tl.load(gains + position)
     tl.store(target + starts + columns, narrow(x, target_type), inside)
 
 
@@ -205,6 +238,7 @@ def _store(
     cache_type: tl.constexpr,
     positions,
     cache_slots,
+    gains,
     cos,
     sin,
     half: tl.constexpr,
@@ -216,30 +250,44 @@ def _store(
     key_bias,
     key_eps,
     key_centered: tl.constexpr,
+    value_weight,
+    value_bias,
+    value_eps,
+    value_centered: tl.constexpr,
     heads: tl.constexpr,
     kv_heads: tl.constexpr,
     size: tl.constexpr,
-    padded_heads: tl.constexpr,
+    latent: tl.constexpr,
+    inputs: tl.constexpr,
+    heads_at_once: tl.constexpr,
     padded_kv_heads: tl.constexpr,
     padded_size: tl.constexpr,
 ):
-    token = tl.program_id(0).to(tl.int64)
+    """The grid is (token, some heads). A token's first program also stores."""
+    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * heads_at_once
     position = tl.load(positions + token).to(tl.int64)
     slot = tl.load(cache_slots + token).to(tl.int64) * (kv_heads * size)
-    source = qkv + token * ((heads + 2 * kv_heads) * size)
+    source = qkv + token * inputs
     # fmt: off
-    _move_heads(
-        source, queries + token * (heads * size), None, cos, sin, position, half,
-        query_weight, query_bias, query_eps, query_centered,
-        heads, size, padded_heads, padded_size,
-    )
-    _move_heads(
-        source + heads * size, keys + slot, cache_type, cos, sin, position, half,
-        key_weight, key_bias, key_eps, key_centered,
-        kv_heads, size, padded_kv_heads, padded_size,
-    )
+    if heads > 0:
+        _move_heads(
+            source + first * size, queries + (token * heads + first) * size, None,
+            cos, sin, position, half, gains,
+            query_weight, query_bias, query_eps, query_centered, 0,
+            heads - first, size, heads_at_once, padded_size,
+        )
+    if kv_heads > 0:  # noqa: SIM102
+        if first == 0:
+            _move_heads(
+                source + heads * size, keys + slot, cache_type, cos, sin, position, half, None,
+                key_weight, key_bias, key_eps, key_centered, (size - latent) % size,
+                kv_heads, size, padded_kv_heads, padded_size,
+            )
+            if latent == 0:
+                _move_heads(
+                    source + (heads + kv_heads) * size, values + slot, cache_type,
+                    None, None, position, 0, None,
+                    value_weight, value_bias, value_eps, value_centered, 0,
+                    kv_heads, size, padded_kv_heads, padded_size,
+                )
     # fmt: on
-    cells = tl.arange(0, padded_kv_heads * padded_size)
-    inside = cells < kv_heads * size
-    own = tl.load(source + (heads + kv_heads) * size + cells, inside)
-    tl.store(values + slot + cells, narrow(own, cache_type), inside)

@@ -1,10 +1,11 @@
 """The contract between the decoder and its blocks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardline_checkpoint.families.spec import DecoderSpec
@@ -18,6 +19,8 @@ from shardline_shards.weights.loader import Loader
 
 
 class Block(ABC):
+    is_whole = False  # its result is the same on every rank, and is not summed
+
     @abstractmethod
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """This rank's term of the result. The decoder normalises `x`, and sums the terms."""
@@ -53,6 +56,7 @@ class Builder:
     spec: DecoderSpec
     loader: Loader
     collectives: Collectives
+    embed: Callable[[Tensor], Tensor]  # this rank's term of some tokens' embeddings, unscaled
     prefix: str = ""
 
     @property
@@ -66,7 +70,10 @@ class Builder:
         return self.loader.vector(self.prefix + name, length)
 
     def norm(self, name: str, width: int) -> Norm:
+        """With no name, it has no weight."""
         spec = self.spec
+        if not name:
+            return Norm(torch.ones(width, device=self.backend.device), None, spec.norm_eps, False)
         weight = self.vector(f"{name}.weight", width) + spec.norm_offset
         bias = self.vector(f"{name}.bias", width) if spec.layer_norm else None
         return Norm(weight, bias, spec.norm_eps, centered=spec.layer_norm)

@@ -38,17 +38,23 @@ def random_norm(width, centered=False):
     return Norm(torch.rand(width) + 0.5, torch.randn(width) if centered else None, 1e-5, centered)
 
 
-def random_attention(heads, kv_heads, size, rotated=None, normed=False, **options):
+def random_attention(heads, kv_heads, size, rotated=None, normed=False, sinks=False, **options):
     angles = torch.rand(512, (size if rotated is None else rotated) // 2) * 6.28
     if angles.numel():
         options["rotary"] = Rotary(angles.cos(), angles.sin())
     if normed:
         options.update(query_norm=random_norm(size), key_norm=random_norm(size, centered=True))
+    if sinks:
+        options.update(sinks=torch.randn(heads) * 3, query_gains=torch.rand(512) + 0.5)
+    if options.pop("values_normed", False):
+        options["key_norm" if options.get("latent") else "value_norm"] = random_norm(
+            options.get("latent", size)
+        )
     return Attention(heads, kv_heads, size, size**-0.5, **options)
 
 
 def qkv_width(attention):
-    return (attention.heads + 2 * attention.kv_heads) * attention.head_size
+    return attention.inputs
 
 
 def batch_of(chunks, token_ids=None):
@@ -80,6 +86,6 @@ def padding(size):
 
 def poisoned_cache(backend, blocks, attention):
     """Every slot holds NaN until it is written."""
-    cache = backend.cache(blocks, attention.kv_heads, attention.head_size)
+    cache = backend.cache(blocks, attention.kv_heads, attention.head_size, not attention.latent)
     cache.held.fill_(0xFF)
     return cache

@@ -144,6 +144,23 @@ ATTENTIONS = {
     "window of one": {"heads": 2, "kv_heads": 2, "size": 8, "window": 1},
     "window": {"heads": 3, "kv_heads": 3, "size": 32, "window": 21},
     "tight cap": {"heads": 4, "kv_heads": 2, "size": 16, "soft_cap": 0.5, "window": 32},
+    "sinks": {"heads": 4, "kv_heads": 2, "size": 64, "sinks": True, "window": 30},
+    "chunks": {
+        "heads": 4,
+        "kv_heads": 2,
+        "size": 32,
+        "window": 23,
+        "chunked": True,
+        "values_normed": True,
+    },
+    "latent": {
+        "heads": 20,
+        "kv_heads": 1,
+        "size": 88,
+        "rotated": 16,
+        "latent": 72,
+        "values_normed": True,
+    },
     "loose cap": {"heads": 4, "kv_heads": 2, "size": 16, "soft_cap": 50.0},
 }
 
@@ -154,10 +171,12 @@ def test_attend_through_prefill_chunks_and_decode(backends, dtype, case):
     cpu, reference = backends(cache_dtype=dtype)
     attention = random_attention(**ATTENTIONS[case])
     cache = poisoned_cache(cpu, 24, attention)
-    reference_cache = reference.cache(24, attention.kv_heads, attention.head_size)
+    reference_cache = reference.cache(
+        24, attention.kv_heads, attention.head_size, not attention.latent
+    )
     a, b, c = torch.randperm(24).view(3, 8).tolist()
     # A normed key may differ in its last bit, and so round to the neighbouring 16-bit value.
-    rounds_apart = attention.key_norm is not None and dtype != torch.float32
+    rounds_apart = bool(attention.key_norm or attention.value_norm) and dtype != torch.float32
     for chunks in (
         [(a, 0, 37), (b[:1], 0, 1)],
         [(b, 1, 2), (a, 37, 100), (c, 0, 16)],

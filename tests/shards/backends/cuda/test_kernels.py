@@ -56,6 +56,23 @@ ATTENTIONS = {
         "window": 70,
         "soft_cap": 1.5,
     },
+    "sinks": {"heads": 4, "kv_heads": 2, "size": 64, "sinks": True, "window": 30},
+    "chunks": {
+        "heads": 4,
+        "kv_heads": 2,
+        "size": 32,
+        "window": 23,
+        "chunked": True,
+        "values_normed": True,
+    },
+    "latent": {
+        "heads": 6,
+        "kv_heads": 1,
+        "size": 88,
+        "rotated": 16,
+        "latent": 72,
+        "values_normed": True,
+    },
     "wide group": {"heads": 19, "kv_heads": 1, "size": 80, "normed": True, "window": 1},
 }
 # (start, end) of each row. They begin and end at, before and after the edges of blocks and tiles.
@@ -81,7 +98,9 @@ def context_for(rows, attention, dtype):
     """Scattered tables, and a cache that holds NaN wherever no sequence has written."""
     blocks = random.Random(0).sample(range(200), 200)
     chunks = [([blocks.pop() for _ in range(-(-end // 16))], start, end) for start, end in rows]
-    cache = ReferenceBackend(CPU, dtype).cache(200, attention.kv_heads, attention.head_size)
+    cache = ReferenceBackend(CPU, dtype).cache(
+        200, attention.kv_heads, attention.head_size, not attention.latent
+    )
     written = batch_of([(table, 0, start) for table, start, _ in chunks]).cache_slots[0].long()
     for held in (cache.keys, cache.values):
         held.fill_(math.nan)
@@ -105,7 +124,10 @@ def test_attention_over_a_ragged_batch(device, dtype, name):
     found, filled = attend(device, qkv, cache, batch, attention)
     assert_close(found, ReferenceBackend(CPU, dtype).attend(qkv, cache, batch, attention))
     assert_close(filled.keys.nan_to_num(99), cache.keys.nan_to_num(99))
-    assert torch.equal(filled.values.cpu().nan_to_num(99), cache.values.nan_to_num(99))
+    if attention.value_norm:
+        assert_close(filled.values.nan_to_num(99), cache.values.nan_to_num(99))
+    elif not attention.latent:
+        assert torch.equal(filled.values.cpu().nan_to_num(99), cache.values.nan_to_num(99))
 
 
 def test_cache_offsets_may_pass_32_bits(device):

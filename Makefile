@@ -11,8 +11,10 @@ export PATH := $(BIN):$(PATH)
 serve: install
 	exec shardline serve $(ARGS)
 
+# Tests that start servers run one at a time, since a server takes every core.
 test: lint
-	pytest $(ARGS)
+	pytest --numprocesses 2 --dist loadfile tests $(ARGS)
+	pytest integration-tests $(ARGS)
 
 lint: .venv/.dev
 	ruff check .
@@ -27,11 +29,13 @@ test-gpu-compile: .venv/.dev
 	pytest -m "" tests/shards/backends/cuda/test_compile.py $(ARGS)
 
 chaos: .venv/.dev
-	pytest -m "" -s integration-tests/test_recovery.py integration-tests/test_chaos.py $(ARGS)
+	pytest -m "" -s integration-tests/test_recovery.py integration-tests/test_chaos.py \
+		integration-tests/test_families.py $(ARGS)
 
 parity: .venv/.dev
 	pytest -m "" tests/shards/models/test_families.py integration-tests/test_parity.py \
 		integration-tests/test_quantization.py $(ARGS)
+	pytest -m "long and not gpu" tests/shards/backends/cuda/test_mixture.py $(ARGS)
 
 # LLAMA_CPP names a copy of llama.cpp's source, and its programs must be on PATH.
 test-gguf: .venv/.dev

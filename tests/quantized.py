@@ -279,16 +279,17 @@ def fp8_by_transformers(floats, scale_fmt="float"):
     return packing
 
 
-def mxfp4_fused(floats):
-    """Fused experts alone, in the tensors that gpt-oss has."""
+def mxfp4_fused(floats, inputs_first=False):
+    """Fused experts alone, in the tensors that gpt-oss has. Its floats have their inputs first."""
     config = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
     packing = Packing(config)
     for name, weight in floats.items():
         if weight.ndim == 3:
+            weight = weight.mT if inputs_first else weight
             flat = compressed({"flat.weight": weight.flatten(0, 1)}, "MXFP4A16").tensors
             blocks = flat["flat.weight_packed"].view(*weight.shape[:2], -1, 16)
             scales = flat["flat.weight_scale"].view(*weight.shape[:2], -1)
             packing.tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
             unpacked = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-            packing.unpacked[name] = unpacked.transpose(1, 2)
+            packing.unpacked[name] = unpacked if inputs_first else unpacked.mT
     return packing

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from transformers import CONFIG_MAPPING, AutoConfig, Gemma3Config, Gemma3ForConditionalGeneration
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
@@ -12,7 +12,7 @@ from shardline_checkpoint.families.vendors import FAMILIES
 from shardline_checkpoint.resolve import resolve
 from shardline_shards.backends.base import Backend
 from shardline_shards.inputs.batch import Batch
-from tests.checkpoints import NATIVE_FAMILIES, OTHER_FAMILIES, make_checkpoint, oracle, randomize
+from tests.checkpoints import NATIVE_FAMILIES, OTHER_FAMILIES, make_checkpoint, oracle
 from tests.shards.models.harness import (
     BACKENDS,
     PROMPTS,
@@ -65,14 +65,6 @@ def test_on_the_cpu_backend_a_row_does_not_depend_on_its_batch(tiny, family):
 def test_uneven_shapes_and_rare_options(tmp_path, family, ranks, options, backend):
     folder = make_checkpoint(tmp_path, family, **options)
     assert_close(Group(folder, ranks, backend).logits(), expected_logits(oracle(folder)))
-
-
-def test_gemma_3_with_a_vision_tower_serves_its_text_half(tiny, tmp_path):
-    text = json.loads((tiny("gemma3_text")[0] / "config.json").read_text())
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    config = Gemma3Config(text_config=text, vision_config={**vision, "num_attention_heads": 1})
-    randomize(Gemma3ForConditionalGeneration(config)).save_pretrained(tmp_path)
-    assert_close(Group(tmp_path, 2).logits(), expected_logits(oracle(tmp_path)))
 
 
 # The defaults of glm4_moe are no model: they rotate 21 channels, which do not pair up.

@@ -31,6 +31,8 @@ MODELS = {
     "tied": ("qwen2", _NARROW),
     "mixtral": ("mixtral", _EXPERTS),
     "fused": ("mixtral", _EXPERTS),
+    "gpt-oss": ("gpt_oss", {"num_local_experts": 4, **_NARROW}),
+    "qwen3.5": ("qwen3_5_text", {}),
     "neox": ("gpt_neox", _NARROW),
     "deepseek": (
         "deepseek_v3",
@@ -103,13 +105,15 @@ CASES = {
     "mxfp8": ("ragged", ct("MXFP8")),
     "mxfp4": ("ragged", ct("MXFP4")),
     "mxfp4-fused": ("fused", quantized.mxfp4_fused),
+    "mxfp4-gpt-oss": ("gpt-oss", partial(quantized.mxfp4_fused, inputs_first=True)),
+    "fp8-delta-net": ("qwen3.5", quantized.fp8_blocks),
+    "int4-delta-net": ("qwen3.5", ct(scheme(num_bits=4, group_size=32))),
     "nvfp4": ("mixtral", ct("NVFP4")),
     "nvfp4-modelopt": ("ragged", partial(modelopt, algorithm="NVFP4")),
     "neox-gptq": ("neox", partial(gptq, group_size=64, desc_act=True)),
     "deepseek-fp8": ("deepseek", quantized.fp8_blocks),
 }
-ONLY_IN_TRANSFORMERS = ["neox-gptq", "deepseek-fp8"]
-NATIVE = [case for case in CASES if case not in ONLY_IN_TRANSFORMERS]
+NATIVE = [case for case in CASES if case != "neox-gptq"]
 STEPS = [(44, 69, 6), (1, 1, 1)]
 
 
@@ -156,7 +160,7 @@ def test_logprobs_on_one_two_and_three_shards(saved, case, backend):
 
 
 @pytest.mark.parametrize(
-    "case", [*ONLY_IN_TRANSFORMERS, "int4-asymmetric", "nvfp4", "fp8-fused", "fp8-tensor"]
+    "case", ["neox-gptq", "deepseek-fp8", "int4-asymmetric", "nvfp4", "fp8-fused", "fp8-tensor"]
 )
 def test_the_transformers_backend_has_the_formats_too(saved, case):
     folder, expected = saved(case)

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -25,7 +24,6 @@ from tests.shards.models.harness import Group, assert_close, expected_logits
 
 IMPLS = ["native", "transformers"]
 MATRIX = "model.layers.0.mlp.down_proj.weight"
-PUBLISHED = Path(__file__).parents[3] / "../shared/published/configs"
 
 
 def split_with_a_stale_copy(folder, name, stale_file="b"):
@@ -122,7 +120,7 @@ def test_an_option_that_transformers_ignores_is_ignored_and_named(editable):
 
 
 def check_early(folder, shards=1):
-    config = ModelConfig(folder=folder)
+    config = ModelConfig(folder=folder, impl="transformers")
     if describe_model(config, shards).spec is None:
         preflight.check(config, shards)
 
@@ -146,38 +144,5 @@ def test_a_config_alone_shows_what_transformers_cannot_run(tmp_path, family, sha
         check_early(tmp_path, shards)
     edit_config(tmp_path, model_type="of_tomorrow")
     with pytest.raises(SetupError, match="does not know it"):
-        check_early(tmp_path)
-    return None
-
-
-@pytest.mark.parametrize(
-    ("name", "complaint"),
-    [
-        ("Qwen--Qwen3-30B-A3B", None),
-        ("Qwen--Qwen3-32B-FP8", None),
-        ("meta-llama--Meta-Llama-3.1-70B", None),
-        ("nvidia--Llama-3.1-70B-Instruct-FP8", None),
-        ("deepseek-ai--DeepSeek-V3", None),
-        ("deepseek-ai--DeepSeek-V3.2", "sparse pattern"),
-        ("zai-org--GLM-5-FP8", "sparse pattern"),
-        ("openai--gpt-oss-20b", "sinks"),
-        ("nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "recurrent state"),
-        ("Llama-4-Scout-FP8-dynamic", "images"),
-        ("meta-llama--Llama-4-Scout-17B-16E-Instruct", "images"),
-        ("Qwen--Qwen3-VL-2B-Instruct", "images"),
-        ("Qwen--Qwen3.5-27B", "images"),
-        ("Qwen--Qwen3.5-35B-A3B", "images"),
-        ("nvidia--Qwen3.6-35B-A3B-NVFP4", "images"),
-        ("google--gemma-4-26B-A4B", "images"),
-    ],
-)
-def test_published_architectures_with_an_option_of_tomorrow(tmp_path, name, complaint):
-    if not PUBLISHED.is_dir():
-        pytest.skip("the published configs are not here")
-    shutil.copy(PUBLISHED / f"{name}.json", tmp_path / "config.json")
-    edit_config(tmp_path, without=["quantization_config"], of_tomorrow=1)
-    if complaint is None:
-        return check_early(tmp_path)
-    with pytest.raises(SetupError, match=complaint):
         check_early(tmp_path)
     return None

@@ -20,6 +20,8 @@ from tests.shards.worker.harness import shard_config
 
 CPU = torch.device("cpu")
 
+ATTENTIONS = ["attention", "windowed attention", "attention with sinks", "latent attention"]
+
 
 def faults(backend):
     return {operation: fault for operation, fault in check(backend) if fault}
@@ -78,7 +80,8 @@ class DoesNotCompile(ReferenceBackend):
 )
 def test_a_fault_is_found_in_its_operation_alone(broken, operation, fault):
     found = faults(broken(CPU, torch.bfloat16))
-    assert list(found) == [operation]
+    others = ATTENTIONS[2:] if broken is IgnoresWindows else []  # their samples have windows too
+    assert list(found) == [operation, *others]
     assert found[operation].startswith(fault)
 
 
@@ -109,10 +112,7 @@ class KeepsAWideCache(ReferenceBackend):
 @pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_the_type_of_the_cache_is_checked(kind):
     assert faults(ReferenceBackend(CPU, torch.float16, kind)) == {}
-    assert list(faults(KeepsAWideCache(CPU, torch.float16, kind))) == [
-        "attention",
-        "windowed attention",
-    ]
+    assert list(faults(KeepsAWideCache(CPU, torch.float16, kind))) == ATTENTIONS
 
 
 def test_when_one_rank_fails_every_rank_falls_back(tmp_path, monkeypatch):

@@ -14,7 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from shardline_checkpoint.routing import Routing
 from shardline_shards.backends.cuda.backend import CudaBackend
+from shardline_shards.backends.mixture import Experts, Router
 from shardline_shards.backends.samples import random_recurrence
 from tests.shards.backends.cpu.cases import batch_of, qkv_width, random_attention, random_norm
 from tests.shards.backends.layouts import random_weight
@@ -33,6 +35,17 @@ LAYERS = {
         14336,
         {"heads": 16, "kv_heads": 8, "size": 256, "normed": True, "window": 4096, "soft_cap": 50.0},
     ),
+    "gpt-oss": (2880, 2880, {"heads": 64, "kv_heads": 8, "size": 64, "sinks": True, "window": 128}),
+    "Gemma-4": (
+        2816,
+        2112,
+        {"heads": 16, "kv_heads": 2, "size": 512, "normed": True, "values_normed": True},
+    ),
+    "DeepSeek-V3": (  # on eight
+        7168,
+        2304,
+        {"heads": 16, "kv_heads": 1, "size": 576, "rotated": 64, "latent": 512},
+    ),
     "GPT-2": (768, 3072, {"heads": 12, "kv_heads": 12, "size": 64, "rotated": 0}),
 }
 ACTIVATIONS = {"Gemma": "gelu_tanh", "GPT-2": "gelu"}
@@ -40,6 +53,14 @@ ACTIVATIONS = {"Gemma": "gelu_tanh", "GPT-2": "gelu"}
 RECURRENCES = {
     "Qwen3.5-27B": ((True, 48, 16, 128, 128, 4), 128),
     "Granite-4": ((False, 64, 1, 128, 64, 4), 8192),  # on two
+}
+# The layout, and how experts are chosen.
+MIXTURES = {
+    "gpt-oss experts": ("mxfp4", Routing(count=32, chosen=4, renormalize=True)),
+    "DeepSeek experts": (
+        "fp8-block",
+        Routing(count=256, chosen=8, renormalize=True, sigmoid=True, groups=8, chosen_groups=4),
+    ),
 }
 
 
@@ -67,7 +88,7 @@ def run_layer(name, dtype, cache_dtype=None):
     backend.add_norm(x, x.clone(), norm)
     up = backend.matrix(torch.zeros(2 * hidden, 1), gated=name != "GPT-2")
     backend.linear(x[:, :1], up, ACTIVATIONS.get(name, "silu"))
-    cache = backend.cache(1, attention.kv_heads, attention.head_size)
+    cache = backend.cache(1, attention.kv_heads, attention.head_size, not attention.latent)
     # Counts of 1 and of 16 are where Triton would specialise, and so compile in mid-service.
     for rows, start, end in [
         (1, 8191, 8192),
@@ -101,6 +122,18 @@ def run_recurrence(name, dtype):
         backend.gated_norm(y, x, norm, squares)
 
 
+def run_mixture(name, dtype):
+    layout, routing = MIXTURES[name]
+    backend = CudaBackend(torch.device("cpu"), dtype)
+    router = Router(backend.matrix(torch.zeros(routing.count, 1024)), routing)
+    ups = [backend.matrix(random_weight(layout, 512, 1024), gated=True)] * routing.count
+    downs = [backend.matrix(random_weight(layout, 1024, 256))] * routing.count
+    experts = backend.experts(Experts(ups, downs, "silu"))
+    for rows in (1, 16, 99):
+        x = torch.zeros(rows, 1024, dtype=dtype)
+        backend.mix(x, experts, backend.route(x, router))
+
+
 def resources(binary):
     """Registers for each thread, and the bytes of its stack, where spilled registers go."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -121,6 +154,7 @@ def compile_case(name, dtype, capability, *options):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     JITFunction.run = compile_only
     runs = dict.fromkeys(LAYERS, run_layer) | dict.fromkeys(RECURRENCES, run_recurrence)
+    runs |= dict.fromkeys(MIXTURES, run_mixture)
     runs.get(name, run_layout)(name, getattr(torch, dtype), *options)
     JITFunction.run = run
     return list(compiled.values())

@@ -17,6 +17,9 @@ CASES = [
     ("Llama-3-70B", "bfloat16", 90, "float8_e5m2"),
     ("Gemma", "bfloat16", 86),
     ("GPT-2", "float16", 86),
+    ("gpt-oss", "bfloat16", 90),
+    ("Gemma-4", "bfloat16", 80),
+    ("DeepSeek-V3", "bfloat16", 90),
 ]
 # Between them, these take every branch of the loader.
 LAYOUT_CASES = [
@@ -28,6 +31,7 @@ LAYOUT_CASES = [
     ("q5_k", "bfloat16", 90),
 ]
 RECURRENCE_CASES = [("Qwen3.5-27B", "bfloat16", 90), ("Granite-4", "float16", 80)]
+MIXTURE_CASES = [("gpt-oss experts", "bfloat16", 80), ("DeepSeek experts", "bfloat16", 90)]
 
 
 def compile_all(cases, root):
@@ -43,7 +47,8 @@ def compile_all(cases, root):
 
 @pytest.fixture(scope="module")
 def compiled(pytestconfig):
-    return compile_all(CASES + LAYOUT_CASES + RECURRENCE_CASES, pytestconfig.rootpath)
+    cases = CASES + LAYOUT_CASES + RECURRENCE_CASES + MIXTURE_CASES
+    return compile_all(cases, pytestconfig.rootpath)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -68,6 +73,17 @@ def test_a_recurrence_compiles_once_and_keeps_its_state_in_registers(compiled, c
     for binary in compiled[case]:
         assert binary["shared"] <= min(SHARED_BYTES.values())
         assert binary["stack"] == 0
+
+
+@pytest.mark.parametrize("case", MIXTURE_CASES, ids=str)
+def test_a_mixture_compiles_once_for_each_of_its_matrices(compiled, case):
+    counts = Counter(binary["name"] for binary in compiled[case])
+    assert counts.pop("_grouped_product") == 2
+    assert set(counts.values()) == {1}
+    for binary in compiled[case]:
+        assert binary["shared"] <= min(SHARED_BYTES.values())
+        assert binary["stack"] == 0
+        assert binary["tensor_cores"] == binary["name"].endswith("_product")
 
 
 def check_layout(case, binaries):

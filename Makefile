@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
 .PHONY: serve test lint proto install docs test-gpu test-gpu-compile lm-eval chaos parity test-install test-dashboards test-example
-.PHONY: test-instruction-sets test-training bench-adapters
+.PHONY: test-instruction-sets test-training bench-adapters bench-experts
 .PHONY: test-gguf test-modelopt test-release bench bench-behaviour bench-router bench-rows bench-telemetry offline-kit
 
 serve: install
@@ -91,6 +91,9 @@ bench-telemetry: .venv/.dev
 
 bench-adapters: install
 	python -m shardline_bench.adapters $(ARGS)
+
+bench-experts: install
+	python -m shardline_bench.experts $(ARGS)
 
 bench-rows: .venv/.dev
 	python -m shardline_bench.rows $(ARGS)

@@ -50,6 +50,17 @@ def by_transformers(model_id):
     return answers, 4 * model.num_parameters()
 
 
+def generate(server, prompt):
+    parameters = {"max_new_tokens": NEW_TOKENS, "details": True}
+    return server.client.post("/generate", json={"inputs": prompt, "parameters": parameters})
+
+
+def check(reply, ids, logprobs):
+    tokens = reply.json()["details"]["tokens"]
+    assert [token["id"] for token in tokens] == ids
+    assert [token["logprob"] for token in tokens] == pytest.approx(logprobs, abs=1e-3)
+
+
 @pytest.mark.parametrize(("model_id", "shards", "backend", "collectives"), CASES)
 def test_greedy_tokens_and_logprobs(model_id, shards, backend, collectives, clients):
     answers, model_bytes = by_transformers(model_id)
@@ -57,17 +68,25 @@ def test_greedy_tokens_and_logprobs(model_id, shards, backend, collectives, clie
     chunked = ("--max-batch-prefill-tokens", 40)
     container = {"HOSTNAME": "no-such-host"}
     with Server("--model-id", model_id, "--dtype", "float32", *flags, *chunked, env=container) as s:
-        parameters = {"max_new_tokens": NEW_TOKENS, "details": True}
-        bodies = [{"inputs": prompt, "parameters": parameters} for prompt in PROMPTS]
-        replies = list(clients.map(lambda body: s.client.post("/generate", json=body), bodies))
+        replies = list(clients.map(lambda prompt: generate(s, prompt), PROMPTS))
         info = s.client.get("/info").json()
-    for reply, (ids, logprobs) in zip(replies, answers, strict=True):
-        tokens = reply.json()["details"]["tokens"]
-        assert [token["id"] for token in tokens] == ids
-        assert [token["logprob"] for token in tokens] == pytest.approx(logprobs, abs=1e-3)
+    for reply, answer in zip(replies, answers, strict=True):
+        check(reply, *answer)
     assert (info["backend"], info["fallbacks"]) == (backend, [])
     assert shards == 1 or info["collectives"] == collectives
     # Norms and positions are repeated, and 3 KV heads do not halve.
     held = info["weight_bytes_per_shard"]
     assert len(held) == shards and max(held) <= 1.1 * model_bytes / shards
     assert 0.99 * model_bytes <= sum(held) <= 1.03 * model_bytes
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_smollm3_with_its_real_weights():
+    """Each side takes 12 GB in float32, so they run in turn."""
+    model_id = "HuggingFaceTB/SmolLM3-3B"
+    answers, _ = by_transformers(model_id)
+    with Server("--model-id", model_id, "--dtype", "float32", "--max-total-tokens", 256) as server:
+        assert server.client.get("/info").json()["model_impl"] == "native"
+        for prompt, answer in zip(PROMPTS, answers, strict=True):
+            check(generate(server, prompt), *answer)

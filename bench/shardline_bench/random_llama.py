@@ -39,7 +39,9 @@ _PERIOD = 1_000_003  # of the noise; a prime, so that no two rows of a matrix ar
 _SPECIAL = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}  # Llama's ids 0 to 2
 
 
-def write_random_llama(folder: Path, shape: dict[str, int], *, compact: bool = False) -> Path:
+def write_random_llama(
+    folder: Path, shape: dict[str, int], *, compact: bool = False, family: str = "llama"
+) -> Path:
     """Every matrix is a view of one buffer of noise, so memory never holds the model.
 
     safetensors stores each in full. torch's own format, which `compact` asks for, stores the buffer
@@ -47,7 +49,7 @@ def write_random_llama(folder: Path, shape: dict[str, int], *, compact: bool = F
     """
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model("llama", **shape, dtype="bfloat16")
+    config = AutoConfig.for_model(family, **shape, dtype="bfloat16")
     with torch.device("meta"):
         outline = dict(AutoModelForCausalLM.from_config(config).named_parameters())
     config.save_pretrained(folder)

@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
 .PHONY: serve test lint proto install docs test-gpu test-gpu-compile lm-eval chaos parity test-install test-dashboards test-example
-.PHONY: test-instruction-sets test-training bench-adapters bench-experts
+.PHONY: test-instruction-sets test-training test-firefox bench-adapters bench-experts
 .PHONY: test-gguf test-modelopt test-release bench bench-behaviour bench-router bench-rows bench-telemetry offline-kit
 
 serve: install
@@ -30,7 +30,7 @@ test-gpu-compile: .venv/.dev
 
 chaos: .venv/.dev
 	pytest -m "" -s integration-tests/test_recovery.py integration-tests/test_chaos.py \
-		integration-tests/test_families.py $(ARGS)
+		integration-tests/test_families.py integration-tests/test_soak.py $(ARGS)
 
 parity: .venv/.dev
 	pytest -m "" tests/shards/models/test_families.py integration-tests/test_parity.py \
@@ -51,6 +51,9 @@ test-release: .venv/.dev
 test-instruction-sets: .venv/.tools
 	tests/shards/backends/cpu/digests/check.sh native
 	tests/shards/backends/cpu/digests/check.sh aarch64
+
+test-firefox: .venv/.dev
+	pytest -m long integration-tests/pages $(ARGS)
 
 test-install: .venv/.dev
 	pytest -m long integration-tests/test_install.py $(ARGS)

@@ -1,18 +1,13 @@
 """What an operator sees of a real launcher and router, before shards that take 10 ms a step."""
 
 import json
-import os
-import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from itertools import count
 
 import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
-from playwright.sync_api import expect, sync_playwright
 from servers import Server, completion, wait_until
 
 from shardline_bench.cli import main as bench
@@ -188,62 +183,3 @@ def test_bench_shows_where_the_time_of_too_many_clients_goes(server, tmp_path):
     assert (crowded["requests"], crowded["output_tokens"]) == (24, 10)
     assert "queue_batch_size" not in roomy["server_ms"]
     assert crowded["server_ms"]["queue_batch_size"]["mean"] > 90
-
-
-@pytest.fixture
-def page():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("this needs Chromium on the PATH")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium).new_page()
-
-
-def test_the_page_behind_a_key(server, page):
-    fetched, faults = [], []
-    page.on("response", lambda response: fetched.append(response))
-    page.on("pageerror", lambda error: faults.append(error))
-    page.goto(f"{server.url}/ui")
-    for key, complaint in (("wrong", "needs an API key"), (KEY, "does not know that key")):
-        expect(page.get_by_role("status")).to_contain_text(complaint)
-        expect(page.locator(".bar")).to_have_count(0)
-        page.get_by_label("API key").fill(key)
-        page.get_by_role("button", name="Use key").click()
-    expect(page.locator(".model h2")).to_have_text(MARKUP)
-
-    with ExitStack() as streams:
-        for _ in range(4):
-            next(streams.enter_context(server.open_stream(SECRET, 480)))
-        with server.paused():  # or a slow browser could miss the moment
-            for _ in range(2):
-                streams.enter_context(server.open_stream(SECRET, 480))
-            waits = "2 sequences wait because the batch is full: raise --max-batch-size"
-            expect(page.locator(".sentence")).to_contain_text(waits)
-            expect(page.locator(".meter b").first).to_have_text("4 of 4")
-            expect(page.locator("#requests tr").first).to_contain_text("queue: batch size")
-            bars = page.evaluate("""() => ["decode", "queue_batch_size"].map((stage) => {
-                const part = document.querySelector(`.bar [data-stage=${stage}]`);
-                return [getComputedStyle(part).backgroundColor, part.offsetHeight];
-            })""")
-        assert len({colour for colour, height in bars if height}) == 2
-        assert SECRET not in page.content()
-
-    page.get_by_label("Message").fill(MARKUP)
-    page.get_by_role("button", name="Send").click()
-    expect(page.locator("#messages .assistant")).not_to_be_empty()
-    page.get_by_role("button", name="Stop").click()  # so the text came while the stream ran
-    expect(page.locator("#messages .user")).to_have_text(MARKUP)
-    expect(page.locator("#requests tr").first).to_contain_text("dropped")
-    expect(page.locator("img")).to_have_count(0)
-    assert not faults
-    assert all(each.url.startswith(f"{server.url}/") and KEY not in each.url for each in fetched)
-
-    def two_seconds_later(route):
-        now = next(polls)
-        model = {"model": "known", "sentence": "", "meters": [], "unit": "rows"}
-        route.fulfill(json={"clock": 2 * now, "models": [model | {"produced": 3000 * now}]})
-
-    polls = count()
-    page.route("**/debug/status", two_seconds_later)
-    expect(page.locator(".speed p").nth(1)).to_have_text("rows/s1,500")

@@ -18,7 +18,7 @@ from shardline_router.api.openai.responses import routes as responses
 from shardline_router.api.registry import ModelRegistry
 from shardline_router.api.rerank import routes as rerank
 from shardline_router.api.tgi import routes as tgi
-from shardline_router.api.ui import docs
+from shardline_router.api.ui import openapi
 from shardline_router.api.ui import routes as ui
 from shardline_router.http.wire import HttpError
 from shardline_router.telemetry.journal import Journal
@@ -45,7 +45,7 @@ def create_app(registry: ModelRegistry, journal: Journal) -> ASGIApp:
     served += debug.operations_for(journal)
     served = [each for each in served if registry.api.admin_key or not each.needs_admin_key]
     by_path: defaultdict[str, list[Operation]] = defaultdict(list)
-    for operation in [*served, *docs.operations_for(served)]:
+    for operation in [*served, *openapi.operations_for(served)]:
         by_path[operation.path].append(operation)
     routes = [Route(path, Endpoint(registry, group)) for path, group in by_path.items()]
     # A bare router: each layer of middleware would add a call to every streamed token.

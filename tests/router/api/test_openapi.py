@@ -1,6 +1,9 @@
 """The OpenAPI document, which /docs shows."""
 
 import pytest
+from jsonschema import Draft202012Validator
+
+from tests.router.agent_model import call
 
 
 @pytest.fixture(scope="module")
@@ -16,3 +19,34 @@ def test_every_field_has_a_description(document):
     }
     assert len(fields) > 300
     assert [name for name, text in fields.items() if not text.endswith(".")] == []
+
+
+def examples(document):
+    return {
+        path: operations["post"]["requestBody"]["content"]["application/json"]
+        for path, operations in document["paths"].items()
+        if "requestBody" in operations.get("post", {})
+    }
+
+
+def test_every_body_has_an_example_that_its_schema_allows(document):
+    for path, content in examples(document).items():
+        validator = Draft202012Validator(content["schema"] | {"components": document["components"]})
+        assert content["examples"], path
+        for example in content["examples"].values():
+            validator.validate(example["value"])
+
+
+def test_a_generator_answers_the_examples(document, agent):
+    scripts = {
+        "JSON that matches a schema": '{"city": "Paris"}',
+        "A call to a tool": call("get_weather", city="Paris"),
+    }
+    statuses = {}
+    for path, content in examples(document).items():
+        for title, example in content["examples"].items():
+            agent.engine.script = scripts.get(title, "Paris")
+            response = agent.http.post(path.format(model="tiny"), json=example["value"])
+            statuses[path, title] = response.status_code
+    refused = {path: status for (path, _), status in statuses.items() if status != 200}
+    assert refused == dict.fromkeys(["/v1/embeddings", "/rerank", "/v1/rerank"], 404)  # no encoder

@@ -21,7 +21,7 @@ from tests.router.fake_engine import LIMITS, eventually, raw_post, read_until
 
 BODY = '{"inputs": "é", "parameters": {"max_new_tokens": 16.0, "unknown": [1]}}'
 PROBES = ["/health", "/ping", "/", "/live", "/metrics", "/v2/health/live", "/v2/health/ready"]
-STATIC_FILES = ["/ui", "/ui/page.css", "/ui/page.js"]  # the page itself asks for the key
+PAGES = ("/ui", "/docs")  # they and their files hold no data: a page itself asks for the key
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
@@ -130,10 +130,10 @@ def test_keys_guard_every_route_but_the_probes(start_server):
     for key in ["Bearer FIRST", "Bearer firs", "Bearer", "Basic first", "first"]:
         assert status("GET", "/info", key) == 401
     document = server.http.get("/api-doc/openapi.json", headers={"authorization": "Bearer first"})
-    for path, methods in (document.json()["paths"] | {"/docs": ["get"]}).items():
+    for path, methods in (document.json()["paths"] | {"/api-doc/openapi.json": ["get"]}).items():
         for method in methods:
-            is_open = method == "get" and path in [*PROBES, *STATIC_FILES]
-            assert status(method, path) == (200 if is_open else 401)
+            is_open = method == "get" and (path in PROBES or path.startswith(PAGES))
+            assert status(method, path) in ((200, 307) if is_open else (401,))
 
 
 def test_cors(start_server):
@@ -148,13 +148,11 @@ def test_cors(start_server):
         assert preflight.is_success == allowed == ("access-control-allow-origin" in refusal.headers)
 
 
-def test_the_docs_page_shows_fields_and_their_limits(server):
+def test_the_openapi_document_has_the_limits_of_fields(server):
     schemas = server.http.get("/api-doc/openapi.json").json()["components"]["schemas"]
     for field, valid, invalid in [("priority", 100, 101), ("max_new_tokens", 1, 0)]:
         validator = Draft202012Validator(schemas["Parameters"]["properties"][field])
         assert (validator.is_valid(valid), validator.is_valid(invalid)) == (True, False)
-    page = server.http.get("/docs").text
-    assert all(word in page for word in ["/v1/chat/completions", "typical_p", "≤ 100"])
 
 
 def test_a_defect_is_a_500_that_logs_neither_prompt_nor_key(start_server, caplog):

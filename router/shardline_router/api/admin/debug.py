@@ -1,6 +1,5 @@
 """The routes that show where time goes: recent requests, and the present load."""
 
-from functools import partial
 from time import monotonic
 
 from starlette.responses import Response
@@ -25,7 +24,10 @@ def operations_for(journal: Journal) -> tuple[Operation, ...]:
         raise HttpError(404, "not_found", message)
 
     async def recent(call: Call) -> Response:
-        found = journal.recent(_LISTED, partial(_shown, call))
+        start = call.http.query_params.get("search", "")
+        found = journal.recent(
+            _LISTED, lambda each: each.id.startswith(start) and _shown(call, each)
+        )
         newest_first = sorted(found, key=lambda each: -each[0].arrived)
         return json_response([_describe(*each) for each in newest_first], headers=_FRESH)
 

@@ -124,7 +124,7 @@ install: .venv/.shardline
 	touch $@
 
 .venv/.shardline: .venv/.tools $(shell find shards/csrc -type f)
-	$(PIP) --no-build-isolation --config-settings build-dir=build/kernels --editable ".[quantize]"
+	$(PIP) --no-build-isolation --config-settings build-dir=build/kernels --editable ".[quantize,images,onnx]"
 	touch $@
 
 # Two clients pin an old huggingface_hub and an old protobuf, which they do not need. Of autoawq

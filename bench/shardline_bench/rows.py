@@ -1,6 +1,6 @@
 """Embedding throughput against sentence-transformers, and the cost of a pipeline.
 
-python -m shardline_bench.rows [throughput] [pipeline] [overload]
+python -m shardline_bench.rows [throughput] [pipeline] [overload] [onnx]
 """
 
 import argparse
@@ -26,6 +26,7 @@ dtype = "float32"
 [pipelines.wrapped]
 steps = [{{ model = "embed" }}]
 """
+ONNX_EXAMPLE = Path("examples/onnx/shardline.toml")
 WORDS = """
 the a of and to in river city music engine garden winter market doctor letter window quickly
 bright ancient carries builds follows measures between without photosynthesis
@@ -109,17 +110,39 @@ async def throughput(target: Target, options: argparse.Namespace) -> None:
 
 async def pipeline(target: Target, options: argparse.Namespace) -> None:
     messages = {name: infer(name, "A short sentence.") for name in ("embed", "wrapped")}
+    await _compare(target, messages, options.calls)
+
+
+async def onnx(target: Target, options: argparse.Namespace) -> None:
+    """The example's three steps, against its graph alone on as many tokens."""
+    for words in (10, 120):
+        length = -(-(words + 2) // 16) * 16
+        inputs = [
+            {"name": name, "datatype": "INT64", "shape": [1, length], "data": [1] * length}
+            for name in ("input_ids", "attention_mask", "token_type_ids")
+        ]
+        body = {"inputs": inputs, "parameters": {"binary_data_output": True}}
+        messages = {
+            "direct": request("/v2/models/minilm/infer", body),
+            "pipeline": infer("embed", "word " * words),
+        }
+        print(f"{length} tokens")
+        await _compare(target, messages, options.calls)
+
+
+async def _compare(target: Target, messages: dict[str, bytes], calls: int) -> None:
+    """A direct call and then a pipeline's, which are sent in a random order."""
     latencies: dict[str, list[float]] = {name: [] for name in messages}
     rng = random.Random(0)
     async with connection(target) as post:
-        for _ in range(50 + options.calls):
+        for _ in range(50 + calls):
             for name in rng.sample(list(messages), 2):
                 latencies[name].append(1000 * await post(messages[name]))
     direct, wrapped = (quantiles(each[50:], n=100) for each in latencies.values())
     for percentile in (50, 99):
         before, after = direct[percentile - 1], wrapped[percentile - 1]
         added = f"{after - before:+.3f} ms, {after / before - 1:+.1%}"
-        print(f"p{percentile}: direct {before:.3f} ms, one-step pipeline {after:.3f} ms ({added})")
+        print(f"p{percentile}: direct {before:.3f} ms, pipeline {after:.3f} ms ({added})")
 
 
 async def overload(target: Target, options: argparse.Namespace) -> None:
@@ -140,20 +163,22 @@ async def overload(target: Target, options: argparse.Namespace) -> None:
 
 
 async def main() -> None:
-    benchmarks = {each.__name__: each for each in (throughput, pipeline, overload)}
+    benchmarks = {each.__name__: each for each in (throughput, pipeline, overload, onnx)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(benchmarks)}; by default all")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--rows", type=int, default=1000, help="in each round of `throughput`")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--calls", type=int, default=2500, help="of each kind, in `pipeline`")
+    parser.add_argument(
+        "--calls", type=int, default=2500, help="of each kind, in `pipeline` and `onnx`"
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - benchmarks.keys():
         parser.error(f"there is no benchmark {unknown.pop()}")
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "rows.toml")).write_text(CONFIG.format(model=options.model))
-        with server("--config", config) as target:
-            for name in options.names or benchmarks:
+        for name in options.names or benchmarks:
+            with server("--config", ONNX_EXAMPLE if name == "onnx" else config) as target:
                 await benchmarks[name](target, options)
 
 

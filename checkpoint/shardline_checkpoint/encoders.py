@@ -1,4 +1,4 @@
-"""Recognises an embedding model or a cross-encoder by its small files."""
+"""Recognises an embedding model, a cross-encoder or a classifier by its small files."""
 
 import json
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Normalize:
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderLayout:
-    task: Literal["embedding", "reranking"]
+    task: Literal["embedding", "reranking", "classification"]
     vocab_size: int
     max_positions: int | None
     max_tokens: int  # where the checkpoint asks for a row to be cut
@@ -48,7 +48,8 @@ class EncoderLayout:
     head: tuple[Dense | Normalize, ...] = ()
     prompt: str = ""  # goes before every text
     lower_case: bool = False
-    sigmoid: bool = False  # turns a reranker's logit into its score
+    sigmoid: bool = False  # turns each logit into a score. A classifier without it has a softmax
+    labels: tuple[str, ...] = ()  # of a classifier
 
 
 def read_layout(folder: Path) -> EncoderLayout | None:
@@ -62,14 +63,21 @@ def read_layout(folder: Path) -> EncoderLayout | None:
     model = _optional(folder / "config_sentence_transformers.json")
     pooling: tuple[str, ...] = ()
     head: tuple[Dense | Normalize, ...] = ()
-    width = 1
-    if reranks := classifies and len(modules) <= 1:
-        _check_one_label(config)
-    else:
+    task: Literal["embedding", "reranking", "classification"]
+    labels: tuple[str, ...] = ()
+    if not classifies or len(modules) > 1:
+        task, sigmoid = "embedding", False
         pooling, head, width = _embedding_modules(modules, bool(_prompt(model)))
+    elif (width := len(names := _labels(config))) == 1:
+        task, sigmoid = "reranking", _scores_with_sigmoid(config, model)
+    else:
+        task, labels = "classification", names
+        sigmoid = config.raw("problem_type") == "multi_label_classification"
+        if config.raw("problem_type") == "regression":
+            raise _unsupported(f"it is a regression with {width} outputs")
     positions = _max_positions(config)
     return EncoderLayout(
-        task="reranking" if reranks else "embedding",
+        task=task,
         vocab_size=config.get("vocab_size", int),
         max_positions=positions,
         max_tokens=_max_tokens(folder, text, positions),
@@ -78,7 +86,8 @@ def read_layout(folder: Path) -> EncoderLayout | None:
         head=head,
         prompt=_prompt(model),
         lower_case=text.get("do_lower_case", bool, False),
-        sigmoid=reranks and _scores_with_sigmoid(config, model),
+        sigmoid=sigmoid,
+        labels=labels,
     )
 
 
@@ -144,10 +153,10 @@ def _dense(folder: Path) -> Dense:
     return Dense(folder, *sizes, options.get("bias", bool, True), activation)
 
 
-def _check_one_label(config: Options) -> None:
-    labels = len(config.get("id2label", dict, {})) or config.get("num_labels", int, 2)
-    if labels != 1:
-        raise _unsupported(f"it classifies into {labels} labels, and a reranker gives one score")
+def _labels(config: Options) -> tuple[str, ...]:
+    names = config.get("id2label", dict, {})
+    count = len(names) or config.get("num_labels", int, 2)
+    return tuple(str(names.get(str(number), f"LABEL_{number}")) for number in range(count))
 
 
 def _scores_with_sigmoid(config: Options, model: Options) -> bool:
@@ -191,4 +200,4 @@ def _optional(path: Path) -> Options:
 
 
 def _unsupported(reason: str) -> SetupError:
-    return SetupError(f"This model cannot be served for embedding or reranking: {reason}.")
+    return SetupError(f"This model cannot be served as an encoder: {reason}.")

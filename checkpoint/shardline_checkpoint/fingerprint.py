@@ -3,7 +3,7 @@
 import fcntl
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -51,10 +51,11 @@ def all_weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def fingerprint(folder: Path) -> str:
-    digest = sha256(repr(sorted(tensor_places(folder).items())).encode())
+def fingerprint(folder: Path, files: Sequence[Path] = ()) -> str:
+    """Of those files, or else of the checkpoint's weights."""
+    digest = sha256(b"" if files else repr(sorted(tensor_places(folder).items())).encode())
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
-        for path in all_weight_files(folder):
+        for path in files or all_weight_files(folder):
             digest.update(_remembered_digest(path, folder, pool))
     return digest.hexdigest()
 

@@ -27,6 +27,7 @@ from shardline_checkpoint.files import (
 from shardline_checkpoint.gguf.locate import files_in, from_disk, from_the_hub, is_gguf, wants_gguf
 from shardline_checkpoint.gguf.names import choose, parts
 from shardline_checkpoint.hub_cache import HubCache
+from shardline_checkpoint.onnx.locate import choose_graph, graphs_in, is_onnx
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +59,7 @@ class Checkpoint:
     sha: str | None = None
     pipeline_tag: str | None = None
     download: Download | None = None
+    graph: str | None = None  # the ONNX file in the folder, if that is the model
 
     def missing_files(self) -> list[str]:
         if (download := self.download) is None:
@@ -67,17 +69,18 @@ class Checkpoint:
 
 
 def locate(model_id: str, revision: str | None, cache_dir: Path | None) -> Checkpoint:
-    """`model_id` may end in a tag, such as `:Q4_K_M`, that chooses a GGUF file."""
+    """`model_id` may end in a tag, such as `:Q4_K_M`, that chooses a GGUF or ONNX file."""
     model_id, tag = _split_tag(model_id)
     path = Path(model_id).expanduser()
-    if path.is_dir() or is_gguf(path):
+    if is_on_disk(path):
         if revision is not None:
             kind = "folder" if path.is_dir() else "file"
             raise SetupError(f"{path} is a {kind}, so it has no revisions. Leave out --revision.")
-        return Checkpoint(_on_disk(path, tag))
+        return _on_disk(path, tag)
     if path.is_absolute() or path.is_file() or model_id.startswith("."):
         raise SetupError(
-            f"{path} is not a folder or a GGUF file. --model-id takes one of those, or a Hub id."
+            f"{path} is not a folder, or a GGUF or ONNX file. "
+            "--model-id takes one of those, or a Hub id."
         )
     cache = cached = None
     try:
@@ -97,6 +100,8 @@ def locate(model_id: str, revision: str | None, cache_dir: Path | None) -> Check
             "Serving commit %s of %s from the cache, though there may be a newer one: %s",
             *(cached.name, model_id, first_line(error)),
         )
+        if graph := cache.graph(cached):
+            return Checkpoint(cached, cached.name, graph=graph)
         files = cache.gguf_files(cached)
         return Checkpoint(from_disk(cached, files) if files else cached, cached.name)
 
@@ -113,7 +118,7 @@ def fetch_files(
 
 def is_on_disk(model_id: Path) -> bool:
     path = Path(_split_tag(str(model_id))[0])
-    return path.is_dir() or is_gguf(path)
+    return path.is_dir() or is_gguf(path) or is_onnx(path)
 
 
 def _split_tag(model_id: str) -> tuple[str, str | None]:
@@ -140,31 +145,39 @@ def download_weights(checkpoint: Checkpoint) -> None:
     download.cache.mark_complete(checkpoint.sha)
 
 
-def _on_disk(path: Path, tag: str | None) -> Path:
+def _on_disk(path: Path, tag: str | None) -> Checkpoint:
     if not path.is_dir():
         if tag is not None:
             raise SetupError(
                 f"{path} is one file, so there is nothing to choose. Leave out :{tag}."
             )
-        return from_disk(path.parent, parts(path.name))
+        if is_onnx(path):
+            return Checkpoint(path.parent.resolve(), graph=path.name)
+        return Checkpoint(from_disk(path.parent, parts(path.name)))
     names = local_names(path)
+    if graph := choose_graph(str(path), {*names, *graphs_in(path)}, tag):
+        return Checkpoint(path.resolve(), graph=graph)
     if wants_gguf(available := {*names, *files_in(path)}, tag):
-        return from_disk(path, choose(str(path), available, tag))
+        return Checkpoint(from_disk(path, choose(str(path), available, tag)))
     for name in (*_choose_weights(path, names), "tokenizer.json"):
         refuse_pointer(path / name)
-    return path.resolve()
+    return Checkpoint(path.resolve())
 
 
 def _from_the_hub(asked: Download) -> Checkpoint:
     model_id, revision = asked.model_id, asked.revision
     info = hub.model_info(model_id, revision=revision, timeout=30)
     names = [file.rfilename for file in info.siblings or []]
-    gguf = choose(model_id, names, asked.tag) if wants_gguf(names, asked.tag) else []
-    small = [] if gguf else list(filter(is_small, names))
+    graph = choose_graph(model_id, names, asked.tag)
+    gguf = choose(model_id, names, asked.tag) if not graph and wants_gguf(names, asked.tag) else []
+    # A graph is its own config, so it cannot wait.
+    first = [graph] if graph else [] if gguf else list(filter(is_small, names))
     with disable_progress_bars():  # with no files, this still records the commit and its listing
-        snapshot = _fetch(model_id, revision, asked.cache_dir, small)
+        snapshot = _fetch(model_id, revision, asked.cache_dir, first)
     if snapshot.name != info.sha:  # the Hub failed in between, or the branch has just moved
         raise ConnectionError(f"the files of commit {info.sha} did not arrive")
+    if graph:
+        return Checkpoint(snapshot, info.sha, info.pipeline_tag, asked, graph)
     folder = from_the_hub(model_id, snapshot, gguf) if gguf else snapshot
     files = gguf or [*_choose_weights(folder, names), *filter(MODULE_FILE.fullmatch, names)]
     return Checkpoint(folder, info.sha, info.pipeline_tag, replace(asked, files=tuple(files)))

@@ -14,6 +14,7 @@ from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.files import MODULE_FILE, local_names, local_weight_files
 from shardline_checkpoint.gguf.locate import files_in, wants_gguf
 from shardline_checkpoint.gguf.names import choose
+from shardline_checkpoint.onnx.locate import choose_graph, graphs_in
 
 # Small files without which a model would start, and answer differently.
 _NEEDED = re.compile(
@@ -24,7 +25,7 @@ _VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model")  # only the
 
 
 class HubCache:
-    """Of one revision of one model. `tag` chooses among a repository's GGUF files."""
+    """Of one revision of one model. `tag` chooses among a repository's GGUF or ONNX files."""
 
     def __init__(
         self, model_id: str, revision: str | None, cache_dir: Path | None, tag: str | None = None
@@ -55,6 +56,11 @@ class HubCache:
         wanted = wants_gguf(available, self._tag)
         return choose(self._model_id, available, self._tag) if wanted else []
 
+    def graph(self, folder: Path) -> str | None:
+        """The ONNX file that is meant in a snapshot, if one is."""
+        available = self._listing(folder) or [*local_names(folder), *graphs_in(folder)]
+        return choose_graph(self._model_id, available, self._tag)
+
     def mark_complete(self, commit: str) -> None:
         with suppress(OSError):  # a cache may be read-only
             self._last_complete.parent.mkdir(exist_ok=True)
@@ -75,7 +81,8 @@ class HubCache:
 
     def _lacks(self, folder: Path) -> list[str]:
         try:
-            if files := self.gguf_files(folder):
+            graph = self.graph(folder)
+            if files := [graph] if graph else self.gguf_files(folder):
                 return [name for name in files if not (folder / name).is_file()]
             local_weight_files(folder)
         except (SetupError, OSError):

@@ -101,7 +101,7 @@ class ModelFlags:
     commands: ClassVar = EVERY
     model_id: str = flag(
         TEXT,
-        "A Hub id, a folder or a GGUF file; `id:Q4_K_M` chooses among GGUF files",
+        "A Hub id, a folder, or a GGUF or ONNX file; `id:Q4_K_M` or `id:model.onnx` chooses a file",
         "HuggingFaceTB/SmolLM2-135M-Instruct",
     )
     revision: str | None = flag(TEXT, "A branch, tag or commit on the Hub")
@@ -149,6 +149,12 @@ class ModelFlags:
         TEXT, "LoRA adapters: `id`, `id@revision` or `name=path`, with commas between", of=ROUTING
     )
     enable_lora: bool = switch("Take adapters, though none is listed")
+    onnx_provider: tuple[str, ...] = repeated(
+        TEXT, "An execution provider, as `cuda` or `tensorrt:OPTION=VALUE,...`", of=SERVE
+    )
+    onnx_batch_axis: bool | None = flag(
+        BOOLEAN, "Whether a graph's first axis is its rows; by default, if it is free", of=SERVE
+    )
     huggingface_hub_cache: Path | None = flag(PATH, "The folder for downloads")
 
 

@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.host import usable_cores
 from shardline_proto.flags import Device, ShardFlags
+from shardline_proto.functions import Function
 
 if TYPE_CHECKING:
     from shardline_proto.handshake import Handshake
@@ -17,6 +19,12 @@ class Host(NamedTuple):
     ranks: int
 
 
+@dataclass(frozen=True)
+class OnnxModel:
+    files: tuple[str, ...]  # in the model's folder: the graph, and then its external data
+    providers: tuple[tuple[str, dict[str, str]], ...]  # the most preferred first, with its options
+
+
 @dataclass(frozen=True, kw_only=True)
 class ShardConfig(ShardFlags):
     model: ModelConfig
@@ -25,6 +33,7 @@ class ShardConfig(ShardFlags):
     address: str  # where this rank's gRPC server listens
     rendezvous: str  # a torch.distributed init_method, the same for the whole replica
     device: Device = field()  # as the launcher has chosen it
+    program: OnnxModel | Function | None = None  # None for a checkpoint of transformers'
     host: Host | None = None  # None if the whole replica is on this host
     handshake: "Handshake | None" = None  # None on a private socket
     tls: tuple[bytes, bytes] | None = field(default=None, repr=False)  # key, certificate chain
@@ -32,6 +41,12 @@ class ShardConfig(ShardFlags):
     @property
     def local(self) -> Host:
         return self.host or Host(self.rank, self.world_size)
+
+    @property
+    def thread_count(self) -> int:
+        """The first ranks take the cores that do not divide."""
+        share, spare = divmod(usable_cores() // self.num_replicas, self.local.ranks)
+        return self.threads or max(share + (self.local.rank < spare), 1)
 
     @classmethod
     def alone(cls, model: ModelConfig, device: Device) -> "ShardConfig":

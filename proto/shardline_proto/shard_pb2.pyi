@@ -32,6 +32,7 @@ class Command(_message.Message):
     PING_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def start(self) -> Global___Start:
         """first on a stream; every rank answers with Ready"""
@@ -52,6 +53,10 @@ class Command(_message.Message):
     def adapter(self) -> Global___AdapterLoad:
         """not answered"""
 
+    @_builtins.property
+    def tensors(self) -> Global___TensorBatch:
+        """likewise for an ONNX graph or a Python function"""
+
     def __init__(
         self,
         *,
@@ -60,12 +65,13 @@ class Command(_message.Message):
         ping: Global___Ping | None = ...,
         rows: Global___Rows | None = ...,
         adapter: Global___AdapterLoad | None = ...,
+        tensors: Global___TensorBatch | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "kind", b"kind", "ping", b"ping", "rows", b"rows", "start", b"start", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "kind", b"kind", "ping", b"ping", "rows", b"rows", "start", b"start", "step", b"step", "tensors", b"tensors"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "kind", b"kind", "ping", b"ping", "rows", b"rows", "start", b"start", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "kind", b"kind", "ping", b"ping", "rows", b"rows", "start", b"start", "step", b"step", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "step", "ping", "rows", "adapter"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "step", "ping", "rows", "adapter", "tensors"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -626,8 +632,107 @@ class Rows(_message.Message):
 Global___Rows: _TypeAlias = Rows  # noqa: Y015
 
 @_typing.final
+class TensorBatch(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class InputsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___NamedTensor: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___NamedTensor | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    INPUTS_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
+    parameters: _builtins.str
+    """JSON"""
+    @_builtins.property
+    def inputs(self) -> _containers.MessageMap[_builtins.str, Global___NamedTensor]: ...
+    def __init__(
+        self,
+        *,
+        inputs: _abc.Mapping[_builtins.str, Global___NamedTensor] | None = ...,
+        parameters: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "parameters", b"parameters"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TensorBatch: _TypeAlias = TensorBatch  # noqa: Y015
+
+@_typing.final
+class NamedTensor(_message.Message):
+    """tensors.py encodes it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DTYPE_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    ELEMENTS_FIELD_NUMBER: _builtins.int
+    dtype: _builtins.str
+    """as numpy spells it; "str" and "bytes" have elements in place of data"""
+    data: _builtins.bytes
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def elements(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        dtype: _builtins.str = ...,
+        shape: _abc.Iterable[_builtins.int] | None = ...,
+        data: _builtins.bytes = ...,
+        elements: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "elements", b"elements", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NamedTensor: _TypeAlias = NamedTensor  # noqa: Y015
+
+@_typing.final
 class StepResult(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class OutputsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___NamedTensor: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___NamedTensor | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     EPOCH_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
@@ -638,6 +743,9 @@ class StepResult(_message.Message):
     FORWARD_SECONDS_FIELD_NUMBER: _builtins.int
     VALUES_FIELD_NUMBER: _builtins.int
     PADDING_TOKENS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    INPUT_IS_INVALID_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     id: _builtins.int
     forward_seconds: _builtins.float
@@ -647,6 +755,8 @@ class StepResult(_message.Message):
     """
     padding_tokens: _builtins.int
     """computed beside the rows' own"""
+    error: _builtins.str
+    input_is_invalid: _builtins.bool
     @_builtins.property
     def token_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One count a chunk: its samples up to and including the first that differs from its draft.
@@ -665,6 +775,10 @@ class StepResult(_message.Message):
     def details(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChunkDetails]:
         """only for the chunks that have any"""
 
+    @_builtins.property
+    def outputs(self) -> _containers.MessageMap[_builtins.str, Global___NamedTensor]:
+        """In answer to a TensorBatch: its outputs, or why it has none. The worker goes on in either case."""
+
     def __init__(
         self,
         *,
@@ -677,10 +791,13 @@ class StepResult(_message.Message):
         forward_seconds: _builtins.float = ...,
         values: _builtins.bytes = ...,
         padding_tokens: _builtins.int = ...,
+        outputs: _abc.Mapping[_builtins.str, Global___NamedTensor] | None = ...,
+        error: _builtins.str = ...,
+        input_is_invalid: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["details", b"details", "epoch", b"epoch", "forward_seconds", b"forward_seconds", "id", b"id", "logprobs", b"logprobs", "padding_tokens", b"padding_tokens", "token_counts", b"token_counts", "token_ids", b"token_ids", "values", b"values"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["details", b"details", "epoch", b"epoch", "error", b"error", "forward_seconds", b"forward_seconds", "id", b"id", "input_is_invalid", b"input_is_invalid", "logprobs", b"logprobs", "outputs", b"outputs", "padding_tokens", b"padding_tokens", "token_counts", b"token_counts", "token_ids", b"token_ids", "values", b"values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

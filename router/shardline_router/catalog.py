@@ -20,6 +20,8 @@ from shardline_router.inference.encoder import Encoder
 from shardline_router.inference.model import RowModel
 from shardline_router.inference.pipeline import Pipeline
 from shardline_router.inference.statistics import Statistics
+from shardline_router.inference.tensor_model import TensorModel
+from shardline_router.inference.worker_model import WorkerModel
 from shardline_router.telemetry.instruments import MetricRegistry
 from shardline_router.telemetry.journal import Journal, Telemetry
 from shardline_router.telemetry.metrics import Series
@@ -59,13 +61,14 @@ class Catalog:
         for name, model in config.models.items():
             own = list(islice(remaining, len(model.shard_addresses)))
             self.registry.checkpoints[name] = served = model.model
-            if isinstance(model, EncoderConfig):
-                self._add(encoder := Encoder(name, model, self.registry.workers, telemetry(name)))
-                tokenizer = asyncio.create_task(self._load(served, partial(RowTokenizer, model)))
-                self._runs.append((partial(encoder.run, own, tokenizer), encoder.ready))
-                self._outages.append(encoder.outages)
-            else:  # alone, its series are exactly TGI's
+            if isinstance(model, GeneratorConfig):  # alone, its series are exactly TGI's
                 self._add_engine(name, model, own, telemetry(name, len(config.models) > 1))
+            elif isinstance(model, EncoderConfig):
+                tokenizer = asyncio.create_task(self._load(served, partial(RowTokenizer, model)))
+                workers = self.registry.workers
+                self._add_worker(Encoder(name, model, workers, telemetry(name), tokenizer), own)
+            else:
+                self._add_worker(TensorModel(name, model, telemetry(name)), own)
         for outages in self._outages:
             outages.all_models = self._outages
         for name, pipeline in config.pipelines.items():
@@ -91,6 +94,11 @@ class Catalog:
         self._set_limits[model.name] = model.set_limits
         self.registry.models[model.name] = model
         self.lifecycles.append(model)
+
+    def _add_worker(self, model: WorkerModel[Any], supervisors: list[Supervisor]) -> None:
+        self._add(model)
+        self._runs.append((partial(model.run, supervisors), model.ready))
+        self._outages.append(model.outages)
 
     def _add_engine(
         self,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from shardline_checkpoint.adapters.targets import Targets
 from shardline_proto.flags import ModelFlags, ServerFlags, ShardFlags
+from shardline_proto.functions import Function as Function
 from shardline_router.signature import GENERATION, Signature
 
 
@@ -140,17 +141,25 @@ class GeneratorConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderConfig(ShardFlags):
-    """An embedding or reranking model."""
+class WorkerConfig(ShardFlags):
+    """A model whose replicas are one process each, and take a batch of rows at a time."""
 
     model: ServedModel
     limits: RowLimits
     signature: Signature
+    platform: str  # as KServe reports it
+    shard_addresses: tuple[tuple[str, ...], ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig(WorkerConfig):
+    """An embedding model, a reranker or a classifier."""
+
     max_input_tokens: int  # a longer row is cut
     prompt: str  # goes before every text
     lower_case: bool
-    sigmoid: bool  # turns a reranker's logit into its score
-    shard_addresses: tuple[tuple[str, ...], ...]  # one rank for each replica
+    sigmoid: bool  # turns each logit into a score. A classifier without it has a softmax
+    labels: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,23 +172,18 @@ class Step:
     parameters: Mapping[str, object]
 
 
-@dataclass(frozen=True)
-class Function:
-    path: Path
-    name: str
-
-
 @dataclass(frozen=True, kw_only=True)
 class PipelineConfig:
     body: tuple[Step, ...] | Function
     signature: Signature
     limits: RowLimits  # with no max_batch_size, each request runs at once and alone
     replicas: int = 1  # batches that may run at a time
+    process: ShardFlags | None = None  # if its function has a process of its own
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouterConfig:
-    models: Mapping[str, GeneratorConfig | EncoderConfig]  # by their names in KServe
+    models: Mapping[str, GeneratorConfig | WorkerConfig]  # by their names in KServe
     pipelines: Mapping[str, PipelineConfig]
     api: ApiConfig
     grpc_address: str | None = None

@@ -14,28 +14,39 @@ DATATYPES = {
 
 
 class TensorSpec(NamedTuple):
-    """Every tensor has rows. `dims` is the shape of one, in which -1 is any size."""
+    """`dims` is the shape of one row, or of the whole if it has no rows. -1 is any size."""
 
     datatype: str
     dims: tuple[int, ...] = ()
     optional: bool = False
+    binary: bool = False  # its BYTES are `bytes`, and not `str`
+    has_rows: bool = True
 
     def __str__(self) -> str:
-        return f"{self.datatype} [{', '.join(map(str, ('n', *self.dims)))}]"
+        axes = ("n", *self.dims) if self.has_rows else self.dims
+        return f"{self.datatype} [{', '.join(map(str, axes))}]"
 
-    def admits(self, dims: tuple[int, ...]) -> bool:
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (-1, *self.dims) if self.has_rows else self.dims
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
         """One value a row may also come as [n, 1], which is how Triton's clients send it."""
-        if dims == self.dims or {dims, self.dims} == {(), (1,)}:
+        if self.has_rows and shape and {shape[1:], self.dims} == {(), (1,)}:
             return True
-        return len(dims) == len(self.dims) and all(
+        return len(shape) == len(self.shape) and all(
             ours == theirs or -1 in (ours, theirs)
-            for ours, theirs in zip(self.dims, dims, strict=True)
+            for ours, theirs in zip(self.shape, shape, strict=True)
         )
 
 
 class Signature(NamedTuple):
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
+
+    @property
+    def has_rows(self) -> bool:
+        return all(spec.has_rows for side in self for spec in side.values())
 
 
 RERANKING = Signature(
@@ -56,3 +67,8 @@ GENERATION = Signature(
 
 def embedding(width: int) -> Signature:
     return Signature({"text": TensorSpec(TEXT)}, {"embedding": TensorSpec("FP32", (width,))})
+
+
+def classification(labels: int) -> Signature:
+    inputs = {"text": TensorSpec(TEXT), "text_pair": TensorSpec(TEXT, optional=True)}
+    return Signature(inputs, {"scores": TensorSpec("FP32", (labels,))})

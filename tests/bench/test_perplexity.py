@@ -5,7 +5,6 @@ import torch
 from tokenizers import Tokenizer
 
 from shardline_bench import perplexity
-from shardline_shards.worker import select
 from tests.checkpoints import make_checkpoint, oracle
 from tests.quantized import awq, save_quantized
 
@@ -13,7 +12,9 @@ TEXT = "The quick brown fox jumps over the lazy dog, and then it does so again."
 
 
 def test_one_table_has_choices_and_checkpoints(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(select, "usable_cores", lambda: 1)  # threads that spin crawl under load
+    monkeypatch.setattr(
+        "shardline_proto.shard_config.usable_cores", lambda: 1
+    )  # threads that spin crawl under load
     plain = make_checkpoint(tmp_path / "plain", "mistral", num_hidden_layers=1)
     save_quantized(plain, tmp_path / "saved-awq", awq, tmp_path / "unpacked")
     (tmp_path / "text").write_text(TEXT)

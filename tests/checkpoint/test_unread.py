@@ -1,5 +1,6 @@
 """No option that transformers' code for a native family reads is ignored."""
 
+import importlib
 import inspect
 import json
 import re
@@ -7,8 +8,7 @@ from contextlib import suppress
 from dataclasses import fields
 
 import pytest
-from transformers import AutoConfig, masking_utils, modeling_rope_utils
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import CONFIG_MAPPING, masking_utils, modeling_rope_utils
 
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.errors import SetupError
@@ -16,26 +16,33 @@ from shardline_checkpoint.families.vendors import FAMILIES
 from shardline_checkpoint.resolve import resolve
 
 READ = re.compile(r'(?:config\.|attr\((?:self\.)?config, ")(\w+)\b(?!\()')
-# Of Gemma 3's class for images, which shares the text model's module, and a word in a comment.
-NOT_OPTIONS = {"text_config", "vision_config", "mm_tokens_per_image", "token_type_ids", "json"}
+TOWERS = re.compile("Vision|Audio|Multi[Mm]odal|ConditionalGeneration")
+# Of the classes that hold a text model beside a tower, and a word in a comment.
+NOT_OPTIONS = {"text_config", "vision_config", "audio_config", "token_type_ids", "json"}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def text_code(kind):
+    module = importlib.import_module(kind.__module__.replace("configuration_", "modeling_"))
+    own = (each for each in vars(module).values() if inspect.getmodule(each) is module)
+    parts = (each for each in own if hasattr(each, "__name__") and not TOWERS.search(each.__name__))
+    return "".join(map(inspect.getsource, parts))
+
+
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) & set(CONFIG_MAPPING)))
 def test_each_is_read_or_refused(tmp_path, family):
-    kind = type(AutoConfig.for_model(family))
-    modules = (
-        inspect.getmodule(MODEL_FOR_CAUSAL_LM_MAPPING[kind]),
-        masking_utils,
-        modeling_rope_utils,
-    )
-    if family == "gpt2":  # it has no rotary embedding
-        modules = modules[:-1]
+    kind = CONFIG_MAPPING[family]
+    code = text_code(kind) + inspect.getsource(masking_utils)
+    if family not in ("gpt2", "nemotron_h"):  # which have no rotary embedding
+        code += inspect.getsource(modeling_rope_utils)
     keys = {field.name for field in fields(kind)} | kind.attribute_map.keys()
-    keys |= {key for module in modules for key in READ.findall(inspect.getsource(module))}
+    keys |= set(READ.findall(code))
+    sound = {"model_type": family} | ({"head_dim": 128} if family == "glm4_moe" else {})
     ignored = []
     for key in keys - NOT_OPTIONS:
-        (tmp_path / "config.json").write_text(json.dumps({key: 64, "model_type": family}))
+        (tmp_path / "config.json").write_text(
+            json.dumps(sound | {key: 64} | {"model_type": family})
+        )
         with suppress(SetupError):
-            ignored += resolve(ModelConfig(folder=tmp_path)).spec.ignored_options
+            ignored += resolve(ModelConfig(folder=tmp_path, impl="native")).spec.ignored_options
     assert len(keys) > 20
     assert ignored == []

@@ -24,7 +24,7 @@ Place = tuple[str | int, ...]  # the keys and list positions that lead to a valu
 _MODEL_SECTIONS = ("model", "shards", "limits", "harmless", "refused")
 _OWN = (  # never inherited
     *("model_id", "revision", "served_model_name", "served_model_alias"),
-    *("tokenizer_config_path", "chat_template", "lora_adapters"),
+    *("tokenizer_config_path", "chat_template", "lora_adapters", "onnx_batch_axis"),
 )
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 

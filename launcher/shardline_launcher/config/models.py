@@ -1,7 +1,7 @@
 """From one model's flags to what its processes are told, with every check that needs no weights."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from shardline_checkpoint.config import ModelConfig
@@ -22,9 +22,10 @@ from shardline_launcher.config.limits import (
     resolve_limits,
     row_limits,
 )
+from shardline_launcher.config.model_settings import ModelSettings
 from shardline_launcher.config.parsing import fill, given
+from shardline_launcher.config.programs import settle_onnx
 from shardline_proto.flags import Flags, ModelFlags
-from shardline_proto.shard_config import ShardConfig
 from shardline_router import signature
 from shardline_router.config import EncoderConfig, EngineConfig, GeneratorConfig, ServedModel
 
@@ -47,36 +48,10 @@ _IDLE_FOR_ENCODERS = (
 )
 
 
-@dataclass(frozen=True)
-class ModelSettings:
-    flags: Flags
-    placement: hardware.Placement
-    checkpoint: Checkpoint
-    model: ModelConfig
-    router: GeneratorConfig | EncoderConfig  # as yet with no addresses
-
-    def shard(self, rank: int, address: str, rendezvous: str) -> ShardConfig:
-        return fill(
-            ShardConfig,
-            self.flags.shards,
-            device=self.placement.device,
-            model=self.model,
-            rank=rank,
-            world_size=self.placement.world_size,
-            address=address,
-            rendezvous=rendezvous,
-        )
-
-    def reading(self, folder: Path) -> "ModelSettings":
-        """The same, with the processes reading a copy of the checkpoint."""
-        router = replace(self.router, model=replace(self.router.model, folder=folder))
-        return replace(self, model=replace(self.model, folder=folder), router=router)
-
-
 def short_name(flags: ModelFlags) -> str:
     """KServe's name for a model that no config file names."""
     name = flags.served_model_name or flags.model_id
-    return Path(name).absolute().name or name
+    return Path(name).absolute().name.removesuffix(".onnx") or name
 
 
 def check_flags(flags: Flags) -> None:
@@ -100,6 +75,10 @@ def settle_model(
         log.warning("--trust-remote-code lets %s run its own Python code here", asked.model_id)
     template = read_template(asked.chat_template)
     checkpoint = found or locate(asked.model_id, asked.revision, asked.huggingface_hub_cache)
+    if checkpoint.graph:
+        return settle_onnx(flags, placement, name, checkpoint, checkpoint.graph)
+    for flag in given(asked).keys() & {"--onnx-provider", "--onnx-batch-axis"}:
+        log.warning("%s has no effect on %s, which is not ONNX.", flag, asked.model_id)
     dtype = None if asked.dtype == "auto" else asked.dtype
     model = fill(
         ModelConfig,
@@ -158,13 +137,19 @@ def _encoder(flags: Flags, served: ServedModel, layout: EncoderLayout) -> Encode
         if name in _IDLE_FOR_ENCODERS:
             log.warning("%s has no effect on %s.", name, what)
     limits, longest = row_limits(flags.limits, layout.max_tokens, layout.max_positions)
-    embeds = layout.task == "embedding"
+    signatures = {
+        "embedding": signature.embedding(layout.width),
+        "reranking": signature.RERANKING,
+        "classification": signature.classification(layout.width),
+    }
     return fill(
         EncoderConfig,
         flags.shards,
         model=served,
         limits=limits,
-        signature=signature.embedding(layout.width) if embeds else signature.RERANKING,
+        signature=signatures[layout.task],
+        platform=layout.task,
+        labels=layout.labels,
         max_input_tokens=longest,
         prompt=layout.prompt,
         lower_case=layout.lower_case,

@@ -10,22 +10,23 @@ from typing import Any
 
 from shardline_launcher.config.config_file import ConfigFile, Place, suggestion
 from shardline_launcher.config.limits import queue_limits
-from shardline_proto.flags import LimitFlags, ShardFlags, declared
+from shardline_proto.flags import Flags, LimitFlags, ShardFlags, declared
 from shardline_router.config import Function, PipelineConfig, Step
-from shardline_router.signature import DATATYPES, Signature, TensorSpec
+from shardline_router.signature import DATATYPES, TEXT, Signature, TensorSpec
 
 _OF_THE_BATCHER = ("max_queue_delay_ms", "max_queued_requests", "queue_timeout", "num_replicas")
+_OF_THE_PROCESS = ("step_timeout", "max_restarts")
 _FLAGS = {
     name: (declared(LimitFlags) | declared(ShardFlags))[name]
-    for name in ("max_concurrent_requests", "max_batch_size", *_OF_THE_BATCHER)
+    for name in ("max_concurrent_requests", "max_batch_size", *_OF_THE_BATCHER, *_OF_THE_PROCESS)
 }
-_BODY = ("steps", "function", "inputs", "outputs")
+_BODY = ("steps", "function", "inputs", "outputs", "own_process")
 
 
 class Pipelines:
     """Making one checks all that needs no model. `wire` checks the rest."""
 
-    def __init__(self, file: ConfigFile, defaults: LimitFlags) -> None:
+    def __init__(self, file: ConfigFile, defaults: Flags) -> None:
         self._file = file
         self._configs = {name: self._read(name, defaults) for name in file.pipelines}
         calls = {
@@ -45,13 +46,20 @@ class Pipelines:
             if not isinstance(config.body, Function):
                 wiring = _Wiring(self._file, ("pipelines", name), config.body, signatures)
                 config = replace(config, body=wiring.steps, signature=wiring.signature())
+                if config.limits.max_batch_size and not config.signature.has_rows:
+                    self._file.refuse(("pipelines", name), "a step has no batch axis to batch on")
             self._configs[name], signatures[name] = config, config.signature
         return self._configs
 
-    def _read(self, name: str, defaults: LimitFlags) -> PipelineConfig:
+    def _read(self, name: str, defaults: Flags) -> PipelineConfig:
         file, place = self._file, ("pipelines", name)
         keys, values = file.keys(place, [*_FLAGS, *_BODY]), file.flags(place, _FLAGS, _BODY)
-        for key in () if "max_batch_size" in keys else keys.keys() & _OF_THE_BATCHER:
+        apart = "own_process" in keys and file.value(keys["own_process"], bool, "true or false")
+        for key in () if apart else keys.keys() & _OF_THE_PROCESS:
+            file.refuse(keys[key], "it applies only with `own-process = true`")
+        if apart and "steps" in keys:
+            file.refuse(keys["own_process"], "only a `function` can have a process of its own")
+        for key in () if apart or "max_batch_size" in keys else keys.keys() & _OF_THE_BATCHER:
             file.refuse(keys[key], "without a max-batch-size a pipeline has no queue of its own")
         if ("steps" in keys) == ("function" in keys):
             file.refuse(place, "it needs either `steps` or a `function`")
@@ -64,11 +72,18 @@ class Pipelines:
             body = tuple(self._step((*keys["steps"], index)) for index in range(len(steps)))
             signature = Signature({}, {})
         else:
-            body = self._function(keys["function"])
+            body = self._function(keys["function"], may_block=apart)
             signature = Signature(*(self._specs((*place, side)) for side in ("inputs", "outputs")))
         replicas = values.pop("num_replicas", 1)
-        limits = queue_limits(replace(replace(defaults, max_batch_size=None), **values))
-        return PipelineConfig(body=body, signature=signature, limits=limits, replicas=replicas)
+        own = {key: values.pop(key, getattr(defaults.shards, key)) for key in _OF_THE_PROCESS}
+        limits = queue_limits(replace(replace(defaults.limits, max_batch_size=None), **values))
+        return PipelineConfig(
+            body=body,
+            signature=signature,
+            limits=limits,
+            replicas=replicas,
+            process=ShardFlags(**own) if apart else None,
+        )
 
     def _step(self, place: Place) -> Step:
         file = self._file
@@ -85,7 +100,7 @@ class Pipelines:
         parameters = {key.replace("-", "_"): value for key, value in table.items()}
         return Step(model=model, input_map=inputs, output_map=outputs, parameters=parameters)
 
-    def _function(self, place: Place) -> Function:
+    def _function(self, place: Place, may_block: bool) -> Function:
         file = self._file
         where, _, name = file.value(place, str, '"FILE.py:NAME"').rpartition(":")
         if not where.endswith(".py") or not name.isidentifier():
@@ -100,7 +115,7 @@ class Pipelines:
             file.refuse(place, f"{path} is not valid Python: {error}")
         if name not in names:
             file.refuse(place, f"{path} has no `{name}`")
-        if any(_cannot_be_called(node, name) for node in tree.body):
+        if any(_cannot_be_called(node, name, may_block) for node in tree.body):
             file.refuse(place, f"`{name}` must be defined with `async def {name}(inputs, call)`")
         return Function(path, name)
 
@@ -112,19 +127,23 @@ class Pipelines:
     def _spec(self, place: Place) -> TensorSpec:
         file = self._file
         datatype: Any = file.value(place, (str, dict), "a datatype, or a table with one")
-        dims = []
+        dims, binary = [], False
         if isinstance(datatype, dict):
-            if "dims" in file.keys(place, ("datatype", "dims")):
-                dims = file.value((*place, "dims"), list, "a list of sizes")
+            keys = file.keys(place, ("datatype", "dims", "binary"))
+            if "dims" in keys:
+                dims = file.value(keys["dims"], list, "a list of sizes")
+            binary = "binary" in keys and file.value(keys["binary"], bool, "true or false")
             datatype = file.value((*place, "datatype"), str, "a datatype")
         if datatype not in DATATYPES:
             file.refuse(place, f"the datatypes are {', '.join(DATATYPES)}, and not {datatype!r}")
         if any(type(size) is not int or (size < 1 and size != -1) for size in dims):
             file.refuse((*place, "dims"), "each size must be above 0, or -1 for any")
-        return TensorSpec(datatype, tuple(dims))
+        if binary and datatype != TEXT:
+            file.refuse((*place, "binary"), f"it applies only to {TEXT}")
+        return TensorSpec(datatype, tuple(dims), binary=binary)
 
 
-def _cannot_be_called(node: ast.stmt, name: str) -> bool:
+def _cannot_be_called(node: ast.stmt, name: str, may_block: bool) -> bool:
     """Whether it defines that function wrongly. A decorator may make anything of one."""
     if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         return False
@@ -132,7 +151,7 @@ def _cannot_be_called(node: ast.stmt, name: str) -> bool:
         return False
     most = len(node.args.posonlyargs) + len(node.args.args)
     takes_two = most - len(node.args.defaults) <= 2 and (most >= 2 or node.args.vararg)
-    return isinstance(node, ast.FunctionDef) or not takes_two
+    return (isinstance(node, ast.FunctionDef) and not may_block) or not takes_two
 
 
 class _Wiring:
@@ -164,7 +183,7 @@ class _Wiring:
             for theirs, ours in step.input_map.items():
                 wanted = self._signatures[step.model].inputs[theirs]._replace(optional=False)
                 there = taken.setdefault(ours, self._given.get(ours, wanted))
-                if there.datatype != wanted.datatype or not wanted.admits(there.dims):
+                if there.datatype != wanted.datatype or not wanted.admits(there.shape):
                     self._refuse(index, f"`{ours}` is {there}, and {step.model} takes {wanted}")
         self._check_order()
         inputs = {name: spec for name, spec in taken.items() if name not in self._given}

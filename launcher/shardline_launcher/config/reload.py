@@ -10,7 +10,7 @@ from shardline_checkpoint.errors import SetupError
 from shardline_launcher.config.config_file import ConfigFile
 from shardline_launcher.config.keys import KeySources
 from shardline_launcher.config.limits import DEFAULT_BATCH_ROWS, check_limits, queue_limits
-from shardline_launcher.config.models import ModelSettings
+from shardline_launcher.config.model_settings import ModelSettings
 from shardline_launcher.config.parsing import option, read_flags
 from shardline_launcher.config.pipelines import Pipelines
 from shardline_launcher.config.settings import Settings
@@ -58,6 +58,11 @@ class Reloader:
             limits[name], refused = _model_limits(model, asked.limits)
             changed = _changed(model.flags, asked, ("model", "shards", "limits"))
             stale += [f"{change} of {name}" for change in (*changed, *refused)]
+        for name in pipelines.keys() & started.models.keys():  # it has a process of its own
+            limits[name] = _values(pipelines[name].limits, _QUEUE)
+            batch_size = limits[name].pop("max_batch_size")
+            if batch_size != started.models[name].router.limits.max_batch_size:
+                stale.append(f"the batching of {name}")
         for name in pipelines.keys() & started.pipelines.keys():
             limits[name], refused = _pipeline_limits(started.pipelines[name], pipelines[name])
             stale += [f"{change} of {name}" for change in refused]
@@ -69,7 +74,7 @@ class Reloader:
     ) -> tuple[Mapping[str, Flags], Mapping[str, PipelineConfig]]:
         if not (file and file.has_tables):
             return dict.fromkeys(list(self._started.models)[:1], flags), {}
-        models, pipelines = file.model_flags(flags), Pipelines(file, flags.limits)
+        models, pipelines = file.model_flags(flags), Pipelines(file, flags)
         for name in sorted(models.keys() - self._started.models.keys()):
             raise SetupError(f"only a restart can add the model {name}")
         signatures = {name: each.router.signature for name, each in self._started.models.items()}
@@ -95,7 +100,8 @@ def _model_limits(model: ModelSettings, asked: LimitFlags) -> tuple[dict[str, An
         values |= _values(asked, _POLICY)
         sized, most, wanted = _PLACES, started.places, replace(started, **values).places
     else:
-        values["max_batch_size"] = wanted = asked.max_batch_size or DEFAULT_BATCH_ROWS
+        wanted = asked.max_batch_size or DEFAULT_BATCH_ROWS
+        values["max_batch_size"] = wanted = wanted if model.router.signature.has_rows else 1
         sized, most = ("max_batch_size",), started.max_batch_size or 0
     if wanted <= most:
         return values, []

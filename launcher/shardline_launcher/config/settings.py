@@ -9,9 +9,11 @@ from shardline_launcher import entry_points
 from shardline_launcher.config import hardware
 from shardline_launcher.config.config_file import ConfigFile
 from shardline_launcher.config.keys import KeySources
-from shardline_launcher.config.models import ModelSettings, check_flags, settle_model, short_name
+from shardline_launcher.config.model_settings import ModelSettings
+from shardline_launcher.config.models import check_flags, settle_model, short_name
 from shardline_launcher.config.parsing import fill
 from shardline_launcher.config.pipelines import Pipelines
+from shardline_launcher.config.programs import settle_function
 from shardline_launcher.output import SharedCount
 from shardline_proto.flags import Flags, ModelFlags
 from shardline_router.config import (
@@ -70,7 +72,7 @@ def settle_file(flags: Flags, file: ConfigFile, environment: Mapping[str, str]) 
     if not file.models and flags.model.model_id != ModelFlags.model_id:
         raise SetupError(f"--model-id belongs in a [models.NAME] table of {file.path}")
     asked, placements = file.model_flags(flags), {}
-    pipelines = Pipelines(file, flags.limits)
+    pipelines = Pipelines(file, flags)
     keys = KeySources.of(flags.server, file, [*file.models, *file.pipelines])
     api = fill(ApiConfig, flags.server, **keys.read())
     for name, each in asked.items():
@@ -83,7 +85,10 @@ def settle_file(flags: Flags, file: ConfigFile, environment: Mapping[str, str]) 
             models[name] = settle_model(each, placements[name], name)
     _check_aliases(models, file)
     wired = pipelines.wire({name: model.router.signature for name, model in models.items()})
-    return Settings(flags, keys, api, _deal_gpus(models, file), wired)
+    models = _deal_gpus(models, file)
+    for name in [name for name, pipeline in wired.items() if pipeline.process]:
+        models[name] = settle_function(flags, name, wired.pop(name))
+    return Settings(flags, keys, api, models, wired)
 
 
 def _check_aliases(models: Mapping[str, ModelSettings], file: ConfigFile) -> None:

@@ -8,7 +8,7 @@ from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.host import available_memory
 from shardline_checkpoint.hub import locate
 from shardline_checkpoint.options import read_json
-from shardline_launcher.config.models import ModelSettings
+from shardline_launcher.config.model_settings import ModelSettings
 
 _PROCESS_BYTES = 1 << 30  # what a CPU shard needs besides its weights and its cache
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.hub import download_weights
-from shardline_launcher.config.models import ModelSettings
+from shardline_launcher.config.model_settings import ModelSettings
 from shardline_launcher.config.settings import Addresses, Settings
 from shardline_launcher.config.updates import fit_beside, with_weights
 from shardline_launcher.processes.control import Message
@@ -123,7 +123,8 @@ class Fleet:
 
     def _hold(self, name: str, model: ModelSettings) -> int:
         number = next(self._numbers)
-        held = HeldCheckpoint(model.checkpoint.folder, self._folder / f"model.{number}.d")
+        place = self._folder / f"model.{number}.d"
+        held = HeldCheckpoint(model.checkpoint.folder, place, model.own_files)
         self._weights[number] = _Weights(name, model, held)
         held.copy_small_files()
         if not model.checkpoint.missing_files():

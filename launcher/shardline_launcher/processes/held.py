@@ -8,7 +8,7 @@ import logging
 import os
 import resource
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,7 +25,9 @@ LARGEST_COPY = 64 << 20  # bytes; a larger text file is data that lies beside th
 class HeldCheckpoint:
     """A process can read the weights in `folder` if it has inherited `descriptors`."""
 
-    def __init__(self, source: Path, folder: Path) -> None:
+    def __init__(self, source: Path, folder: Path, only: Sequence[str] | None = None) -> None:
+        """`only` names all the files of a model that is not a checkpoint of transformers'."""
+        self._only = only
         self.source = source
         self.folder = folder
         self._open: dict[Path, tuple[int, Stamp]] = {}
@@ -37,7 +39,7 @@ class HeldCheckpoint:
     def copy_small_files(self) -> None:
         try:
             (self.folder / DIGESTS).mkdir(parents=True, exist_ok=True)
-            for path in self._small_files():
+            for path in self._small_files() if self._only is None else ():
                 if path.stat().st_size <= LARGEST_COPY and os.access(path, os.R_OK):
                     shutil.copyfile(path, self._place(path))
                 else:
@@ -54,7 +56,8 @@ class HeldCheckpoint:
             return
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        files = all_weight_files(self.source)
+        only = self._only
+        files = all_weight_files(self.source) if only is None else [self.source / n for n in only]
         for path in files:
             try:
                 descriptor = os.open(path, os.O_RDONLY)

@@ -24,7 +24,7 @@ from shardline_checkpoint.hub import Checkpoint, download_weights
 from shardline_launcher import entry_points
 from shardline_launcher.config import hardware
 from shardline_launcher.config.files import read_keys, read_pem
-from shardline_launcher.config.models import ModelSettings
+from shardline_launcher.config.model_settings import ModelSettings
 from shardline_launcher.config.settings import Settings, settle
 from shardline_launcher.processes.keeper import kept_checkpoint
 from shardline_launcher.processes.listeners import authority

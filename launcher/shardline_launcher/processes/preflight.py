@@ -10,17 +10,17 @@ from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.resolve import resolve
 from shardline_launcher import entry_points
-from shardline_launcher.config.models import ModelSettings
+from shardline_launcher.config.model_settings import ModelSettings
 from shardline_launcher.config.parsing import without_secrets
 from shardline_launcher.processes.process import Child
-from shardline_router.config import EncoderConfig, GeneratorConfig
+from shardline_router.config import GeneratorConfig, WorkerConfig
 
 log = logging.getLogger(__name__)
 
 
 async def preflight(settings: ModelSettings) -> None:
     """Raises SetupError. With nothing to download, the router and the shards find out as soon."""
-    if not settings.checkpoint.missing_files():
+    if settings.program or not settings.checkpoint.missing_files():
         return
     log.info("Checking %s before its weights are downloaded", settings.router.model.id)
     job = partial(_check, settings.model, settings.router, settings.placement.world_size)
@@ -33,7 +33,7 @@ async def preflight(settings: ModelSettings) -> None:
 
 
 def _check(
-    model: ModelConfig, router: GeneratorConfig | EncoderConfig, world_size: int, _: socket.socket
+    model: ModelConfig, router: GeneratorConfig | WorkerConfig, world_size: int, _: socket.socket
 ) -> None:
     from shardline_router.text import tokenizer
 

@@ -16,7 +16,7 @@ from shardline_router.api.openai import embeddings
 from shardline_router.api.openai import routes as openai
 from shardline_router.api.openai.responses import routes as responses
 from shardline_router.api.registry import ModelRegistry
-from shardline_router.api.rerank import routes as rerank
+from shardline_router.api.tei import predict, rerank
 from shardline_router.api.tgi import routes as tgi
 from shardline_router.api.ui import openapi
 from shardline_router.api.ui import routes as ui
@@ -33,6 +33,7 @@ def create_app(registry: ModelRegistry, journal: Journal) -> ASGIApp:
         anthropic,
         embeddings,
         rerank,
+        predict,
         bridges,
         admin,
         adapters,

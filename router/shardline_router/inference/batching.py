@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from shardline_router.config import RowLimits
 from shardline_router.engine.lifecycle import charging, start_queue_timeout
-from shardline_router.errors import GenerationError, RequestError
+from shardline_router.errors import GenerationError, Overloaded, RequestError, Unavailable
 from shardline_router.inference.request import Inference
 from shardline_router.inference.statistics import Statistics
 from shardline_router.inference.tensors import Tensors, join, take
@@ -137,6 +137,15 @@ class Batching(Generic[Rows]):
         self.batcher.cancel(job, monotonic())
         if not job.payload.done.done():
             job.payload.done.set_exception(error)
+
+    def blame(self, worker: int, error: RequestError) -> None:
+        """Its batch failed. One request's rows may be at fault, so each of several runs alone."""
+        batch = self.batcher.running[worker]
+        retries = batch.requests > 1 and not isinstance(error, Overloaded | Unavailable)
+        for part in batch.parts:
+            part.suspect = True
+            if not retries:
+                self.fail(part.job, error)
 
     def load(self) -> tuple[str | None, list[Meter]]:
         """Why requests wait, if any do, and what is in use."""

@@ -1,118 +1,100 @@
-"""An embedding or reranking model: its tokenizer, its batcher and its shards."""
+"""An embedding model, a reranker or a classifier: texts in, and its shard's values out."""
 
-import asyncio
 import logging
-from collections.abc import Awaitable, Mapping, Sequence
-from functools import partial
+from array import array
+from collections.abc import Awaitable, Sequence
 
 import numpy as np
 
+from shardline_proto import shard_pb2 as pb
 from shardline_router.config import EncoderConfig
 from shardline_router.engine.lifecycle import LOADING
 from shardline_router.errors import GenerationError, InvalidRequest, Unavailable
-from shardline_router.inference.batching import Batching, Ticket
-from shardline_router.inference.encoder_loop import EncoderLoop
-from shardline_router.inference.model import RowModel
+from shardline_router.inference.batching import Ticket
 from shardline_router.inference.request import Inference
-from shardline_router.inference.tensors import Tensors, same_rows
+from shardline_router.inference.tensors import Tensor, Tensors, same_rows
+from shardline_router.inference.worker_model import WorkerModel
 from shardline_router.scheduling.batcher import RowBatch
-from shardline_router.scheduling.recovery import Recovery
-from shardline_router.scheduling.timeline import Stage
-from shardline_router.signature import RERANKING
-from shardline_router.telemetry.journal import Status, Telemetry
-from shardline_router.telemetry.metrics import declare_standing
+from shardline_router.telemetry.journal import Telemetry
 from shardline_router.text.rows import Row, RowTokenizer
-from shardline_router.transport.link import Supervisor
-from shardline_router.transport.outages import SET_ASIDE, Outages
-from shardline_router.transport.weights import ServedWeights
+from shardline_router.transport.shard_loop import PROBE_TOKENS
 from shardline_router.workers import Workers
 
 log = logging.getLogger(__name__)
 
-_STAGES = (
-    *(Stage.VALIDATION, Stage.QUEUE_BATCH_SIZE, Stage.QUEUE_DELAY, Stage.QUEUE_STEP),
-    *(Stage.QUEUE_RESTART, Stage.RESTART, Stage.COMPUTE, Stage.DELIVERY),
-)
 _BYTES_PER_CHARACTER = 8  # tokenising a character costs about as much as parsing these
 _CHARACTERS_PER_ROW = 32  # and a row as much as these, however short
 
 
-class Encoder(RowModel):
+class Encoder(WorkerModel[list[Row]]):
+    config: EncoderConfig
+
     def __init__(
-        self, name: str, config: EncoderConfig, workers: Workers, telemetry: Telemetry
+        self,
+        name: str,
+        config: EncoderConfig,
+        workers: Workers,
+        telemetry: Telemetry,
+        tokenizer: Awaitable[RowTokenizer],
     ) -> None:
-        super().__init__(name, config.limits, telemetry, _STAGES)
-        self.config = config
-        self.signature = config.signature
-        self.platform = "reranking" if config.signature == RERANKING else "embedding"
-        self.facts: Mapping[str, object] = {}
-        replicas = len(config.shard_addresses)
-        self.batching: Batching[list[Row]] = Batching(
-            name, config.limits, replicas, self._start, self.statistics, telemetry
-        )
-        self.ready = asyncio.Event()
-        self.recovery = Recovery(config.max_restarts)
-        self.weights = ServedWeights()
-        self.outages = Outages(name, replicas, self.note_outage)
-        for index in range(replicas):
-            declare_standing(
-                telemetry.series.labelled(replica=str(index)),
-                partial(self.batching.batcher.up.__getitem__, index),
-                partial(self.outages.__contains__, index),
-            )
+        super().__init__(name, config, telemetry)
         counter = telemetry.series.counter
-        self.restarts = counter("shardline_restarts_total", "Restarts of a replica")
         self.tokens = counter("shardline_row_tokens_total", "Tokens of the rows computed")
         self.padding = counter("shardline_padding_tokens_total", "Padding computed beside them")
         self._workers = workers
-        self._replicas = [EncoderLoop(self, index) for index in range(replicas)]
+        self._loading = tokenizer
         self._tokenizer: RowTokenizer | None = None
-
-    @property
-    def unready_reason(self) -> str | None:
-        if self._tokenizer is None:
-            return self.refusal or LOADING
-        down = SET_ASIDE if self.outages.is_total else "restarting"
-        return self.refusal or (None if any(self.batching.batcher.up) else down)
 
     def card(self) -> dict[str, object]:
         cut, budget = self.config.max_input_tokens, self.batching.batcher.budget.tokens
         in_force = {"max_input_tokens": cut, "max_batch_prefill_tokens": budget}
-        return {**super().card(), **in_force, **self.facts}
-
-    async def run(
-        self, supervisors: Sequence[Supervisor], tokenizer: Awaitable[RowTokenizer]
-    ) -> None:
-        """Serve until cancelled, or raise CannotServe in an exception group."""
-        async with asyncio.TaskGroup() as tasks:
-            replicas = zip(self._replicas, self.config.shard_addresses, supervisors, strict=True)
-            for replica, addresses, supervisor in replicas:
-                tasks.create_task(replica.run(addresses, supervisor))
-            loaded = await tokenizer
-            for replica in self._replicas:
-                await replica.has_served.wait()
-            self._tokenizer = loaded
-            cut = f"--max-input-tokens {self.config.max_input_tokens}"
-            log.info("Limits of %s: %s %s", self.name, self.limits.describe(), cut)
-            self.ready.set()
+        labels = {"labels": self.config.labels} if self.config.labels else {}
+        return {**super().card(), **in_force, **labels}
 
     def infer_ids(self, ids: Sequence[Sequence[int]], inference: Inference) -> Awaitable[Tensors]:
         """As `infer`, for rows that the caller has tokenised."""
         return self._serve(inference, lambda: self._run_ids(ids, inference))
 
+    def bounds(self) -> pb.Start:
+        return pb.Start(max_sequence_tokens=self.config.max_input_tokens)
+
+    def probe(self) -> pb.Command:
+        zeros = array("I", [0]) * min(PROBE_TOKENS, self.config.max_input_tokens)
+        return _rows_command([Row(zeros, zeros)])
+
+    def take(self, worker: int, result: pb.StepResult) -> None:
+        ((name, spec),) = self.signature.outputs.items()
+        self.tokens.value += self.batching.batcher.running[worker].tokens
+        self.padding.value += result.padding_tokens
+        values = np.frombuffer(bytearray(result.values), "<f4").reshape(spec.shape)
+        self.batching.finish(worker, {name: values})
+
+    async def _prepare(self) -> None:
+        self._tokenizer = await self._loading
+        cut = f"--max-input-tokens {self.config.max_input_tokens}"
+        log.info("Limits of %s: %s %s", self.name, self.limits.describe(), cut)
+
     async def _run(self, inputs: Tensors, inference: Inference) -> Tensors:
         tokenizer = self._loaded()
         truncate = _switch(inference, "truncate", True)
         raw = _switch(inference, "raw_scores", False)
+        most = inference.parameters.get("max_tokens_per_doc")
+        if most is not None and (type(most) is not int or most < 1):
+            raise InvalidRequest("`max_tokens_per_doc` must be a whole number above 0")
         columns = [tensor.tolist() for tensor in same_rows(inputs).values()]
         size = sum(len(text) + _CHARACTERS_PER_ROW for column in columns for text in column)
         rows = await self._workers.in_proportion(
-            size * _BYTES_PER_CHARACTER, lambda: tokenizer.rows(columns, truncate)
+            size * _BYTES_PER_CHARACTER, lambda: tokenizer.rows(columns, truncate, most)
         )
         outputs = await self._compute(rows, inference)
-        if self.config.sigmoid and not raw:
-            return {"score": np.exp(-np.logaddexp(0, -outputs["score"]))}
-        return outputs
+        return outputs if raw else {name: self._scores(each) for name, each in outputs.items()}
+
+    def _scores(self, values: Tensor) -> Tensor:
+        if self.config.sigmoid:
+            values = np.exp(-np.logaddexp(0, -values))
+        elif self.config.labels:
+            values = np.exp(values - np.logaddexp.reduce(values, 1, keepdims=True))
+        return values
 
     async def _run_ids(self, ids: Sequence[Sequence[int]], inference: Inference) -> Tensors:
         tokenizer = self._loaded()
@@ -129,18 +111,22 @@ class Encoder(RowModel):
             raise GenerationError("the model's output is not finite: try --dtype float32")
         return outputs
 
-    def _status(self) -> Status:
-        status = super()._status()
-        return status._replace(sentence=self.outages.sentences() + status.sentence)
-
     def _loaded(self) -> RowTokenizer:
-        if self._tokenizer is None:
+        if self._tokenizer is None or not self.ready.is_set():
             raise Unavailable.because(LOADING)
         return self._tokenizer
 
-    def _start(self, worker: int, batch: RowBatch[Ticket[list[Row]]]) -> None:
-        rows = [row for part in batch.parts for row in part.job.payload.rows[part.rows]]
-        self._replicas[worker].send(rows)
+    def _command(self, batch: RowBatch[Ticket[list[Row]]]) -> pb.Command:
+        return _rows_command([r for part in batch.parts for r in part.job.payload.rows[part.rows]])
+
+
+def _rows_command(rows: list[Row]) -> pb.Command:
+    message = pb.Rows(
+        lengths=[len(row.token_ids) for row in rows],
+        token_ids=b"".join(row.token_ids for row in rows),
+        type_ids=b"".join(row.type_ids for row in rows),
+    )
+    return pb.Command(rows=message)
 
 
 def _switch(inference: Inference, name: str, default: bool) -> bool:

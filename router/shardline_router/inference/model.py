@@ -94,7 +94,7 @@ class RowModel(Model, Lifecycle[Inference]):
     def infer(self, inputs: Mapping[str, object], inference: Inference) -> Awaitable[Tensors]:
         def run() -> Awaitable[Tensors]:
             tensors = conform(inputs, self.signature.inputs)
-            inference.counts["rows"] = row_count(tensors)
+            inference.counts["rows"] = row_count(tensors) if self.signature.has_rows else 1
             return self._run(tensors, inference)
 
         return self._serve(inference, run)

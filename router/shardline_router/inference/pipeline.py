@@ -2,29 +2,30 @@
 
 import asyncio
 import logging
-import sys
 from collections.abc import Mapping
-from functools import cache, partial
-from importlib.util import module_from_spec, spec_from_file_location
-from itertools import count
-from pathlib import Path
+from functools import partial
 from time import monotonic
 from traceback import format_tb
-from types import ModuleType
 
+from shardline_proto.functions import load_function
 from shardline_router.config import Function, KeyConfig, PipelineConfig
 from shardline_router.errors import (
     CannotServe,
     GenerationError,
-    Overloaded,
     RequestError,
-    Unavailable,
 )
 from shardline_router.inference.batching import Batching, Ticket
 from shardline_router.inference.model import Model, RowModel
 from shardline_router.inference.request import Inference
 from shardline_router.inference.steps import Caller, PipelineFunction, declared
-from shardline_router.inference.tensors import Tensors, conform, join, row_count, same_rows, take
+from shardline_router.inference.tensors import (
+    Tensors,
+    conform_outputs,
+    join,
+    row_count,
+    same_rows,
+    take,
+)
 from shardline_router.scheduling.accounts import Account
 from shardline_router.scheduling.batcher import RowBatch
 from shardline_router.scheduling.timeline import Stage
@@ -87,7 +88,9 @@ class Pipeline(RowModel):
                     self._tasks[worker].cancel()
             raise
 
-    async def _call(self, inputs: Tensors, inference: Inference) -> Tensors:
+    async def _call(
+        self, inputs: Tensors, inference: Inference, rows: int | None = None
+    ) -> Tensors:
         caller = Caller(self._models, inference)
         try:
             outputs = await self._function(inputs, caller)
@@ -103,10 +106,7 @@ class Pipeline(RowModel):
             caller.close()
         if not isinstance(outputs, Mapping):
             raise GenerationError(f"{self.name} must return a dict, not {type(outputs).__name__}")
-        try:
-            return conform(outputs, self.signature.outputs)
-        except RequestError as error:
-            raise GenerationError(f"{self.name} gave a wrong output: {error.message}") from None
+        return conform_outputs(self.name, outputs, self.signature.outputs, rows)
 
     def _fault(self, error: BaseException) -> RequestError:
         while isinstance(error, BaseExceptionGroup):  # from the function's own TaskGroup
@@ -133,18 +133,9 @@ class Pipeline(RowModel):
         shared.identity = Identity(joint or members[0].identity.key)
         inputs = join([take(part.job.payload.rows, part.rows) for part in batch.parts])
         try:
-            outputs = await self._call(inputs, shared)
-            for name, tensor in outputs.items():
-                if len(tensor) != batch.rows:
-                    wrong = f"{len(tensor)} rows of `{name}` for a batch of {batch.rows}"
-                    raise GenerationError(f"{self.name} gave {wrong}")
+            outputs = await self._call(inputs, shared, batch.rows)
         except RequestError as error:
-            # One request's rows may be at fault, so each gets a batch of its own to show it.
-            retries = batch.requests > 1 and not isinstance(error, Overloaded | Unavailable)
-            for part in batch.parts:
-                part.suspect = True
-                if not retries:
-                    self.batching.fail(part.job, error)
+            self.batching.blame(worker, error)
         else:
             if tokens := shared.prompt_tokens:
                 for part, member in zip(batch.parts, members, strict=True):
@@ -181,21 +172,9 @@ def _split_bill(joint: Account, batch: RowBatch[Ticket[Tensors]]) -> None:
 
 def _load(pipeline: str, function: Function) -> PipelineFunction:
     try:
-        loaded: PipelineFunction = getattr(_module(function.path), function.name)
+        loaded: PipelineFunction = load_function(function)
     except (Exception, SystemExit) as error:
         log.exception("%s did not load", function.path)
         cause = f"{type(error).__name__}: {error}"
         raise CannotServe(f"pipelines.{pipeline}: {function.path} raised {cause}") from None
     return loaded
-
-
-@cache
-def _module(path: Path) -> ModuleType:
-    """Run once, however many pipelines it holds. It may import the modules beside it."""
-    name = next(f"pipeline_{n}" for n in count() if f"pipeline_{n}" not in sys.modules)
-    spec = spec_from_file_location(name, path)
-    assert spec and spec.loader
-    sys.path.append(str(path.parent))
-    sys.modules[name] = module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

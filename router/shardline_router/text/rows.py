@@ -46,21 +46,30 @@ class RowTokenizer:
         self._config = config
         self._keeps_end = tokenizer.truncation_side == "left"
         has_types = "token_type_ids" in tokenizer.model_input_names
-        self._frame = _frame(self._tokenizer, len(config.signature.inputs), has_types)
-        self._room = config.max_input_tokens - sum(piece.text is None for piece in self._frame)
-        if self._room < len(config.signature.inputs):
+        counts = range(1, len(config.signature.inputs) + 1)  # of the texts in a row
+        self._frames = {count: _frame(self._tokenizer, count, has_types) for count in counts}
+        self._rooms = {
+            count: config.max_input_tokens - sum(piece.text is None for piece in frame)
+            for count, frame in self._frames.items()
+        }
+        if self._rooms[counts[-1]] < counts[-1]:
             raise ValueError(
                 f"--max-input-tokens {config.max_input_tokens} leaves no room for text"
             )
 
-    def rows(self, columns: Sequence[Sequence[str]], truncate: bool) -> list[Row]:
-        """`columns` holds the texts, or the queries and then the texts."""
+    def rows(
+        self, columns: Sequence[Sequence[str]], truncate: bool, longest_last: int | None = None
+    ) -> list[Row]:
+        """`columns` holds the texts, or the first of each pair and then the second.
+
+        For a classifier, an empty second text means none. `longest_last` cuts a row's last text.
+        """
         if prompt := self._config.prompt:
             prompted = {text: prompt + text for text in columns[0]}
             columns = [[prompted[text] for text in columns[0]], *columns[1:]]
         texts = list({text: None for column in columns for text in column})
         if truncate:
-            parts = [enough_of(t, self._room, self._encode, end=self._keeps_end) for t in texts]
+            parts = [enough_of(t, self._rooms[1], self._encode, end=self._keeps_end) for t in texts]
         else:
             self._refuse_the_far_too_long(texts, columns)
             parts = texts
@@ -68,10 +77,12 @@ class RowTokenizer:
         whole_length = cache(lambda text: len(self._encode(text)))
         rows = []
         for index, row in enumerate(zip(*columns, strict=True)):
-            lengths = [len(ids[text]) for text in row]
-            if len(row) == 2 and min(lengths) > self._room and self._room % 2:
+            row = row[:1] if self._config.labels and not row[-1] else row
+            own = [*(ids[text] for text in row[:-1]), ids[row[-1]][:longest_last]]
+            lengths, room = list(map(len, own)), self._rooms[len(row)]
+            if len(row) == 2 and min(lengths) > room and room % 2 and not longest_last:
                 lengths = list(map(whole_length, row))  # the longer text gets the odd token
-            rows.append(self._row([ids[text] for text in row], lengths, index, truncate))
+            rows.append(self._row(own, lengths, index, truncate))
         return rows
 
     def given_rows(self, rows: Sequence[Sequence[int]]) -> list[Row]:
@@ -104,13 +115,14 @@ class RowTokenizer:
                 raise self._too_long(index, tokens)
 
     def _row(self, texts: list[list[int]], lengths: list[int], index: int, truncate: bool) -> Row:
-        if (over := sum(lengths) - self._room) > 0:
+        room = self._rooms[len(texts)]
+        if (over := sum(lengths) - room) > 0:
             if not truncate:
                 raise self._too_long(index, self._config.max_input_tokens + over)
-            kept = zip(texts, _shares(lengths, self._room), strict=True)
+            kept = zip(texts, _shares(lengths, room), strict=True)
             texts = [ids[len(ids) - n :] if self._keeps_end else ids[:n] for ids, n in kept]
         row = Row(array("I"), array("I"))
-        for text, token_id, type_id in self._frame:
+        for text, token_id, type_id in self._frames[len(texts)]:
             ids = [token_id] if text is None else texts[text]
             row.token_ids.extend(ids)
             row.type_ids.extend([type_id] * len(ids))

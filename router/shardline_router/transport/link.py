@@ -117,7 +117,7 @@ class ShardLink:
 
     def send(self, command: pb.Command) -> None:
         """Never waits, so that nothing can interrupt a step that has reached only some ranks."""
-        self._steps_owed += command.WhichOneof("kind") in ("step", "rows")
+        self._steps_owed += command.WhichOneof("kind") in ("step", "rows", "tensors")
         data = command.SerializeToString()
         if command.HasField("start"):
             self._start = data

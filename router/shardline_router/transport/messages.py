@@ -83,7 +83,7 @@ def shard_facts(reports: list[pb.Ready]) -> dict[str, object]:
     """What /info says about any replica."""
     first = reports[0]
     return {
-        "model_dtype": f"torch.{first.dtype.removeprefix('torch.')}",
+        "model_dtype": f"torch.{first.dtype.removeprefix('torch.')}" if first.dtype else None,
         "model_device_type": first.device,
         "device_name": first.device_name,
         "num_shard": len(reports),

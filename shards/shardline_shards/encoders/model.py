@@ -79,7 +79,7 @@ def _load_body(
         settings = transformers.AutoConfig.from_pretrained(config.folder, trust_remote_code=trust)
         settings.use_cache = False
         kind: type = transformers.AutoModel
-        if layout.task == "reranking":
+        if layout.task != "embedding":
             kind = transformers.AutoModelForSequenceClassification
         elif settings.model_type in ("t5", "mt5", "umt5"):
             kind = transformers.AutoModelForTextEncoding

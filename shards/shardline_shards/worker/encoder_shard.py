@@ -20,7 +20,7 @@ from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.encoders.matmul import use_kernels
 from shardline_shards.encoders.model import EncoderModel
 from shardline_shards.encoders.passes import Indices, plan_passes
-from shardline_shards.worker.select import choose_backend, choose_hardware, threads_of
+from shardline_shards.worker.select import choose_backend, choose_hardware
 from shardline_shards.worker.server import RouterLink
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _SAME_MODEL = 0.05  # wider than the rounding of 16-bit weights
 
 class EncoderShard:
     def __init__(self, config: ShardConfig, layout: EncoderLayout) -> None:
-        torch.set_num_threads(threads_of(config))
+        torch.set_num_threads(config.thread_count)
         self._hardware = hardware = choose_hardware(config)
         self._width = layout.width
         self._backend = ReferenceBackend.name
@@ -111,7 +111,7 @@ class EncoderShard:
         ranks = Ranks.join(config, device, self._fallbacks)
         backend = choose_backend(config, device, dtype, FLOATS, ranks, self._fallbacks)
         if backend.name == ReferenceBackend.name:
-            torch.set_num_threads(threads_of(config))
+            torch.set_num_threads(config.thread_count)
             return True
         torch.set_num_threads(1)  # its idle threads spin, and would take the kernels' cores
         before = np.frombuffer(self.run(_probe(4, 3)).values, "<f4")
@@ -123,7 +123,7 @@ class EncoderShard:
                 # The rest of a layer runs on one core. Meanwhile another pass has the kernels.
                 self._overlap = ThreadPoolExecutor(2, "pass", torch.set_num_threads, (1,))
                 return True
-        torch.set_num_threads(threads_of(config))
+        torch.set_num_threads(config.thread_count)
         self._fallbacks.append(
             "The model runs in plain torch, as its code does not suit the kernels."
         )

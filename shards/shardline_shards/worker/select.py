@@ -8,7 +8,6 @@ import torch
 
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.formats.base import WeightFormat
-from shardline_checkpoint.host import usable_cores
 from shardline_proto.shard_config import ShardConfig
 from shardline_shards.backends.base import AnyBackend
 from shardline_shards.backends.cuda.graphs import DEFAULT_SIZES
@@ -76,7 +75,7 @@ def fast_backend(
         return CudaBackend(device, dtype, graph_sizes, cache_dtype=_cache_dtype(config))
     from shardline_shards.backends.cpu import CpuBackend
 
-    backend = CpuBackend(dtype, threads_of(config), cache_dtype=_cache_dtype(config))
+    backend = CpuBackend(dtype, config.thread_count, cache_dtype=_cache_dtype(config))
     log.info("CPU kernels: %s, threads: %d.", backend.instruction_set, backend.threads)
     return backend
 
@@ -87,16 +86,10 @@ def share_cores(config: ShardConfig, backend: AnyBackend) -> Iterator[None]:
 
     Its idle threads spin, which would take the cores from the kernels' threads.
     """
-    torch.set_num_threads(threads_of(config))
+    torch.set_num_threads(config.thread_count)
     yield
     if backend.name != ReferenceBackend.name:
         torch.set_num_threads(1)
-
-
-def threads_of(config: ShardConfig) -> int:
-    """The first ranks take the cores that do not divide."""
-    share, spare = divmod(usable_cores() // config.num_replicas, config.local.ranks)
-    return config.threads or max(share + (config.local.rank < spare), 1)
 
 
 def _cache_dtype(config: ShardConfig) -> torch.dtype | None:

@@ -49,4 +49,5 @@ def test_a_generator_answers_the_examples(document, agent):
             response = agent.http.post(path.format(model="tiny"), json=example["value"])
             statuses[path, title] = response.status_code
     refused = {path: status for (path, _), status in statuses.items() if status != 200}
-    assert refused == dict.fromkeys(["/v1/embeddings", "/rerank", "/v1/rerank"], 404)  # no encoder
+    need_an_encoder = ["/v1/embeddings", "/rerank", "/v1/rerank", "/v2/rerank", "/predict"]
+    assert refused == dict.fromkeys(need_an_encoder, 404)

@@ -125,7 +125,7 @@ async def test_a_broken_replica_of_an_encoder_is_set_aside(tmp_path):
             reply.result.values = array("f", command.rows.lengths).tobytes()
         return reply
 
-    def rows(columns, truncate):
+    def rows(columns, truncate, longest_last):
         return [Row(*[array("I", map(ord, text))] * 2) for text in columns[1]]
 
     async def tokenizer():
@@ -136,6 +136,7 @@ async def test_a_broken_replica_of_an_encoder_is_set_aside(tmp_path):
         model=None,
         limits=RowLimits(**LIMITS | {"max_batch_size": 1}),
         signature=RERANKING,
+        platform="reranking",
         max_input_tokens=9,
         prompt="",
         lower_case=False,
@@ -144,9 +145,9 @@ async def test_a_broken_replica_of_an_encoder_is_set_aside(tmp_path):
         max_restarts=1,
     )
     registry = MetricRegistry()
-    encoder = Encoder("e", config, Workers(1), Telemetry(Journal(), Series(registry)))
+    encoder = Encoder("e", config, Workers(1), Telemetry(Journal(), Series(registry)), tokenizer())
     supervisors = [Supervisor(addresses[0], broken), Supervisor(addresses[1], scores)]
-    serving = asyncio.create_task(encoder.run(supervisors, tokenizer()))
+    serving = asyncio.create_task(encoder.run(supervisors))
     await encoder.ready.wait()
     reply = await encoder.infer({"query": ["q"], "text": ["a", "bb", "ccc"]}, Inference())
     assert reply["score"].ravel().tolist() == [1, 2, 3]

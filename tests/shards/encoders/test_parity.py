@@ -133,8 +133,8 @@ def test_the_default_budget_allows_64_tokens_a_row(reranker):
 
 
 def test_what_would_give_other_results_is_refused(tmp_path):
-    with pytest.raises(SetupError, match="classifies into 3 labels"):
-        settled(make_reranker(tmp_path / "three", num_labels=3))
+    with pytest.raises(SetupError, match="a regression with 3 outputs"):
+        settled(make_reranker(tmp_path / "three", num_labels=3, problem_type="regression"))
     folder = make_embedder(tmp_path / "odd", head=True)
     modules = (folder / "modules.json").read_text()
     (folder / "modules.json").write_text(modules.replace(".Normalize", ".LSTM"))

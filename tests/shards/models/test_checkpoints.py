@@ -106,7 +106,7 @@ def test_experts_saved_in_two_fused_tensors(tiny, tmp_path, family):
     fused, apart = (Group(f, 2, "cpu", quantize="bitsandbytes-nf4") for f in (tmp_path, folder))
     assert_close(fused.logits(), apart.logits(), within=0)
     edit_config(tmp_path, num_local_experts=3)
-    with pytest.raises(SetupError, match="down_proj has shape"):
+    with pytest.raises(SetupError, match="gate_up_proj has shape"):
         Group(tmp_path)
 
 
@@ -183,11 +183,11 @@ def test_a_config_from_another_model_is_refused(editable, changes, complaint, im
         ("llama", {"rope_interleaved": True}, "`rope_interleaved` to true"),
         ("llama", {"sliding_window": 16}, "`sliding_window`"),
         ("llama", {"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
-        ("llama", {"hidden_act": "relu2"}, "`hidden_act`.*the choices are silu"),
+        ("llama", {"hidden_act": "xielu"}, "`hidden_act`.*the choices are silu"),
         ("llama", {"hidden_size": "256"}, "`hidden_size`.*of type int"),
         ("llama", {"num_attention_heads": 0}, "`num_attention_heads`.*above 0"),
         ("llama", {"num_key_value_heads": 3}, "does not divide the 4"),
-        ("llama", {"rope_scaling": {"type": "mrope"}}, '"mrope".*the choices are'),
+        ("llama", {"rope_scaling": {"type": "spiral"}}, '"spiral".*the choices are'),
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "has no `factor`"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2, "alpha": 3}}, "`alpha`"),
         ("llama", {"quantization_config": {"quant_method": "hqq"}}, '"hqq".*only these'),

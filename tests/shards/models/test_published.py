@@ -60,8 +60,10 @@ def test_a_published_config_has_as_many_weights_as_transformers_gives_it(tmp_pat
     config = published(name, tmp_path)
     facts = describe_model(config, 2)
     assert facts.spec.ignored_options == ()
-    layout = Layout(facts.spec, 0, 1)
-    matrices = sum(each.rows * len(each.columns) for each in layout.projections())
+    projections = Layout(facts.spec, 0, 1).projections()
+    ours = {
+        piece.name: piece.outputs * each.inputs for each in projections for piece in each.pieces
+    }
 
     edit_config(tmp_path, without=["quantization_config", "auto_map"])
     theirs = AutoConfig.from_pretrained(tmp_path)
@@ -73,9 +75,9 @@ def test_a_published_config_has_as_many_weights_as_transformers_gives_it(tmp_pat
     count = sum(
         tensor.numel()
         for key, tensor in model.named_parameters()
-        if tensor.ndim > 1 and not re.search("visual|conv1d|bias", key)
+        if tensor.ndim > 1 and not re.search("visual|conv1d|bias|kv_b_proj", key)
     )
-    assert matrices + layout.derived_values() == count
+    assert sum(ours.values()) == count  # a latent's `kv_b_proj` is rearranged as it loads
 
 
 @pytest.mark.parametrize("name", SPARSE)

@@ -85,7 +85,7 @@ def test_native_is_refused_where_there_is_none(tiny):
         ("llava", "images"),
         ("mamba", "recurrent state"),
         ("jamba", "recurrent state"),
-        ("qwen3_next", "recurrent state"),
+        ("lfm2", "recurrent state"),
         ("recurrent_gemma", "recurrent state"),
     ],
 )
@@ -109,7 +109,7 @@ def test_what_cannot_work_is_refused_from_its_config_alone(tmp_path, family, rea
 )
 def test_attention_that_no_backend_does_is_refused(tmp_path, family, options, reason):
     with pytest.raises(SetupError, match=f"^This `{family}` model cannot be served: .*{reason}.*$"):
-        Group(make_checkpoint(tmp_path, family, **options))
+        Group(make_checkpoint(tmp_path, family, **options), impl="transformers")
 
 
 @pytest.fixture

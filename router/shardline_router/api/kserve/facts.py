@@ -45,7 +45,7 @@ def index(registry: ModelRegistry, only_ready: bool) -> list[Json]:
 def metadata(model: Model) -> Json:
     inputs, outputs = (
         [
-            {"name": name, "datatype": spec.datatype, "shape": [-1, *spec.dims]}
+            {"name": name, "datatype": spec.datatype, "shape": list(spec.shape)}
             for name, spec in specs.items()
         ]
         for specs in (_inputs(model), model.signature.outputs)
@@ -55,12 +55,12 @@ def metadata(model: Model) -> Json:
 
 
 def config(model: Model) -> Json:
-    limits = model.limits
+    limits, has_rows = model.limits, model.signature.has_rows
     described: Json = {
         "name": model.name,
         "platform": model.platform,
         "backend": "shardline",
-        "max_batch_size": limits.max_batch_size or model.most_rows,
+        "max_batch_size": (limits.max_batch_size or model.most_rows) if has_rows else 0,
         "input": [
             {**_declared(name, spec), "optional": spec.optional}
             for name, spec in _inputs(model).items()
@@ -68,7 +68,7 @@ def config(model: Model) -> Json:
         "output": [_declared(name, spec) for name, spec in model.signature.outputs.items()],
         "model_transaction_policy": {"decoupled": False},
     }
-    if limits.max_batch_size:
+    if limits.max_batch_size and has_rows:
         described["dynamic_batching"] = {
             "max_queue_delay_microseconds": round(1e6 * limits.max_queue_delay),
             "default_queue_policy": {
@@ -125,7 +125,7 @@ def statistics(model: Model) -> Json:
 def _inputs(model: Model) -> dict[str, TensorSpec]:
     """Triton's tools want a dimension beside the rows, and [n, 1] is accepted for [n]."""
     inputs = model.signature.inputs.items()
-    return {name: spec._replace(dims=spec.dims or (1,)) for name, spec in inputs}
+    return {name: spec._replace(dims=spec.dims or (1,) * spec.has_rows) for name, spec in inputs}
 
 
 def _declared(name: str, spec: TensorSpec) -> Json:

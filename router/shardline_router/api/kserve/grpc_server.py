@@ -19,7 +19,6 @@ from shardline_router.errors import CannotServe, InvalidRequest, Overloaded, Una
 from shardline_router.http.wire import HttpError
 from shardline_router.inference.model import Model
 from shardline_router.inference.tensors import Tensors
-from shardline_router.signature import TEXT
 from shardline_router.telemetry.request_trace import Identity, RequestTrace
 from shardline_router.workers import caller
 
@@ -248,8 +247,6 @@ def _inputs(request: pb.InferRequest) -> Iterator[tensors.Input]:
         data: bytes | list[Any]
         if packed:
             data = packed[place]
-        elif tensor.datatype == TEXT:
-            data = tensors.texts(tensor.contents.bytes_contents, tensor.name[:40])
         else:
             data = [value for _, values in tensor.contents.ListFields() for value in values]
         yield tensors.Input(tensor.name, tensor.datatype, list(tensor.shape), data)

@@ -11,9 +11,9 @@ from shardline_router.api.kserve.facts import MODEL_VERSION
 from shardline_router.api.kserve.tensors import (
     Input,
     check_outputs,
+    listed,
     pack,
     read_inputs,
-    texts,
     unpack,
 )
 from shardline_router.errors import InvalidRequest
@@ -94,7 +94,7 @@ def write_infer(model: Model, asked: Asked, outputs: Tensors) -> Response:
             packed.append(pack(tensor))
             entry["parameters"] = {"binary_data_size": len(packed[-1])}
         else:
-            entry["data"] = tensor.ravel().tolist()
+            entry["data"] = listed(tensor, name)
         entries.append(entry)
     head = dump({**envelope(model, asked.id), "outputs": entries})
     if not packed:
@@ -125,7 +125,7 @@ def _read_bare(model: Model, raw: bytes) -> Asked:
         raise InvalidRequest(f"a {JSON_LENGTH} of 0 needs a model with one input")
     name, spec = required[0]
     text = spec.datatype == TEXT
-    values = texts([raw], name) if text else unpack(raw, spec.datatype, name)
+    values = [raw] if text else unpack(raw, spec.datatype, name)
     inputs = read_inputs(model, [Input(name, spec.datatype, [1, len(values)], list(values))])
     return Asked("", {}, inputs, dict.fromkeys(model.signature.outputs, True))
 

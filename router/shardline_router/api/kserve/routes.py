@@ -12,7 +12,7 @@ from shardline_router.api.disconnect import CancelOnDisconnect
 from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.kserve import facts
 from shardline_router.api.kserve.infer import InferBody, envelope, read_infer, write_infer
-from shardline_router.api.kserve.tensors import read_parameters, size_of, status_of
+from shardline_router.api.kserve.tensors import listed, read_parameters, size_of, status_of
 from shardline_router.http.body import Fields, parse_object, validate
 from shardline_router.http.sse import EventStream
 from shardline_router.http.wire import Dialect, dump, event, json_response
@@ -38,8 +38,15 @@ def _model(call: Call) -> Model:
     return facts.find(call.registry, name, version)
 
 
-def _readiness(reason: str | None) -> Response:
-    return json_response({"error": f"not ready: {reason}"}, 400) if reason else Response()
+def _readiness(reason: str | None, **fields: str) -> Response:
+    if reason:
+        return json_response({**fields, "ready": False, "error": f"not ready: {reason}"}, 400)
+    return json_response({**fields, "ready": True})
+
+
+def _model_readiness(call: Call) -> Response:
+    model = _model(call)
+    return _readiness(model.unready_reason, name=model.name)
 
 
 async def infer(call: Call) -> ASGIApp:
@@ -71,7 +78,7 @@ async def generate(call: Call, *, streams: bool) -> ASGIApp:
     inference = read_parameters(options | {"stream": True} if streams else options, call.trace)
 
     def reply(outputs: Tensors) -> dict[str, Any]:
-        flat = {name: tensor.ravel().tolist() for name, tensor in outputs.items()}
+        flat = {name: listed(tensor, name) for name, tensor in outputs.items()}
         return envelope(model, body.id) | {k: v[0] if len(v) == 1 else v for k, v in flat.items()}
 
     async def answer(stream: EventStream) -> Response | bytes:
@@ -130,7 +137,7 @@ OPERATIONS = (
     ),
     _post("/v2/repository/index", "The models and their states", handle=index, takes_json=False),
     _get("/v2", "The server's name and extensions", lambda call: facts.SERVER),
-    _get("/v2/health/live", "200 while the router runs", lambda call: Response(), probe=True),
+    _get("/v2/health/live", "200 while the router runs", lambda call: {"live": True}, probe=True),
     _get(
         "/v2/health/ready",
         "200 when every model is ready, else 400",
@@ -142,7 +149,7 @@ OPERATIONS = (
         "Every model's statistics",
         lambda call: _statistics(*call.registry.models.values()),
     ),
-    _get(f"{_M}/ready", "200 or 400", lambda call: _readiness(_model(call).unready_reason)),
+    _get(f"{_M}/ready", "200 or 400", _model_readiness),
     _get(f"{_M}/config", "A model's configuration", lambda call: facts.config(_model(call))),
     _get(f"{_M}/stats", "A model's statistics", lambda call: _statistics(_model(call))),
     _get(_M, "A model's tensors", lambda call: facts.metadata(_model(call))),

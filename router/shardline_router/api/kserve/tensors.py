@@ -61,7 +61,7 @@ def read_inputs(model: Model, inputs: Iterable[Input]) -> Tensors:
         if len(shape) > _MOST_DIMENSIONS or min(shape, default=1) < 1:
             raise InvalidRequest(f"`{name}` must be {spec} and not empty. Given: {shape[:8]}")
         array = unpack(data, datatype, name) if isinstance(data, bytes) else data
-        tensor = to_array(array, datatype, name)
+        tensor = to_array(array, datatype, name, spec.binary)
         if tensor.size != prod(shape):
             raise InvalidRequest(f"`{name}` has {tensor.size} elements, but the shape {shape}")
         tensors[name] = tensor.reshape(shape)
@@ -91,9 +91,9 @@ def read_parameters(parameters: Mapping[str, Any], trace: RequestTrace) -> Infer
     return Inference(trace, own, priority, microseconds / 1e6 or None)
 
 
-def unpack(data: bytes, datatype: str, name: str) -> Tensor | list[str]:
+def unpack(data: bytes, datatype: str, name: str) -> Tensor | list[bytes]:
     if datatype == TEXT:
-        return texts(_elements(data, name), name)
+        return list(_elements(data, name))
     dtype = np.dtype(DATATYPES[datatype])
     if len(data) % dtype.itemsize:
         raise InvalidRequest(f"`{name}` has {len(data)} bytes, which are no whole {datatype}s")
@@ -103,15 +103,18 @@ def unpack(data: bytes, datatype: str, name: str) -> Tensor | list[str]:
 def pack(tensor: Tensor) -> bytes:
     if tensor.dtype != object:
         return tensor.tobytes()
-    elements = (text.encode(errors="replace") for text in tensor.ravel().tolist())
+    elements = to_array(tensor, TEXT, "", binary=True).ravel().tolist()
     return b"".join(_LENGTH.pack(len(element)) + element for element in elements)
 
 
-def texts(elements: Iterable[bytes], name: str) -> list[str]:
+def listed(tensor: Tensor, name: str) -> list[Any]:
+    """Its elements, for JSON."""
     try:
-        return [element.decode() for element in elements]
-    except UnicodeDecodeError:
-        raise InvalidRequest(f"`{name}` must hold text in UTF-8") from None
+        tensor = to_array(tensor, TEXT, name) if tensor.dtype == object else tensor
+    except InvalidRequest:
+        raise InvalidRequest(f"`{name}` is not text: ask for it as binary data") from None
+    elements: list[Any] = tensor.ravel().tolist()
+    return elements
 
 
 def size_of(tensors: Tensors) -> int:

@@ -50,6 +50,8 @@ EXAMPLES: Mapping[str, Mapping[str, object]] = {
     "/v1/embeddings": {"Two texts": {"input": ["A cat sleeps.", "A kitten naps."]}},
     "/rerank": {"Two texts": _RERANK},
     "/v1/rerank": {"Two texts": _RERANK},
+    "/v2/rerank": {"Two texts": {"query": _QUESTION, "documents": _RERANK["texts"]}},
+    "/predict": {"A text": {"inputs": "I like it."}},
     "/": {"A prompt": _GENERATE},
     "/generate": {"A prompt": _GENERATE},
     "/generate_stream": {"A prompt": _GENERATE},

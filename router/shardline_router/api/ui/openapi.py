@@ -30,7 +30,7 @@ _TAGS = {
     "OpenAI": r"\w+ /v1/(chat|completions|embeddings|models|responses)",
     "Anthropic": r"POST /v1/messages",
     "TGI": r"POST /($|generate|tokenize|chat_tokenize|invocations)",
-    "Reranking": r"POST (/v1)?/rerank",
+    "Reranking and classification": r"POST (/v\d)?/(rerank|predict)",
     "KServe": r"\w+ /v2",
     "Pages": r"GET /(ui|docs)",
 }

@@ -128,6 +128,7 @@ def _product(
             *(TILE_ROWS, TILE_OUTPUTS),
             num_warps=4,
             num_stages=3,
+            maxnreg=255,  # or ptxas may spill some, to fit more programs on a chip
         )
     return out
 

@@ -7,7 +7,6 @@ import pytest
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.host import spin_seconds, usable_cores
 from shardline_proto.shard_config import Host, ShardConfig
-from shardline_shards.worker import select
 
 V1, V2 = "sys/fs/cgroup/cpu/", "sys/fs/cgroup/"
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -63,7 +62,7 @@ def test_threads_spin_less_under_a_quota(tmp_path):
     ],
 )
 def test_ranks_share_the_cores(monkeypatch, usable, changes, shares):
-    monkeypatch.setattr(select, "usable_cores", lambda: usable)
+    monkeypatch.setattr("shardline_proto.shard_config.usable_cores", lambda: usable)
     alone = ShardConfig.alone(ModelConfig(folder=Path()), "cpu")
     config = replace(alone, world_size=len(shares), **changes)
-    assert [select.threads_of(replace(config, rank=rank)) for rank in range(len(shares))] == shares
+    assert [replace(config, rank=rank).thread_count for rank in range(len(shares))] == shares

@@ -1,4 +1,4 @@
-"""POST /rerank, in the shape of Text Embeddings Inference or of Cohere, by the keys of the body."""
+"""Reranking, in the shape of Text Embeddings Inference or of Cohere, by the keys of the body."""
 
 from collections.abc import Mapping
 
@@ -35,6 +35,7 @@ class RerankBody(Scheduling):
     return_documents: bool = Field(False, description="The same as `return_text`.")
     raw_scores: bool = Field(False, description="Logits, even if the checkpoint has a sigmoid.")
     truncate: bool = Field(True, description="Cut a pair that is too long, or else refuse it.")
+    max_tokens_per_doc: Integer | None = Field(None, ge=1, description="Cut each text to this.")
 
 
 def _reranks(model: Model) -> bool:
@@ -49,7 +50,8 @@ async def rerank(call: Call) -> ASGIApp:
         raise InvalidRequest("give at least one text, in either `texts` or `documents`", "texts")
     texts = body.texts or [each if isinstance(each, str) else each.text for each in body.documents]
     # Only those not at their defaults, since a pipeline batches requests with equal parameters.
-    parameters = body.model_dump(include={"truncate", "raw_scores"}, exclude_defaults=True)
+    options = {"truncate", "raw_scores", "max_tokens_per_doc"}
+    parameters = body.model_dump(include=options, exclude_defaults=True)
     inference = Inference(call.trace, parameters, body.priority)
 
     async def answer(_: object) -> Response:
@@ -57,7 +59,12 @@ async def rerank(call: Call) -> ASGIApp:
         scores = outputs["score"].ravel().tolist()
         if len(scores) != len(texts):
             raise GenerationError(f"{model.name} gave {len(scores)} scores for {len(texts)} texts")
-        head = {"model": model.name, "usage": {"total_tokens": inference.prompt_tokens}}
+        head = {
+            "id": call.trace.id,
+            "model": model.name,
+            "usage": {"total_tokens": inference.prompt_tokens},
+            "meta": {"tokens": {"input_tokens": inference.prompt_tokens}},
+        }
         return json_response(
             await workers.in_proportion(call.size, lambda: _write(body, texts, scores, head))
         )
@@ -80,5 +87,5 @@ def _write(
 
 OPERATIONS = tuple(
     Operation("POST", path, "Rank texts by a query, best first", DIALECT, rerank, (RerankBody,))
-    for path in ("/rerank", "/v1/rerank")
+    for path in ("/rerank", "/v1/rerank", "/v2/rerank")
 )

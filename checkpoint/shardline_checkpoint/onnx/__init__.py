@@ -1,0 +1,1 @@
+"""ONNX models: finding a graph, and reading its tensors."""

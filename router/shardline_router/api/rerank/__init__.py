@@ -1,1 +1,0 @@
-"""Reranking, as Text Embeddings Inference and Cohere spell it."""

@@ -1,0 +1,1 @@
+"""The routes of Text Embeddings Inference and of Cohere: reranking and classification."""

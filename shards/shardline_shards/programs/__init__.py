@@ -1,0 +1,1 @@
+"""Models that map named arrays to named arrays: ONNX graphs and Python functions."""

@@ -32,7 +32,7 @@ PLAIN = [
 
 def load(folder, vocab_size):
     flags = {"trust_remote_code": False, "tokenizer_config_path": None, "reasoning_parser": None}
-    flags["chat_template"] = None
+    flags |= {"chat_template": None, "vision": None}
     return Codec.load(SimpleNamespace(id="test", folder=folder, vocab_size=vocab_size, **flags))
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"]
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"]
 
 
 @dataclass(frozen=True)

@@ -27,3 +27,4 @@ class ModelConfig:
     rope_factor: float = 1.0
     trust_remote_code: bool = False
     takes_adapters: bool = False
+    takes_images: bool = True  # if it can

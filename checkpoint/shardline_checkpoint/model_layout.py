@@ -26,13 +26,15 @@ class Layout:
             [sublayer.block.layout(slicer) for sublayer in layer]
             for layer, slicer in zip(spec.layers, self.slicers, strict=True)
         ]
-        self._blocks = [block for layer in self.layers for block in layer]
+        self.encoder = Layout(spec.encoder, rank, ranks, group_size) if spec.encoder else None
+        layers = [*(self.encoder.layers if self.encoder else ()), *self.layers]
+        self._blocks = [block for layer in layers for block in layer]
         self.vocabulary = split(spec.vocab_size, ranks)  # of every rank
         tokens = (spec.vocab_size, spec.width, self.vocabulary[rank])
         self.embedding = table(names.embedding, *tokens, "head" if spec.tied else "embedding")
         self.head = table(names.head, *tokens, "head")
         self.positions = (
-            table(names.positions, spec.max_positions, spec.width) if names.positions else None
+            table(names.positions, spec.max_positions or 0, spec.width) if names.positions else None
         )
 
     def projections(self) -> Iterator[Projection]:
@@ -48,8 +50,9 @@ class Layout:
     def vector_values(self) -> int:
         """The float32 values that it holds besides."""
         spec = self._spec
-        sublayers = [each for layer in spec.layers for each in layer]
-        norms = 1 + sum(bool(each.norm) + bool(each.norm_after) for each in sublayers)
+        stacks = [spec.encoder, spec] if spec.encoder else [spec]
+        sublayers = [each for stack in stacks for layer in stack.layers for each in layer]
+        norms = len(stacks) + sum(bool(each.norm) + bool(each.norm_after) for each in sublayers)
         own = norms * spec.width * (2 if spec.layer_norm else 1)
         return own + sum(block.vector_values() for block in self._blocks)
 

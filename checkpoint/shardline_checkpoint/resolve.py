@@ -15,6 +15,7 @@ from shardline_checkpoint.families.wrappers import text_half
 from shardline_checkpoint.files import GGUF_INDEX
 from shardline_checkpoint.formats import choose_format
 from shardline_checkpoint.formats.base import WeightFormat
+from shardline_checkpoint.images.vision import read_vision
 from shardline_checkpoint.options import Options
 
 _RECURRENT_KEYS = ("mamba", "ssm_", "state_size", "conv_kernel", "lru_width", "linear_conv")
@@ -82,15 +83,17 @@ def _native_spec(config: ModelConfig, options: Options) -> DecoderSpec | None:
         if config.impl == "auto" and FAMILIES[family].falls_back and unwrapped:
             return None
         raise
+    pairs = next((len(each.rope.speeds) for each in spec.attentions if each.rope), 0)
+    vision = read_vision(options, values, pairs, config.folder) if config.takes_images else None
     if (override := rope_override(config)) is None:
-        return spec
+        return replace(spec, vision=vision)
     if not any(attention.rope for attention in spec.attentions):
         raise SetupError(f"`{family}` has no rotary embedding. Leave out --rope-scaling.")
     parameters = with_scaling(values.get("rope_parameters") or {}, override)
     stretched = values | {"rope_parameters": parameters, "rope_scaling": None}
     scaled = _read_spec(family, stretched, config.folder)
     positions = int(Options(values).get("max_position_embeddings", int) * config.rope_factor)
-    return replace(scaled, max_positions=positions)
+    return replace(scaled, max_positions=positions, vision=vision)
 
 
 def _read_spec(family: str, values: Mapping[str, Any], folder: Path) -> DecoderSpec:

@@ -215,6 +215,11 @@ class LimitFlags:
     max_batch_prefill_tokens: int | None = flag(whole(1), "Prompt tokens a step; by default 4096")
     max_batch_total_tokens: int | None = flag(whole(2), "The KV cache; by default, from memory")
     max_recurrent_states: int | None = flag(whole(1), "Of a hybrid model; by default, from memory")
+    max_images: int = flag(whole(0), "In one prompt; 0 leaves the vision tower out", 16, of=EVERY)
+    max_image_pixels: int = flag(whole(1, 178_956_970), "In one image", 64_000_000)
+    image_cache_tokens: int | None = flag(
+        whole(1), "Embeddings of images that each replica keeps; by default 32768"
+    )
     waiting_served_ratio: float = flag(NOT_NEGATIVE, "Newcomers needed per running sequence", 0.3)
     max_waiting_tokens: int = flag(whole(0), "Steps after which any number may join", 20)
     max_loras: int | None = flag(
@@ -245,7 +250,13 @@ class ServerFlags:
     max_client_batch_size: int = flag(whole(1), "Prompts in one /v1/completions request", 128)
     disable_grammar_support: bool = switch("Refuse requests for structured output")
     validation_workers: int = flag(whole(1, 1024), "Threads that tokenize", 2)
-    payload_limit: int = flag(whole(1), "Bytes in a request body", 2_000_000)
+    payload_limit: int | None = flag(
+        whole(1), "Bytes in a request body; by default 2000000, or 32000000 if a model takes images"
+    )
+    image_hosts: tuple[str, ...] = repeated(
+        TEXT, "`host` or `host:port` from which images may be fetched, with commas between"
+    )
+    image_timeout: float = flag(POSITIVE, "Seconds to fetch all of a request's images", 10.0)
     response_store_bytes: int = flag(
         whole(0), "Bytes of memory for stored /v1/responses; 0 stores none", 256_000_000
     )

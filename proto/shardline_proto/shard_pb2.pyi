@@ -230,6 +230,7 @@ class Ready(_message.Message):
     CACHES_FIELD_NUMBER: _builtins.int
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     WEIGHTS_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    IMAGE_REFUSAL_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """tokens"""
     block_count: _builtins.int
@@ -251,6 +252,8 @@ class Ready(_message.Message):
     """as torch names it"""
     weights_fingerprint: _builtins.str
     """a digest of the files that this rank loaded from"""
+    image_refusal: _builtins.str
+    """why the vision tower did not load"""
     @_builtins.property
     def cost(self) -> Global___StepCost: ...
     @_builtins.property
@@ -280,10 +283,11 @@ class Ready(_message.Message):
         caches: _abc.Iterable[Global___CacheSpec] | None = ...,
         kv_cache_dtype: _builtins.str = ...,
         weights_fingerprint: _builtins.str = ...,
+        image_refusal: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cost", b"cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asynchronous", b"asynchronous", "backend", b"backend", "bit_exact", b"bit_exact", "block_count", b"block_count", "block_size", b"block_size", "caches", b"caches", "collectives", b"collectives", "cost", b"cost", "device", b"device", "device_name", b"device_name", "dtype", b"dtype", "fallbacks", b"fallbacks", "kv_cache_dtype", b"kv_cache_dtype", "model_impl", b"model_impl", "weight_bytes", b"weight_bytes", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asynchronous", b"asynchronous", "backend", b"backend", "bit_exact", b"bit_exact", "block_count", b"block_count", "block_size", b"block_size", "caches", b"caches", "collectives", b"collectives", "cost", b"cost", "device", b"device", "device_name", b"device_name", "dtype", b"dtype", "fallbacks", b"fallbacks", "image_refusal", b"image_refusal", "kv_cache_dtype", b"kv_cache_dtype", "model_impl", b"model_impl", "weight_bytes", b"weight_bytes", "weights_fingerprint", b"weights_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -330,19 +334,23 @@ class StepCost(_message.Message):
     STEP_SECONDS_FIELD_NUMBER: _builtins.int
     TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     PAIR_SECONDS_FIELD_NUMBER: _builtins.int
+    IMAGE_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     step_seconds: _builtins.float
     token_seconds: _builtins.float
     pair_seconds: _builtins.float
+    image_token_seconds: _builtins.float
+    """to encode an image, for each of its embeddings"""
     def __init__(
         self,
         *,
         step_seconds: _builtins.float = ...,
         token_seconds: _builtins.float = ...,
         pair_seconds: _builtins.float = ...,
+        image_token_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pair_seconds", b"pair_seconds", "step_seconds", b"step_seconds", "token_seconds", b"token_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_token_seconds", b"image_token_seconds", "pair_seconds", b"pair_seconds", "step_seconds", b"step_seconds", "token_seconds", b"token_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -370,6 +378,8 @@ class Step(_message.Message):
     MASKS_FIELD_NUMBER: _builtins.int
     STATE_READS_FIELD_NUMBER: _builtins.int
     STATE_WRITES_FIELD_NUMBER: _builtins.int
+    DROPPED_RUNS_FIELD_NUMBER: _builtins.int
+    ENCODES_FIELD_NUMBER: _builtins.int
     epoch: _builtins.int
     """counts the crashes that the router has seen"""
     id: _builtins.int
@@ -413,6 +423,15 @@ class Step(_message.Message):
 
     @_builtins.property
     def state_writes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def dropped_runs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """A rank keeps the embeddings of each run until it is told to drop them. Every run that a chunk
+        overlaps has been encoded, in this step or before.
+        their keys; applied first
+        """
+
+    @_builtins.property
+    def encodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageFile]: ...
     def __init__(
         self,
         *,
@@ -428,14 +447,78 @@ class Step(_message.Message):
         masks: _abc.Iterable[Global___TokenMask] | None = ...,
         state_reads: _abc.Iterable[_builtins.int] | None = ...,
         state_writes: _abc.Iterable[_builtins.int] | None = ...,
+        dropped_runs: _abc.Iterable[_builtins.bytes] | None = ...,
+        encodes: _abc.Iterable[Global___ImageFile] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ids", b"draft_ids", "epoch", b"epoch", "id", b"id", "joins", b"joins", "lengths", b"lengths", "masks", b"masks", "new_blocks", b"new_blocks", "sample_counts", b"sample_counts", "slots", b"slots", "starts", b"starts", "state_reads", b"state_reads", "state_writes", b"state_writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_ids", b"draft_ids", "dropped_runs", b"dropped_runs", "encodes", b"encodes", "epoch", b"epoch", "id", b"id", "joins", b"joins", "lengths", b"lengths", "masks", b"masks", "new_blocks", b"new_blocks", "sample_counts", b"sample_counts", "slots", b"slots", "starts", b"starts", "state_reads", b"state_reads", "state_writes", b"state_writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Step: _TypeAlias = Step  # noqa: Y015
+
+@_typing.final
+class ImageRun(_message.Message):
+    """A run is neighbouring placeholders whose embeddings are made together: an image, or one tile."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    key: _builtins.bytes
+    """the same for the same pixels"""
+    index: _builtins.int
+    """among the runs of its image"""
+    start: _builtins.int
+    """in the prompt"""
+    length: _builtins.int
+    width: _builtins.int
+    """of its grid, if the model has positions on several axes"""
+    def __init__(
+        self,
+        *,
+        key: _builtins.bytes = ...,
+        index: _builtins.int = ...,
+        start: _builtins.int = ...,
+        length: _builtins.int = ...,
+        width: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "key", b"key", "length", b"length", "start", b"start", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageRun: _TypeAlias = ImageRun  # noqa: Y015
+
+@_typing.final
+class ImageFile(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    @_builtins.property
+    def runs(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageRun]:
+        """those to encode"""
+
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        runs: _abc.Iterable[Global___ImageRun] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "runs", b"runs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageFile: _TypeAlias = ImageFile  # noqa: Y015
 
 @_typing.final
 class Join(_message.Message):
@@ -450,6 +533,8 @@ class Join(_message.Message):
     SCORE_PROMPT_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     ADAPTER_SLOT_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    SOURCE_LENGTH_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     prompt_length: _builtins.int
     sampling: _builtins.str
@@ -459,9 +544,15 @@ class Join(_message.Message):
     seed: _builtins.int
     """a draw depends on the seed, the position and the distribution alone"""
     adapter_slot: _builtins.int
+    source_length: _builtins.int
+    """leading tokens that an encoder reads, in one chunk"""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """the prompt, and what was generated before a preemption or crash"""
+
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageRun]:
+        """in order. If its tokens see each other, no chunk ends inside one"""
 
     def __init__(
         self,
@@ -473,10 +564,12 @@ class Join(_message.Message):
         score_prompt: _builtins.bool = ...,
         seed: _builtins.int = ...,
         adapter_slot: _builtins.int | None = ...,
+        images: _abc.Iterable[Global___ImageRun] | None = ...,
+        source_length: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "prompt_length", b"prompt_length", "sampling", b"sampling", "score_prompt", b"score_prompt", "seed", b"seed", "slot", b"slot", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot", "adapter_slot", b"adapter_slot", "images", b"images", "prompt_length", b"prompt_length", "sampling", b"sampling", "score_prompt", b"score_prompt", "seed", b"seed", "slot", b"slot", "source_length", b"source_length", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__adapter_slot: _TypeAlias = _typing.Literal["adapter_slot"]  # noqa: Y015
     _WhichOneofArgType__adapter_slot: _TypeAlias = _typing.Literal["_adapter_slot", b"_adapter_slot"]  # noqa: Y015

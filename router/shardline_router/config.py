@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from shardline_checkpoint.adapters.targets import Targets
+from shardline_checkpoint.images.vision import Vision
 from shardline_proto.flags import ModelFlags, ServerFlags, ShardFlags
 from shardline_proto.functions import Function as Function
 from shardline_router.signature import GENERATION, Signature
@@ -32,6 +33,8 @@ class ServedModel(ModelFlags):
     vocab_size: int
     sampling_defaults: Mapping[str, float] = field(default_factory=dict, hash=False)  # for /v1
     adapters: AdapterConfig | None = field(default=None, hash=False)
+    vision: Vision | None = None
+    start_id: int | None = None  # of an encoder-decoder: its decoder's first token
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +75,9 @@ class Limits(QueueLimits):
     max_recurrent_states: int | None = None  # as asked; the shards report how many there are
     max_loras: int | None = None  # both are None for a model that takes no adapters
     max_lora_rank: int | None = None
+    max_images: int = 0  # these three are 0 for a model that takes none
+    max_image_pixels: int = 0
+    image_cache_tokens: int = 0
 
     @property
     def places(self) -> int:
@@ -102,6 +108,7 @@ def digest_of(secret: str) -> bytes:
 
 @dataclass(frozen=True, kw_only=True)
 class ApiConfig(ServerFlags):
+    payload_limit: int = field()  # as the launcher has settled it
     api_keys: tuple[str, ...] = field(repr=False)  # from both flags
     named_keys: tuple[KeyConfig, ...] = ()  # with neither kind, every route is open
 

@@ -1,6 +1,6 @@
 """The one validated request type, which every dialect translates into."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from shardline_checkpoint.adapters.adapter import Adapter
@@ -22,12 +22,27 @@ class Grammar(Protocol):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ImageRun:
+    """Neighbouring placeholders whose embeddings are made together: an image, or one tile."""
+
+    key: bytes  # the same for the same pixels
+    file: bytes = field(repr=False)
+    index: int  # among the runs of its image
+    places: range  # in the prompt
+    width: int = 0  # of its grid, if the model has positions on several axes
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Candidate:
     """One sequence to generate: a request has one for each prompt and each of `n` or `best_of`."""
 
     prompt_ids: tuple[int, ...]  # not empty, inside the vocabulary, within max_input_tokens
     max_new_tokens: int  # at least 1, and with the prompt within max_total_tokens
     seed: int  # unsigned, 64 bits
+    images: tuple[ImageRun, ...] = ()  # in order; each fits the cache of embeddings
+    # Tokens that see each other, so that no chunk may end inside. Each fits the prefill budget.
+    spans: tuple[range, ...] = ()
+    start_id: int | None = None  # follows a prompt that an encoder reads
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

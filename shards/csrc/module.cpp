@@ -211,6 +211,7 @@ void bind_arguments(nb::module_& m) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("sigmoid", Activation::sigmoid)
+      .value("relu", Activation::relu)
       .value("relu2", Activation::relu2)
       .value("clamped_swiglu", Activation::clamped_swiglu);
 
@@ -248,14 +249,20 @@ void bind_arguments(nb::module_& m) {
       .def("__init__", [](Rotary* self, uintptr_t cos, uintptr_t sin, Index positions, Index half) {
         *self = {at(cos), at(sin), positions, half};
       });
+  nb::enum_<Attention::Sight>(m, "Sight")
+      .value("past", Attention::past)
+      .value("span", Attention::span)
+      .value("after_span", Attention::after_span)
+      .value("only_span", Attention::only_span);
   nb::class_<Attention>(m, "Attention")
       .def("__init__", [](Attention* self, std::array<Index, 3> sizes, float scale, float soft_cap,
                           Rotary rotary, Norm query_norm, Norm key_norm, Norm value_norm,
                           bool chunked, bool stores, uintptr_t sinks, uintptr_t gains,
-                          Index gain_count) {
+                          Index gain_count, Attention::Sight sees, uintptr_t bias, Index farthest) {
         const auto [heads, window, latent] = sizes;
-        *self = {heads,      scale,   window, soft_cap, rotary,    query_norm, key_norm,
-                 value_norm, chunked, stores, latent,   at(sinks), at(gains),  gain_count};
+        *self = {heads,     scale,      window,  soft_cap, rotary,   query_norm,
+                 key_norm,  value_norm, chunked, stores,   latent,   at(sinks),
+                 at(gains), gain_count, sees,    at(bias), farthest};
       });
   nb::class_<Recurrence>(m, "Recurrence")
       .def("__init__", [](Recurrence* self, bool delta_rule, std::array<Index, 5> sizes,
@@ -298,9 +305,10 @@ void bind_arguments(nb::module_& m) {
       });
   nb::class_<Batch>(m, "Batch")
       .def("__init__", [](Batch* self, Index sequences, Index table_width, uintptr_t positions,
-                          uintptr_t slots, uintptr_t starts, uintptr_t lengths, uintptr_t tables) {
+                          uintptr_t slots, uintptr_t starts, uintptr_t lengths, uintptr_t tables,
+                          uintptr_t span_ends) {
         *self = {sequences,  table_width, at(positions), at(slots),
-                 at(starts), at(lengths), at(tables)};
+                 at(starts), at(lengths), at(tables),    at(span_ends)};
       });
 }
 

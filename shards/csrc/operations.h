@@ -33,7 +33,7 @@ enum class Format {
 
 // shardline_checkpoint/activations.py says what these mean.
 struct Activation {
-  enum Function { none, silu, gelu, gelu_tanh, relu2, clamped_swiglu, sigmoid };
+  enum Function { none, silu, gelu, gelu_tanh, relu2, clamped_swiglu, sigmoid, relu };
   Activation(Function own, float own_alpha = 0, float own_limit = 0)
       : function(own), alpha(own_alpha), limit(own_limit) {}
 
@@ -118,6 +118,7 @@ struct Rotary {
 };
 
 struct Attention {
+  enum Sight { past, span, after_span, only_span };
   Index heads;
   float scale;
   Index window;    // 0 for none
@@ -133,6 +134,9 @@ struct Attention {
   const float* sinks = nullptr;
   const float* gains = nullptr;
   Index gain_count = 0;
+  Sight sees = past;
+  const float* distance_bias = nullptr;
+  Index farthest = 0;
 };
 
 // backends/recurrence.py says what these mean.
@@ -212,6 +216,7 @@ struct Batch {
   const int32_t* query_starts;
   const int32_t* context_lengths;
   const int32_t* block_tables;
+  const int32_t* span_ends = nullptr;
 };
 
 // The kernels as compiled for one instruction set. backends/base.py says what each computes.

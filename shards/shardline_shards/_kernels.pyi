@@ -45,6 +45,7 @@ class Function(enum.Enum):
     relu2 = 4
     clamped_swiglu = 5
     sigmoid = 6
+    relu = 7
 
 class Activation:
     def __init__(self, function: Function, alpha: float, limit: float, /) -> None: ...
@@ -96,6 +97,12 @@ class Cache:
 class Rotary:
     def __init__(self, cos: _Address, sin: _Address, positions: int, half: int, /) -> None: ...
 
+class Sight(enum.Enum):
+    past = 0
+    span = 1
+    after_span = 2
+    only_span = 3
+
 class Attention:
     def __init__(
         self,
@@ -111,6 +118,9 @@ class Attention:
         sinks: _Address,
         gains: _Address,
         gain_count: int,
+        sees: Sight,
+        distance_bias: _Address,
+        farthest: int,
         /,
     ) -> None: ...
 
@@ -195,6 +205,7 @@ class Batch:
         query_starts: _Address,
         context_lengths: _Address,
         block_tables: _Address,
+        span_ends: _Address,
         /,
     ) -> None: ...
 

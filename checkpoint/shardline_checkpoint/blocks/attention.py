@@ -2,11 +2,27 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from shardline_checkpoint.blocks.base import BlockLayout, BlockSpec
 from shardline_checkpoint.families.rope import Rope
 from shardline_checkpoint.layout import Piece, Projection, Slicer
 from shardline_checkpoint.split import HeadShare, scaled, split_heads
+
+# Which keys a query sees. A span is tokens that are computed in one step: an image, or the prompt
+# of an encoder-decoder. Besides the past, a token may see the rest of its own span. A decoder's
+# token sees either the past since the prompt's span ended, or only that span.
+Sight = Literal["past", "span", "after_span", "only_span"]
+
+
+@dataclass(frozen=True)
+class DistanceBias:
+    """T5's: each head learns a score for each bucket of distances. Far buckets are wider."""
+
+    name: str  # in full, since all the layers of a stack share it
+    buckets: int
+    farthest: int  # all beyond it share a bucket
+    both_ways: bool  # half of the buckets are for keys that follow the query
 
 
 @dataclass(frozen=True)
@@ -41,6 +57,9 @@ class AttentionSpec(BlockSpec):
         False  # each head's queries are followed by gates, whose sigmoids weigh its result
     )
     shares_cache: bool = False  # it reads that of the last layer before it with the same window
+    borrows_cache: bool = False  # it writes its own keys over those, and needs them for one step
+    sees: Sight = "past"
+    distance_bias: DistanceBias | None = None
 
     def layout(self, slicer: Slicer) -> "AttentionLayout":
         size, (q, k, v) = self.head_size, self.qkv
@@ -93,4 +112,8 @@ class AttentionLayout(BlockLayout):
 
     def cache(self) -> tuple[int | None, int] | None:
         values = 2 * len(self.share.kv_heads) * self.spec.head_size
-        return None if self.spec.shares_cache else (self.spec.window, values)
+        return (
+            None
+            if self.spec.shares_cache or self.spec.borrows_cache
+            else (self.spec.window, values)
+        )

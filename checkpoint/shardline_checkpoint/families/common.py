@@ -19,6 +19,7 @@ ACTIVATIONS: Mapping[str, ActivationName] = {
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
     "relu2": "relu2",
 }
 HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from shardline_checkpoint.blocks.attention import AttentionSpec
 from shardline_checkpoint.blocks.base import BlockSpec
 from shardline_checkpoint.blocks.latent_attention import LatentAttentionSpec
+from shardline_checkpoint.images.vision import Vision
 from shardline_checkpoint.options import Options
 
 
@@ -39,7 +40,7 @@ class DecoderSpec:
     names: Names = Names()
     vocab_size: int
     width: int
-    max_positions: int
+    max_positions: int | None
     layers: tuple[Layer, ...]
     tied: bool
     norm_eps: float
@@ -49,6 +50,10 @@ class DecoderSpec:
     block_scale: float = 1.0  # of what each sublayer adds
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    # The layers that read the prompt, in an encoder-decoder. They share the embedding.
+    encoder: "DecoderSpec | None" = None
+    start_id: int = 0  # the first token that such a decoder is given
+    vision: Vision | None = None
     unused: tuple[str, ...] = ()  # how the names start of layers' tensors that need no loading
     ignored_options: tuple[str, ...] = ()  # of config.json
 

@@ -69,7 +69,7 @@ _READ_ELSEWHERE: Mapping[str, object] = {  # by other families, or by other serv
 _OFF = {**_READ_BY_TRANSFORMERS, **_READ_ELSEWHERE}
 
 
-def ignore_unread(options: Options, folder: Path, positions: int) -> tuple[str, ...]:
+def ignore_unread(options: Options, folder: Path, positions: int | None) -> tuple[str, ...]:
     """The unread options that may be ignored. Any other is refused."""
     code = _model_code(options, folder)
     ignored = []
@@ -91,11 +91,11 @@ def ignore_unread(options: Options, folder: Path, positions: int) -> tuple[str, 
     return tuple(ignored)
 
 
-def _is_off(key: str, value: object, positions: int) -> bool:
+def _is_off(key: str, value: object, positions: int | None) -> bool:
     if key == "layer_types":
         return isinstance(value, list) and all(kind == "full_attention" for kind in value)
     if key == "sliding_window":
-        return isinstance(value, int) and value >= positions
+        return isinstance(value, int) and positions is not None and value >= positions
     if key == "max_position_embeddings":
         return value == positions
     return _OFF.get(key) == value

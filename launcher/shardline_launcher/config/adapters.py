@@ -32,6 +32,8 @@ def settle_adapters(flags: Flags, facts: ModelFacts, generator: GeneratorConfig)
             f"Adapters need the native model, and transformers would run this `{facts.family}`. "
             "Merge the adapter into its base with peft's merge_and_unload, and serve that."
         )
+    if facts.spec.encoder:
+        raise SetupError("An encoder-decoder takes no adapters. Merge one with merge_and_unload.")
     targets, cache = targets_of(facts.spec), asked.huggingface_hub_cache
     given, ranks = {}, []
     for name, source in parse_sources(",".join(asked.lora_adapters)).items():

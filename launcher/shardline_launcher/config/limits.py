@@ -9,6 +9,7 @@ from shardline_router.config import Limits, RowLimits
 
 DEFAULT_PREFILL_TOKENS = 4096
 DEFAULT_CONTEXT = 4096  # for a model that states none
+DEFAULT_IMAGE_TOKENS = 32_768
 DEFAULT_BATCH_ROWS = 128
 TOKENS_PER_ROW = 64  # that the default budget of a batch of rows allows, at least
 
@@ -45,7 +46,7 @@ def least_cache_tokens(flags: LimitFlags, limits: Limits) -> int:
     return min(flags.max_batch_total_tokens or least_total_tokens(flags), fillable)
 
 
-def resolve_limits(flags: LimitFlags, context: int | None) -> Limits:
+def resolve_limits(flags: LimitFlags, context: int | None, takes_images: bool = False) -> Limits:
     least = least_total_tokens(flags)
     if context and least > context:
         name = "--max-total-tokens" if flags.max_total_tokens else "--max-input-tokens + 1"
@@ -61,6 +62,9 @@ def resolve_limits(flags: LimitFlags, context: int | None) -> Limits:
         max_input_tokens=flags.max_input_tokens or flags.max_input_length or total - 1,
         max_total_tokens=total,
         max_batch_prefill_tokens=flags.max_batch_prefill_tokens or prefill,
+        max_images=flags.max_images * takes_images,
+        max_image_pixels=flags.max_image_pixels * takes_images,
+        image_cache_tokens=(flags.image_cache_tokens or DEFAULT_IMAGE_TOKENS) * takes_images,
     )
 
 

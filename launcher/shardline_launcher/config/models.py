@@ -87,6 +87,7 @@ def settle_model(
         folder=checkpoint.folder,
         impl=asked.model_impl,
         takes_adapters=takes_adapters(asked),
+        takes_images=flags.limits.max_images > 0,
     )
     layout = read_layout(checkpoint.folder)
     facts = layout or describe_model(model, placement.world_size)
@@ -113,6 +114,10 @@ def settle_model(
         )
     if not asked.ignore_generation_config:
         served = replace(served, sampling_defaults=read_sampling_defaults(checkpoint.folder))
+    if spec := facts.spec:
+        served = replace(
+            served, vision=spec.vision, start_id=spec.start_id if spec.encoder else None
+        )
     generator = _generator(flags, served, facts.max_positions)
     if model.takes_adapters:
         generator = settle_adapters(flags, facts, generator)
@@ -123,7 +128,9 @@ def settle_model(
 
 def _generator(flags: Flags, served: ServedModel, context: int | None) -> GeneratorConfig:
     engine = fill(EngineConfig, flags.shards, least_total_tokens=least_total_tokens(flags.limits))
-    limits = resolve_limits(flags.limits, context)
+    if served.start_id is not None:  # every token of such a prompt depends on all the others
+        engine = replace(engine, prefix_caching=False)
+    limits = resolve_limits(flags.limits, context, takes_images=served.vision is not None)
     return GeneratorConfig(model=served, limits=limits, engine=engine, shard_addresses=())
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.hub import Checkpoint
@@ -25,6 +26,8 @@ from shardline_router.config import (
 )
 
 Addresses = tuple[tuple[str, ...], ...]  # for each replica, for each rank
+
+_BODY_BYTES, _IMAGE_BODY_BYTES = 2_000_000, 32_000_000
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,9 @@ def settle(
     check_flags(flags)
     name = short_name(flags.model)
     keys = KeySources.of(flags.server, file, [name])
-    api = fill(ApiConfig, flags.server, **keys.read())
-    return Settings(flags, keys, api, {name: settle_model(flags, placement, None, found)})
+    secrets = keys.read()
+    models = {name: settle_model(flags, placement, None, found)}
+    return Settings(flags, keys, _api(flags, secrets, models), models)
 
 
 def settle_file(flags: Flags, file: ConfigFile, environment: Mapping[str, str]) -> Settings:
@@ -74,7 +78,7 @@ def settle_file(flags: Flags, file: ConfigFile, environment: Mapping[str, str]) 
     asked, placements = file.model_flags(flags), {}
     pipelines = Pipelines(file, flags)
     keys = KeySources.of(flags.server, file, [*file.models, *file.pipelines])
-    api = fill(ApiConfig, flags.server, **keys.read())
+    secrets = keys.read()
     for name, each in asked.items():
         with file.at(("models", name)):
             check_flags(each)
@@ -88,7 +92,13 @@ def settle_file(flags: Flags, file: ConfigFile, environment: Mapping[str, str]) 
     models = _deal_gpus(models, file)
     for name in [name for name, pipeline in wired.items() if pipeline.process]:
         models[name] = settle_function(flags, name, wired.pop(name))
-    return Settings(flags, keys, api, models, wired)
+    return Settings(flags, keys, _api(flags, secrets, models), models, wired)
+
+
+def _api(flags: Flags, keys: Mapping[str, Any], models: Mapping[str, ModelSettings]) -> ApiConfig:
+    takes_images = any(each.router.model.vision for each in models.values())
+    limit = flags.server.payload_limit or (_IMAGE_BODY_BYTES if takes_images else _BODY_BYTES)
+    return fill(ApiConfig, flags.server, payload_limit=limit, **keys)
 
 
 def _check_aliases(models: Mapping[str, ModelSettings], file: ConfigFile) -> None:

@@ -135,7 +135,7 @@ def _handshake(settings: ModelSettings, world_size: int) -> Handshake:
     config = json.loads((model.folder / "config.json").read_bytes())
     weights = [settings.checkpoint.sha, facts.dtype, facts.quantize, model.quantize_head]
     identity = [config, weights, model.rope_scaling, model.rope_factor, model.kv_cache_dtype]
-    identity.append(model.takes_adapters)
+    identity += model.takes_adapters, model.takes_images
     digest = sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return Handshake(_secret(settings.flags.hosts), digest, world_size)
 

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from shardline_router.api.context import Context
 from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.openai import routes as openai
 from shardline_router.api.openai import tokens
@@ -39,13 +40,13 @@ def _by_key(inputs: Handler, messages: Handler, prompt: Handler) -> Handler:
 
 
 async def chat_tokenize(call: Call) -> Response:
-    def work() -> bytes:
+    def work(context: Context) -> bytes:
         chat = validate(ChatBody, call.data).to_conversation()
-        text = call.context.codec.chat.prompt(chat)
-        listed = token_list(call.context.codec, text, add_special_tokens=False)
+        text = context.chat_prompt(chat)
+        listed = token_list(context.codec, text, add_special_tokens=False)
         return b'{"tokenize_response":%b,"templated_text":%b}' % (listed, dump(text))
 
-    return json_response(await call.off_loop(work))
+    return json_response(await call.translate(work))
 
 
 OPERATIONS = (

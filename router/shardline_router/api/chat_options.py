@@ -214,7 +214,7 @@ class ChatOptions(GenerationOptions):
         """Only the sampling, the limits and the logprobs are read from here: `chat` is the rest."""
         _check_tools(chat)
         form = context.codec.chat
-        prompt = form.prompt(chat)
+        prompt = context.chat_prompt(chat, names.messages)
         refuse_if(self.top_logprobs and not self.logprobs, "top_logprobs", "needs `logprobs: true`")
         top_n = context.top_n(self.top_logprobs, "top_logprobs") if self.logprobs else None
         limit_name = "max_completion_tokens" if self.max_completion_tokens else names.max_tokens

@@ -2,24 +2,32 @@
 
 import asyncio
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from copy import copy
 from dataclasses import fields, replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from shardline_checkpoint.adapters.adapter import Adapter
 from shardline_proto.sampling import Sampling
+from shardline_router.api import pictures
 from shardline_router.api.adapters import AdapterTable
 from shardline_router.chat.codec import Codec
+from shardline_router.chat.conversation import Conversation
 from shardline_router.config import ApiConfig, ServedModel
 from shardline_router.engine.client import EngineClient
 from shardline_router.errors import ContextTooLong, InvalidRequest, Unavailable
 from shardline_router.http import bounds
 from shardline_router.http.body import Fields, given
-from shardline_router.request import Candidate
+from shardline_router.request import Candidate, ImageRun
 from shardline_router.text.grammar import CompiledGrammar
 from shardline_router.text.long_texts import excess
 from shardline_router.workers import Workers
+
+if TYPE_CHECKING:
+    from shardline_router.images.placeholders import Picture, Placeholders
+
+T = TypeVar("T")
 
 _SEEDS = 2**64
 _SEED_STRIDE = 0x9E3779B97F4A7C15  # keeps the samples of seed s apart from those of seed s + 1
@@ -43,6 +51,7 @@ class Context:
         self.adapters = AdapterTable(model.adapters) if model.adapters else None
         self.adapter: Adapter | None = None
         self._codec = codec
+        self._pictures: list[Picture] = []  # of one request's prompt, in order
 
     def with_adapter(self, name: str) -> "Context":
         """For one request, which keeps the adapter whatever becomes of its name."""
@@ -51,6 +60,37 @@ class Context:
         adapted = copy(self)
         adapted.adapter, adapted.model = self.adapters.get(name), replace(self.model, name=name)
         return adapted
+
+    async def translate(
+        self, work: Callable[["Context"], T], off_loop: Callable[[Callable[[], T]], Awaitable[T]]
+    ) -> T:
+        """Do work that makes a prompt. If that has images, do it again once they are loaded."""
+        try:
+            return await off_loop(partial(work, self))
+        except pictures.NotLoaded as wanted:
+            urls = wanted.urls
+        loaded, own = await pictures.load(self, urls), copy(self)
+        own._pictures = [loaded[url] for url in urls]
+        return await off_loop(partial(work, own))
+
+    def chat_prompt(self, chat: Conversation, param: str = "messages") -> str:
+        if not (urls := self.codec.chat.image_urls(chat)):
+            return self.codec.chat.prompt(chat)
+        marker = self._placeholders(urls, param).marker
+        return pictures.expanded(self.codec.chat.prompt(chat), marker, self._pictures, param)
+
+    def with_images(self, pieces: Sequence[str], param: str) -> str:
+        """A prompt from texts and the URLs of images, by turns."""
+        if len(pieces) == 1:
+            return pieces[0]
+        own = self._placeholders(pieces[1::2], param)
+        return pictures.expanded(own.written.join(pieces[::2]), own.marker, self._pictures, param)
+
+    def _placeholders(self, urls: Sequence[str], param: str) -> "Placeholders":
+        placeholders = pictures.placeholders_of(self, len(urls), param)
+        if not self._pictures:
+            raise pictures.NotLoaded(urls)
+        return placeholders
 
     @property
     def codec(self) -> Codec:
@@ -106,15 +146,35 @@ class Context:
                 f"(--max-total-tokens). Given: {len(prompt_ids)} + {max_new_tokens}",
                 param,
             )
+        images, spans = self._images_and_spans(prompt_ids)
         first = secrets.randbits(64) if seed is None or seed == -1 else seed
         return tuple(
             Candidate(
                 prompt_ids=prompt_ids,
                 max_new_tokens=max_new_tokens,
                 seed=(first + sample * _SEED_STRIDE) % _SEEDS,
+                images=images,
+                spans=spans,
+                start_id=self.model.start_id,
             )
             for sample in range(count)
         )
+
+    def _images_and_spans(
+        self, ids: Sequence[int]
+    ) -> tuple[tuple[ImageRun, ...], tuple[range, ...]]:
+        limits, vision = self.engine.limits, self.model.vision
+        images: tuple[ImageRun, ...] = ()
+        spans = [] if self.model.start_id is None else [range(len(ids))]
+        if vision and self._pictures:
+            images = pictures.find_runs(ids, vision.image_id, self._pictures, limits)
+            spans += [run.places for run in images if vision.bidirectional != "never"]
+        if (longest := max(map(len, spans), default=0)) > limits.max_batch_prefill_tokens:
+            raise ContextTooLong(
+                f"{longest} tokens of this prompt must be computed in one step, and "
+                f"--max-batch-prefill-tokens is {limits.max_batch_prefill_tokens}"
+            )
+        return images, tuple(spans)
 
     def room_after(self, prompt_ids: Sequence[int]) -> int:
         return self.engine.limits.max_total_tokens - len(prompt_ids)

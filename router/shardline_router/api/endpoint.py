@@ -46,6 +46,12 @@ class Call:
     def off_loop(self, work: Callable[[], T], heavy: bool = False) -> Awaitable[T]:
         return self.registry.workers.off_loop(work, heavy, self.size)
 
+    def translate(
+        self, work: Callable[[Context], T], heavy: bool = False, context: Context | None = None
+    ) -> Awaitable[T]:
+        """As `off_loop`, for work that makes a prompt, which may have images."""
+        return (context or self.context).translate(work, lambda job: self.off_loop(job, heavy))
+
 
 @dataclass(frozen=True)
 class Operation:

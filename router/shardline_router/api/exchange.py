@@ -111,8 +111,8 @@ def generating(
         except InvalidRequest:
             with context.engine.reserve(1, call.trace):  # counts it as one that failed validation
                 raise
-        off_loop = partial(call.off_loop, lambda: translate(body, context), body.is_heavy)
-        exchange = Exchange(context, call.trace, dialect, sequences, off_loop)
+        translated = partial(call.translate, partial(translate, body), body.is_heavy, context)
+        exchange = Exchange(context, call.trace, dialect, sequences, translated)
         return CancelOnDisconnect(dialect, call, exchange.answer)
 
     return handle

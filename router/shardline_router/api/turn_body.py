@@ -73,7 +73,7 @@ class TurnBody(GenerationBody):
 
 def count_tokens(context: Context, chat: Conversation) -> int:
     """Of the prompt, even if it is too long to be served: that is what a client asks to learn."""
-    return len(context.codec.encode(context.codec.chat.prompt(chat), add_special_tokens=False))
+    return len(context.codec.encode(context.chat_prompt(chat), add_special_tokens=False))
 
 
 def assistant_turn(texts: Sequence[str], thoughts: Sequence[str], calls: Sequence[Json]) -> Json:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from tokenizers import Encoding, Tokenizer
 
+from shardline_checkpoint.images.vision import has_extra
 from shardline_router.chat.format import ChatFormat
 from shardline_router.config import ServedModel
 from shardline_router.errors import InvalidRequest
@@ -19,6 +20,8 @@ from shardline_router.text.vocabulary import Vocabulary
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
+    from shardline_router.images.placeholders import Placeholders
+
 
 class Codec:
     """Safe to use from several threads. Only `stream` is cheap enough for the event loop."""
@@ -32,6 +35,7 @@ class Codec:
     ) -> None:
         self._tokenizer: Tokenizer = tokenizer.backend_tokenizer
         self.end_ids = frozenset(token_id for token_id in end_ids if 0 <= token_id < vocab_size)
+        self.placeholders: Placeholders | None = None  # of a model that can be sent images
         self.vocabulary = Vocabulary(self._tokenizer)
         self.grammars = Grammars(self._tokenizer, self.end_ids, vocab_size)
         self.chat = ChatFormat(
@@ -42,7 +46,12 @@ class Codec:
     def load(cls, model: ServedModel) -> "Codec":
         tokenizer = load_tokenizer(model)
         ends = end_ids(model.folder, tokenizer)
-        return cls(tokenizer, ends, model.vocab_size, model.reasoning_parser)
+        codec = cls(tokenizer, ends, model.vocab_size, model.reasoning_parser)
+        if model.vision and has_extra():
+            from shardline_router.images.placeholders import Placeholders
+
+            codec.placeholders = Placeholders(model, model.vision, codec._tokenizer)
+        return codec
 
     def encode(
         self, text: str, add_special_tokens: bool = False, offsets: bool = False

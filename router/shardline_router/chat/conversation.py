@@ -11,6 +11,7 @@ Json = dict[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 INPUT = "input"  # a model sees a custom tool as a function with this one parameter
+_BEGIN, _END = "\ufdd0image:", ":image\ufdd1"  # Unicode keeps these two for a program's own use
 
 
 class OutputFormat(Protocol):
@@ -69,8 +70,23 @@ class Conversation:
 
 
 def joined(parts: Sequence[str]) -> str:
-    """A message's content, from its text parts."""
-    return "\n".join(part for part in parts if part)
+    """A message's content, from its parts. A line end comes between two texts."""
+    pieces: list[str] = []
+    for part in filter(None, parts):
+        is_by_an_image = part.startswith(_BEGIN) or not pieces or pieces[-1].endswith(_END)
+        pieces += [part] if is_by_an_image else ["\n", part]
+    return "".join(pieces)
+
+
+def image_part(url: str) -> str:
+    """Stands for an image in a message's text, so that it moves wherever that text is moved."""
+    return f"{_BEGIN}{url.replace(_END, '')}{_END}"
+
+
+def split_images(text: str) -> list[str]:
+    """Texts and the URLs of images by turns, with a text first and last."""
+    first, *others = text.split(_BEGIN)
+    return [first, *(piece for other in others for piece in other.partition(_END)[::2])]
 
 
 def past_call(id: str, name: str, arguments: str | Json) -> Json:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from shardline_router.chat.conversation import Conversation, CustomTool, Tool
+from shardline_router.chat.conversation import Conversation, CustomTool, Tool, split_images
 from shardline_router.chat.declared import Declared
 from shardline_router.chat.faults import check_custom, loosenings
 from shardline_router.chat.forms import Reasoning
@@ -88,6 +88,13 @@ class ChatFormat:
             if thinking == "possible" and not self._has_switch:
                 return prompt + reasoning.before + reasoning.after
         return prompt
+
+    def image_urls(self, chat: Conversation) -> list[str]:
+        """In the order of the prompt, where the results of calls may have changed places."""
+        if all(len(split_images(message["content"])) == 1 for message in chat.messages):
+            return []
+        messages = fitted(chat, self.form, self._abilities).messages
+        return [url for each in messages for url in split_images(each["content"] or "")[1::2]]
 
     def _render(self, chat: Conversation) -> str:
         refusals = []

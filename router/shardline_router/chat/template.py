@@ -4,7 +4,14 @@ import inspect
 import re
 from typing import TYPE_CHECKING
 
-from shardline_router.chat.conversation import INPUT, Conversation, CustomTool, Json, Tool
+from shardline_router.chat.conversation import (
+    INPUT,
+    Conversation,
+    CustomTool,
+    Json,
+    Tool,
+    split_images,
+)
 from shardline_router.chat.parameters import schema_of
 from shardline_router.errors import InvalidRequest, TemplateError
 
@@ -31,6 +38,17 @@ def thinking_switches(thinks: bool) -> dict[str, bool]:
     return {"enable_thinking": thinks, "thinking": thinks}
 
 
+def _with_parts(message: Json) -> Json:
+    if len(pieces := split_images(message.get("content") or "")) == 1:
+        return message
+    parts = [
+        {"type": "image"} if place % 2 else {"type": "text", "text": piece}
+        for place, piece in enumerate(pieces)
+        if piece or place % 2
+    ]
+    return message | {"content": parts}
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: "TokenizersBackend") -> None:
         self._tokenizer = tokenizer
@@ -43,6 +61,7 @@ class ChatTemplate:
         self._reserved = (_RENDERER_NAMES | arguments.keys()) - {"documents"}
 
     def render(self, chat: Conversation) -> str:
+        """A template writes its own placeholder for each image."""
         if not self._tokenizer.chat_template:
             raise TemplateError(
                 "this model has no chat template: send a prompt to /v1/completions or /generate, "
@@ -55,7 +74,7 @@ class ChatTemplate:
                 f"`chat_template_kwargs` may not set `{reserved[0]}`", "chat_template_kwargs"
             )
         opens_turn = chat.add_generation_prompt and not chat.continue_final_message
-        messages = list(chat.messages)
+        messages = list(map(_with_parts, chat.messages))
         if "reasoning_content" not in self.source:  # some templates know it only as `thinking`
             messages = [
                 m | {"thinking": m["reasoning_content"]} if m.get("reasoning_content") else m

@@ -11,7 +11,13 @@ from shardline_router.engine.masks import Masks
 from shardline_router.engine.output import Output, TextStream, TextStreams
 from shardline_router.engine.request_state import Readers, RequestState
 from shardline_router.engine.token_times import TokenTimes
-from shardline_router.errors import GenerationError, RequestError, Unavailable, log_defect
+from shardline_router.errors import (
+    GenerationError,
+    InvalidRequest,
+    RequestError,
+    Unavailable,
+    log_defect,
+)
 from shardline_router.request import Request
 from shardline_router.scheduling.plan import Plan, Sampled
 from shardline_router.scheduling.scheduler import Scheduler
@@ -149,6 +155,8 @@ class Dispatcher(Lifecycle[RequestState]):
         if state.error:
             raise state.error
         assert len(request.candidates) <= state.reserved
+        if request.score_prompt and request.candidates[0].start_id is not None:
+            raise InvalidRequest("the prompt of an encoder-decoder has no logprobs")
         if key := state.identity.key:
             request = key.restrict(request)
         texts = [self.text_streams.stream(request, candidate) for candidate in request.candidates]

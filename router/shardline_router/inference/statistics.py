@@ -16,7 +16,7 @@ PARTS = ("queue", "compute_input", COMPUTED, "compute_output", "overhead")
 _PART_OF: Mapping[str, str] = {
     **dict.fromkeys(Stage, "queue"),
     Stage.VALIDATION: "compute_input",
-    **dict.fromkeys((Stage.PREFILL, Stage.DECODE, Stage.COMPUTE), COMPUTED),
+    **dict.fromkeys((Stage.IMAGE_ENCODING, Stage.PREFILL, Stage.DECODE, Stage.COMPUTE), COMPUTED),
     Stage.DELIVERY: "compute_output",
     Stage.OVERHEAD: "overhead",
 }

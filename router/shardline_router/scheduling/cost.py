@@ -17,6 +17,7 @@ class StepCost:
     step_seconds: float = 0.0
     token_seconds: float = 0.0
     pair_seconds: float = 0.0  # for each query and each key that it attends to
+    image_token_seconds: float = 0.0  # to encode an image, for each of its embeddings
 
     def of_chunk(self, start: int, length: int) -> float:
         return length * (self.token_seconds + (start + length / 2) * self.pair_seconds)

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from shardline_checkpoint.adapters.adapter import Adapter
 from shardline_router.events import FinishReason
+from shardline_router.request import ImageRun
 from shardline_router.scheduling.sequence import Sequence
 
 Method = Literal["prefill", "decode"]
@@ -35,6 +36,8 @@ class Plan:
     masks: dict[int, bytes] = field(default_factory=dict)  # by chunk
     state_reads: list[int] = field(default_factory=list)
     state_writes: list[int] = field(default_factory=list)
+    dropped_runs: list[bytes] = field(default_factory=list)
+    encodes: list[ImageRun] = field(default_factory=list)
     decodes: int = 0  # chunks; they come first
     prefill_tokens: int = 0
 

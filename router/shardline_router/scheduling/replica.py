@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from shardline_router.config import Limits
 from shardline_router.scheduling.adapters import AdapterSlots
 from shardline_router.scheduling.budget import TokenBudget
+from shardline_router.scheduling.cache.images import ImageCache
 from shardline_router.scheduling.cache.kv_cache import KvCache
 from shardline_router.scheduling.cache.manager import BlockManager, CacheSpec
 from shardline_router.scheduling.concat_policy import ConcatPolicy
@@ -43,6 +44,7 @@ class Tally:
     cached_tokens: int = 0
     drafted_tokens: int = 0
     accepted_drafts: int = 0
+    encoded_image_tokens: int = 0
 
 
 class Replica:
@@ -53,6 +55,7 @@ class Replica:
         self.prefill_budget = TokenBudget(limits.max_batch_prefill_tokens)
         self.policy = ConcatPolicy(limits.waiting_served_ratio, limits.max_waiting_tokens)
         self.adapters = AdapterSlots(limits.max_loras or 0)
+        self.images = ImageCache(limits.image_cache_tokens)
         self.version: object = FIRST_VERSION  # of its weights
         self.twin: Replica | None = None  # while one replaces the other, they share their places
         self.is_retiring = False  # it takes no newcomers
@@ -101,15 +104,17 @@ class Replica:
         self.up, self.is_set_aside, self.capacity = True, False, capacity
         self.cache = KvCache(managers, size, capacity.share_prefixes, capacity.states)
         self.adapters.forget_loads()
+        self.images = ImageCache(self.images.size)
 
     def running(self) -> set[Sequence]:
         return {sequence for plan in self.in_flight for sequence in plan.sequences}
 
     def shrink(self) -> bool:
         tokens = max((plan.prefill_tokens for plan in self.in_flight), default=0)
-        if tokens > SMALLEST_PREFILL:
+        # A span may have been sent whole though the budget was already smaller.
+        if shrinks := SMALLEST_PREFILL < tokens <= self.prefill_budget.tokens:
             self.prefill_budget.fail(max(tokens, 2 * SMALLEST_PREFILL))
-        return tokens > SMALLEST_PREFILL
+        return shrinks
 
     def close(self, now: float) -> list[Sequence]:
         """The shards are gone. Members keep their places, and will be computed afresh."""
@@ -168,8 +173,8 @@ class Replica:
         waiter.end(now)
 
     def make_room(self, sequence: Sequence, now: float) -> bool:
-        """For its next position, by preempting the least urgent. False if that is itself."""
-        while not self.cache.grow(sequence, sequence.planned + 1):
+        """For its next chunk, by preempting the least urgent. False if that is itself."""
+        while not self.cache.grow(sequence, sequence.least_end):
             victim = next(each for each in reversed(self.members) if each.status is not PREEMPTED)
             self._preempt(victim, Stage.PREEMPTED, now)
             self.tally.preemptions += 1

@@ -50,6 +50,10 @@ class Sequence(Waiter):
         self._end_ids = request.sampling.end_ids  # copied, as every token reads them
         self._guided = request.grammar is not None
         self.tokens = list(candidate.prompt_ids)  # the prompt, then every token recorded
+        self.source_length = 0 if candidate.start_id is None else len(self.tokens)
+        if candidate.start_id is not None:  # the last token is never cached, so there is room
+            self.tokens.append(candidate.start_id)
+        self.images, self.spans = candidate.images, candidate.spans
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + candidate.max_new_tokens
         self.cached_tokens: int | None = None  # of the prompt; known once it first runs
@@ -85,6 +89,16 @@ class Sequence(Waiter):
     @property
     def awaits_mask(self) -> bool:
         return self._guided and (self.mask is None or self.scheduled > 0)
+
+    def span_around(self, end: int) -> range | None:
+        """The span that a chunk would cut by ending there."""
+        return next((span for span in self.spans if span.start < end < span.stop), None)
+
+    @property
+    def least_end(self) -> int:
+        """Of its next chunk."""
+        span = self.span_around(self.planned + 1) if self.spans else None
+        return span.stop if span else self.planned + 1
 
     def can_decode(self, speculating: bool) -> bool:
         """Whether it can decode in the step that is being planned."""

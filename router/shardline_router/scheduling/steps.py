@@ -5,6 +5,8 @@ from shardline_router.scheduling.replica import Replica
 from shardline_router.scheduling.sequence import DECODING, FINISHED, PREFILLING, Sequence
 from shardline_router.scheduling.timeline import Stage
 
+_COMPUTING = Stage.PREFILL, Stage.IMAGE_ENCODING  # a prompt
+
 
 def takes_a_step(replica: Replica, waiting: int) -> bool:
     in_flight, capacity = replica.in_flight, replica.capacity
@@ -27,7 +29,7 @@ def plan_decodes(replica: Replica, plan: Plan, now: float) -> None:
     for sequence in replica.members:
         is_full = sequence.planned == sequence.allocation.covered
         if not sequence.can_decode(speculating):
-            if is_full and sequence.status is PREFILLING:
+            if sequence.status is PREFILLING and sequence.least_end > sequence.allocation.covered:
                 replica.make_room(sequence, now)
             continue
         if sequence.scheduled and sequence.planned + 1 == sequence.max_length:
@@ -65,12 +67,18 @@ def plan_prefills(replica: Replica, plan: Plan, now: float) -> None:
         length = cost.longest_chunk(start, seconds, limit)
         if not length and plan.prefill_tokens:
             break
-        length = max(length, 1)
-        seconds -= cost.of_chunk(start, length)
+        encoded = len(plan.encodes)
+        end = _outside_spans(sequence, plan, start + max(length, 1), cache.reach(sequence))
+        length = _with_images(replica, sequence, plan, end, seconds) - start
+        if not length:
+            break
+        tokens = sum(len(run.places) for run in plan.encodes[encoded:])
+        replica.tally.encoded_image_tokens += tokens
+        seconds -= cost.of_chunk(start, length) + tokens * cost.image_token_seconds
         cache.grow(sequence, start + length)
         _count_prompt(replica, sequence)
-        if sequence.timeline.stage is Stage.PREFILL_WAIT:
-            sequence.timeline.enter(Stage.PREFILL, now)
+        if sequence.timeline.stage in (Stage.PREFILL_WAIT, *_COMPUTING):
+            sequence.timeline.enter(Stage.IMAGE_ENCODING if tokens else Stage.PREFILL, now)
         plan.add_chunk(sequence, length, samples=int(length == remaining))
         if cache.states:
             cache.route_states(plan, sequence, length)
@@ -108,6 +116,30 @@ def record(
         if reason or not count:
             replica.cancel(sequence, now)
     return sampled
+
+
+def _outside_spans(sequence: Sequence, plan: Plan, end: int, reach: int) -> int:
+    """Where a chunk may end. A step's first prompt gets a whole span, however long that takes."""
+    if (span := sequence.span_around(end)) is None:
+        return end
+    if span.start > sequence.planned:
+        return span.start
+    return span.stop if not plan.prefill_tokens and span.stop <= reach else sequence.planned
+
+
+def _with_images(replica: Replica, sequence: Sequence, plan: Plan, end: int, seconds: float) -> int:
+    """How far towards `end` a chunk has its embeddings. A step may always encode one run."""
+    start, each = sequence.planned, replica.capacity.cost.image_token_seconds
+    for run in sequence.images:
+        if max(run.places.start, start) >= min(run.places.stop, end):
+            continue
+        if run not in replica.images:
+            seconds -= len(run.places) * each
+            if seconds < 0 and (plan.encodes or plan.prefill_tokens):
+                return max(run.places.start, start)
+        if not replica.images.hold(run, plan):
+            return max(run.places.start, start)
+    return end
 
 
 def _speculating(replica: Replica) -> bool:
@@ -162,5 +194,5 @@ def _time_prefills(plan: Plan, now: float) -> None:
         if plan.sample_counts[chunk]:
             if sequence.status is DECODING:  # and neither preempted nor ended since
                 sequence.timeline.enter(Stage.DECODE, now)
-        elif sequence.timeline.stage is Stage.PREFILL and sequence.chunks_in_flight == 1:
+        elif sequence.timeline.stage in _COMPUTING and sequence.chunks_in_flight == 1:
             sequence.timeline.enter(Stage.PREFILL_WAIT, now)

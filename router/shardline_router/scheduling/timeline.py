@@ -18,6 +18,7 @@ class Stage(StrEnum):
     QUEUE_STEP = "queue_step"  # nothing but the running step, as admission comes between steps
     QUEUE_RESTART = "queue_restart"
     PREFILL_WAIT = "prefill_wait"  # it has a place, but others have the step's prefill budget
+    IMAGE_ENCODING = "image_encoding"  # a step encodes its images, and computes their tokens
     PREFILL = "prefill"
     DECODE = "decode"
     # Each of these two lasts until the next token, so it includes the recomputing.

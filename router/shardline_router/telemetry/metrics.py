@@ -43,6 +43,7 @@ TALLIES = (
     ("shardline_cached_tokens_total", "Those that came from the prefix cache", "cached_tokens"),
     ("shardline_draft_tokens_total", "Guesses checked under --speculate", "drafted_tokens"),
     ("shardline_accepted_drafts_total", "Those that were right", "accepted_drafts"),
+    ("shardline_encoded_image_tokens_total", "Embeddings made of images", "encoded_image_tokens"),
 )
 
 AnyInstrument = TypeVar("AnyInstrument", bound=Instrument)

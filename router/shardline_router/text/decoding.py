@@ -64,7 +64,7 @@ class TextStream:
         # A grammar has matched every byte of the output, a leading space included.
         is_free = request.grammar is None or request.allows_prose
         self._detokenizer = Detokenizer(vocabulary, at_start=is_free)
-        if request.continues_prompt:
+        if request.continues_prompt and candidate.start_id is None:
             self._detokenizer.follow(candidate.prompt_ids)
         self._skip_special = request.skip_special_tokens
         self._shown = request.shown_ids

@@ -1,9 +1,12 @@
 """Between the scheduler's values and the protocol's messages."""
 
+from itertools import groupby
+
 from shardline_checkpoint.adapters.adapter import Adapter
 from shardline_proto import shard_pb2 as pb
 from shardline_router.config import EngineConfig
 from shardline_router.events import TopTokens
+from shardline_router.request import ImageRun
 from shardline_router.scheduling.cache.manager import CacheSpec
 from shardline_router.scheduling.cost import StepCost
 from shardline_router.scheduling.plan import Join, Plan
@@ -25,8 +28,11 @@ def step_command(plan: Plan, epoch: int) -> pb.Command:
         draft_ids=plan.draft_ids,
         state_reads=plan.state_reads,
         state_writes=plan.state_writes,
+        dropped_runs=plan.dropped_runs,
         masks=[pb.TokenMask(chunk=chunk, allowed=mask) for chunk, mask in plan.masks.items()],
     )
+    for file, runs in groupby(plan.encodes, lambda run: run.file):
+        step.encodes.add(data=file, runs=map(_run, runs))
     return pb.Command(step=step)
 
 
@@ -39,7 +45,14 @@ def _join(join: Join) -> pb.Join:
         sampling=join.sequence.request.sampling.encode(),
         seed=join.sequence.seed,
         adapter_slot=join.adapter_slot,
+        images=map(_run, join.sequence.images),
+        source_length=join.sequence.source_length,
     )
+
+
+def _run(run: ImageRun) -> pb.ImageRun:
+    start, length = run.places.start, len(run.places)
+    return pb.ImageRun(key=run.key, index=run.index, start=start, length=length, width=run.width)
 
 
 def adapter_command(slot: int, adapter: Adapter) -> pb.Command:
@@ -75,7 +88,9 @@ def capacity(report: pb.Ready, config: EngineConfig, most_tokens: int) -> Capaci
         whole_steps=not (config.steps_in_flight or report.asynchronous),
         share_prefixes=config.prefix_caching,
         speculate=config.speculate,
-        cost=StepCost(cost.step_seconds, cost.token_seconds, cost.pair_seconds),
+        cost=StepCost(
+            cost.step_seconds, cost.token_seconds, cost.pair_seconds, cost.image_token_seconds
+        ),
     )
 
 
@@ -103,6 +118,7 @@ def facts(reports: list[pb.Ready], config: EngineConfig) -> dict[str, object]:
         "fallbacks": sorted({reason for report in reports for reason in report.fallbacks}),
         "kv_cache_dtype": f"torch.{first.kv_cache_dtype or first.dtype}",
         "max_recurrent_states": _states(first) or None,
+        "image_refusal": next(filter(None, (each.image_refusal for each in reports)), None),
         "block_size": first.block_size,
         "steps_in_flight": config.steps_in_flight or STEPS_IN_FLIGHT,
         "prefix_caching": config.prefix_caching,

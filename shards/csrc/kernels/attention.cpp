@@ -1,4 +1,4 @@
-// Paged causal attention: store every token's key and value, then attend.
+// Paged attention: store every token's key and value, then attend.
 //
 // A query's scores are all computed before its softmax, and its values are summed in the order of
 // their positions. Keys that it cannot see add an exact zero. So its result does not depend on the
@@ -131,7 +131,8 @@ class Layer {
     const int32_t* blocks;
     Index kv_head;
     bool is_first;  // later tiles find the keys in the processor's caches
-    Index tokens[kTileRows], heads[kTileRows], positions[kTileRows];
+    Index tokens[kTileRows], heads[kTileRows], places[kTileRows];
+    Index begins[kTileRows], ends[kTileRows];  // of the keys that each sees
   };
 
   std::byte* keys(Index block, Index kv_head) const {
@@ -175,11 +176,12 @@ class Layer {
     const Index rows = min<Index>(kTileRows, (end - start) * group_ - first);
     if (rows <= 0) return;
     const int32_t* blocks = batch_.block_tables + sequence * batch_.table_width;
-    Queries queries{blocks, kv_head, first == 0, {}, {}, {}};
+    Queries queries{blocks, kv_head, first == 0, {}, {}, {}, {}, {}};
     for (Index row = 0; row < rows; ++row) {
       queries.tokens[row] = start + (first + row) / group_;
       queries.heads[row] = kv_head * group_ + (first + row) % group_;
-      queries.positions[row] = batch_.context_lengths[sequence] - end + queries.tokens[row];
+      queries.places[row] = batch_.context_lengths[sequence] - end + queries.tokens[row];
+      find_visible(queries, row, batch_.context_lengths[sequence]);
     }
     with_rows(rows, [&](auto n) { attend_rows<n()>(queries, scratch); });
   }
@@ -189,12 +191,41 @@ class Layer {
     return attention_.window ? max<Index>(0, position + 1 - attention_.window) : 0;
   }
 
+  // Every query sees at least one key, and none past its context, whatever its span says.
+  void find_visible(Queries& queries, Index row, Index context) const {
+    const Index place = queries.places[row];
+    Index begin = first_visible(place), end = place + 1;
+    if (attention_.sees != Attention::past) {
+      const Index given = batch_.span_ends[queries.tokens[row]];
+      const Index span_end = max<Index>(0, min(given, context));
+      if (attention_.sees == Attention::span) end = max(end, span_end);
+      if (attention_.sees == Attention::after_span) begin = min(span_end, place);
+      if (attention_.sees == Attention::only_span) begin = 0, end = max<Index>(span_end, 1);
+    }
+    queries.begins[row] = begin;
+    queries.ends[row] = end;
+  }
+
+  // `place` is the query's, counted as the scores are.
+  void add_bias(float* scores, Index begin, Index end, Index place, Index head) const {
+    const Index farthest = attention_.farthest;
+    const float* bias = attention_.distance_bias + head * (2 * farthest + 1) + farthest;
+    for (Index i = begin; i < end; ++i) {
+      scores[i] += bias[max(-farthest, min(i - place, farthest))] / attention_.scale;
+    }
+  }
+
   template <int kRows>
   void attend_rows(const Queries& queries, float* scratch) const {
     // Positions from here on are counted from the start of the first visible block.
-    const Index origin = first_visible(queries.positions[0]) / kBlockTokens * kBlockTokens;
-    const Index begin = first_visible(queries.positions[0]) - origin;
-    const Index end = queries.positions[kRows - 1] + 1 - origin;
+    Index begin = queries.begins[0], end = queries.ends[0];
+    for (int row = 1; row < kRows; ++row) {
+      begin = min(begin, queries.begins[row]);
+      end = max(end, queries.ends[row]);
+    }
+    const Index origin = begin / kBlockTokens * kBlockTokens;
+    begin -= origin;
+    end -= origin;
     const Index width = ceil_div(end, kBlockTokens) * kBlockTokens;
     const int32_t* blocks = queries.blocks + origin / kBlockTokens;
     float* heads = scratch;  // [kRows, padded_size_]: the queries, and later the results
@@ -215,9 +246,12 @@ class Layer {
     // Each pass takes all rows, so that one row's work overlaps the wait for another's result.
     float peaks[kRows], totals[kRows];
     for (int row = 0; row < kRows; ++row) {
-      const Index position = queries.positions[row];
-      mask(scores + row * width, width, first_visible(position) - origin, position + 1 - origin,
-           attention_);
+      float* own = scores + row * width;
+      const Index first = queries.begins[row] - origin, past = queries.ends[row] - origin;
+      if (attention_.distance_bias) {
+        add_bias(own, first, past, queries.places[row] - origin, queries.heads[row]);
+      }
+      mask(own, width, first, past, attention_);
     }
     for (int row = 0; row < kRows; ++row) peaks[row] = peak_of(scores + row * width, width);
     for (int row = 0; row < kRows; ++row) {

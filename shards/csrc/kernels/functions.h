@@ -57,6 +57,8 @@ INLINE Floats activate(Activation activation, Floats x) {
       return x / (1.0f + exp(-1.595769122f * (x + 0.044715f * x * x * x)));
     case Activation::sigmoid:
       return sigmoid(x);
+    case Activation::relu:
+      return x < 0 ? splat(0) : x;
     case Activation::relu2:
       return x < 0.0f ? Floats{} : x * x;
     case Activation::clamped_swiglu:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardline_checkpoint.activations import Activation as Activation
+from shardline_checkpoint.blocks.attention import Sight
 from shardline_checkpoint.cache import BLOCK_SIZE
 from shardline_shards.backends.lora import Lora, LoraShape
 from shardline_shards.backends.mixture import Experts, Router, Routes
@@ -59,6 +60,11 @@ class Attention:
     # If not 0, there is one KV head, and no values: those are the last so many of a key, which
     # are all that `key_norm` applies to.
     latent: int = 0
+    sees: Sight = "past"
+    # float32 [heads, 2 * farthest + 1]: added to a scaled score, by how far the key is after the
+    # query. A key that is further either way gets the value at that end.
+    distance_bias: Tensor | None = None
+    borrows_cache: bool = False  # it overwrites that of an earlier layer, and has none of its own
 
     @property
     def value_size(self) -> int:
@@ -119,7 +125,7 @@ class Backend(ABC, Generic[Matrix, Cache]):
 
     @abstractmethod
     def attend(self, qkv: Tensor, cache: Cache, batch: Batch, attention: Attention) -> Tensor:
-        """Normalise and rotate, store every row's keys and values, then attend causally.
+        """Normalise and rotate, store every row's keys and values, then attend.
 
         qkv is [tokens, attention.inputs] and may be overwritten.
         The result is [tokens, heads * value_size].

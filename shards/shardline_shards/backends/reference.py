@@ -168,7 +168,8 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
         slots = self._context_slots(batch, attention).index_select(0, spread(sequence).select(1, 0))
         per_key = attention.heads * height + 2 * attention.kv_heads * attention.head_size
         at_once = max(1, _ELEMENTS_AT_ONCE // (slots.shape[1] * per_key))
-        parts = (x.split(at_once) for x in (spread(queries), spread(batch.positions), slots))
+        sights = spread(_sights(batch, sequence, attention))
+        parts = (x.split(at_once) for x in (spread(queries), sights, slots))
         results = [_attend(*part, cache, attention) for part in zip(*parts, strict=True)]  # type: ignore[call-arg]
         return torch.cat(results).flatten(0, 1).index_select(0, place)
 
@@ -199,6 +200,8 @@ def activate(x: Tensor, activation: Activation | None, gated: bool = False) -> T
         return x * torch.sigmoid(activation.alpha * x)
     if activation == "sigmoid":
         return x.sigmoid()
+    if activation == "relu":
+        return x.relu()
     if activation == "relu2":
         return x.relu().square()
     if activation == "silu":
@@ -273,10 +276,25 @@ def _places_in_tiles(batch: Batch, height: int) -> tuple[Tensor, Tensor]:
     return sequence, token + (padding.cumsum(0) - padding).index_select(0, sequence)
 
 
+def _sights(batch: Batch, sequence: Tensor, attention: Attention) -> Tensor:
+    """[tokens, 3]: each one's place in its sequence, and the first and last keys that it sees."""
+    cached = (batch.context_lengths - batch.query_starts[1:]).index_select(0, sequence)
+    places = cached + torch.arange(len(sequence), device=sequence.device)
+    first = _first_seen(places, attention) if attention.window else torch.zeros_like(places)
+    last, span_ends = places, batch.span_ends.long()
+    if attention.sees == "span":
+        last = places.maximum(span_ends - 1)
+    elif attention.sees == "after_span":
+        first = span_ends.minimum(places)
+    elif attention.sees == "only_span":
+        last = (span_ends - 1).clamp(min=0)
+    return torch.stack([places, first, last], 1)
+
+
 def _attend(
-    queries: Tensor, positions: Tensor, slots: Tensor, cache: ReferenceCache, attention: Attention
+    queries: Tensor, sights: Tensor, slots: Tensor, cache: ReferenceCache, attention: Attention
 ) -> Tensor:
-    """queries [tiles, rows, heads, size], at positions [tiles, rows], over slots [tiles, keys]."""
+    """queries [tiles, rows, heads, size], sights [tiles, rows, 3], slots [tiles, keys]"""
     keys, values = (
         held.index_select(0, slots.flatten()).unflatten(0, slots.shape).float()
         for held in (cache.keys, cache.values)
@@ -286,9 +304,12 @@ def _attend(
     if attention.soft_cap is not None:
         scores = torch.tanh(scores / attention.soft_cap) * attention.soft_cap
     places = torch.arange(slots.shape[1], device=slots.device)
-    unseen = places > positions.unsqueeze(-1)
-    if attention.window is not None:
-        unseen |= places < _first_seen(positions, attention).unsqueeze(-1)
+    own, first, last = sights.split(1, -1)
+    if (bias := attention.distance_bias) is not None:
+        farthest = bias.shape[1] // 2
+        columns = (places - own).clamp(-farthest, farthest) + farthest
+        scores += bias[:, columns].unflatten(0, (attention.kv_heads, -1)).permute(2, 0, 1, 3, 4)
+    unseen = (places < first) | (places > last)
     scores.masked_fill_(unseen.unsqueeze(1).unsqueeze(1), -torch.inf)
     if attention.sinks is not None:
         sinks = attention.sinks.view(attention.kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)

@@ -1,7 +1,7 @@
 """A step's chunks, which are one run of positions from each of its sequences, on the host."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +47,20 @@ class Chunks:
         slots, counts = integers(step.slots), integers(step.sample_counts)
         states = integers(step.state_reads), integers(step.state_writes)
         return cls(slots, starts, lengths, starts + lengths, counts, offsets, *states)
+
+    def cut(self, starts: Array, ends: Array) -> "Chunks":
+        """Those positions of each, without the chunks that this leaves empty. None has a state."""
+        kept = starts < ends
+        lengths = (ends - starts)[kept]
+        return replace(
+            self,
+            slots=self.slots[kept],
+            starts=starts[kept],
+            lengths=lengths,
+            ends=ends[kept],
+            sample_counts=self.sample_counts[kept],
+            offsets=np.append(0, lengths.cumsum()),
+        )
 
     def before(self, ends: Array, counts: Array) -> Points:
         """For each chunk i, the counts[i] positions just before ends[i]."""

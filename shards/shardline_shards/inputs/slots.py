@@ -8,8 +8,9 @@ know is what the step before sampled, while the device is still at it. Such a to
 import math
 import mmap
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from torch import Tensor
 from shardline_proto import shard_pb2
 from shardline_shards.hardware.base import Array, Mark
 from shardline_shards.inputs.chunks import Chunks, Points, integers
+from shardline_shards.inputs.images import saved_positions
 
 _MAP_NORESERVE = 0x4000  # Linux's; the mmap module has it from Python 3.13
 
@@ -42,6 +44,9 @@ class Slots:
         # [cache groups, slots, columns]
         self.block_tables = _lazy_table(cache_groups, count, max_tokens // block_size + 1)
         self.adapters = np.full(count, -1, np.int32)  # the slot of each sequence's adapter
+        self.source_lengths = np.zeros(count, np.int32)
+        self.images: dict[int, Sequence[shard_pb2.ImageRun]] = {}  # by slot, of those that have any
+        self.saved_positions = np.zeros(count, np.int32)  # by all of a sequence's images
         self._upload = upload
         self._tokens = _lazy_table(count, max_tokens + 1)
         self._unwritten: Sampled | None = None
@@ -53,6 +58,11 @@ class Slots:
         for join in step.joins:
             self._tokens[join.slot, : len(join.token_ids)] = integers(join.token_ids)
             self.adapters[join.slot] = join.adapter_slot if join.HasField("adapter_slot") else -1
+            self.source_lengths[join.slot] = join.source_length
+            self.saved_positions[join.slot] = sum(map(saved_positions, join.images))
+            self.images.pop(join.slot, None)
+            if join.images:  # copied, or they would keep the whole step and its files
+                self.images[join.slot] = list(map(copy, join.images))
         if step.new_blocks:
             slots, groups, columns, blocks = integers(step.new_blocks).reshape(-1, 4).T
             self.block_tables[groups, slots, columns] = blocks

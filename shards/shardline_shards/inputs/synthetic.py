@@ -22,6 +22,7 @@ class Prompt(NamedTuple):
     block_tables: Sequence[Sequence[int]]  # one for each cache group of keys and values
     sampling: Sampling = Sampling()
     state: int | None = None  # its block of the recurrent group, if there is one
+    source_length: int = 0
 
     @classmethod
     def held_in(
@@ -34,9 +35,13 @@ class Prompt(NamedTuple):
 
 def synthetic_step(prompts: Sequence[Prompt], first_slot: int = 0) -> shard_pb2.Step:
     step = shard_pb2.Step()
-    for slot, (tokens, start, tables, sampling, state) in enumerate(prompts, first_slot):
+    for slot, (tokens, start, tables, sampling, state, source) in enumerate(prompts, first_slot):
         step.joins.add(
-            slot=slot, token_ids=tokens, prompt_length=len(tokens), sampling=sampling.encode()
+            slot=slot,
+            token_ids=tokens,
+            prompt_length=len(tokens),
+            sampling=sampling.encode(),
+            source_length=source,
         )
         for group, table in enumerate(tables):
             step.new_blocks.extend(n for entry in enumerate(table) for n in (slot, group, *entry))

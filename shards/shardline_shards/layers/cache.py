@@ -28,7 +28,7 @@ class Caches:
         self.layers: list[Any] = []  # the backend's cache for each of those
         sizes: dict[int | None, int] = {}
         for each in attentions:
-            size = each.stored_values * backend.cache_dtype.itemsize
+            size = (not each.borrows_cache) * each.stored_values * backend.cache_dtype.itemsize
             sizes[each.window] = sizes.get(each.window, 0) + size
             self.attentions.append(replace(each, cache_group=list(sizes).index(each.window)))
         self.groups = [CacheGroup(*each) for each in sizes.items()]
@@ -39,7 +39,7 @@ class Caches:
         self.layers, self.states = [], []  # let go of the old caches before making any new one
         latest: dict[int, Any] = {}  # in each group; a layer that stores nothing reads that one
         for each in self.attentions:
-            if each.stores:
+            if each.stores and not each.borrows_cache:
                 shape = blocks[each.cache_group], each.kv_heads, each.head_size
                 latest[each.cache_group] = self._backend.cache(*shape, has_values=not each.latent)
             self.layers.append(latest[each.cache_group])

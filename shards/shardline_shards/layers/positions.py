@@ -1,9 +1,11 @@
 """Tables with a row for each position. Layers that need the same one share it."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from shardline_checkpoint.blocks.attention import Temperature
+from shardline_checkpoint.blocks.attention import DistanceBias, Temperature
 from shardline_checkpoint.families.rope import Rope
 from shardline_shards.backends.base import Rotary
 
@@ -30,3 +32,14 @@ class PositionTables:
             gain = rope.amplitude
             self._rotaries[rope] = Rotary(angles.cos() * gain, angles.sin() * gain)
         return self._rotaries[rope]
+
+
+def distance_buckets(bias: DistanceBias) -> Tensor:
+    """The bucket of each distance from -farthest to farthest, a key's place less its query's."""
+    distances = torch.arange(-bias.farthest, bias.farthest + 1)
+    count = bias.buckets // 2 if bias.both_ways else bias.buckets
+    far = distances.abs() if bias.both_ways else (-distances).clamp(min=0)
+    exact = count // 2  # the nearest distances have a bucket each
+    share = (far.clamp(min=exact) / exact).log() / math.log(bias.farthest / exact)
+    wide = (exact + (share * (count - exact)).long()).clamp(max=count - 1)
+    return torch.where(far < exact, far, wide) + count * (bias.both_ways & (distances > 0))

@@ -22,6 +22,7 @@ class Model(ABC):
     # activations in no other way, so a recording of it can be replayed.
     replayable: bool
     adapters: Adapters | None = None
+    has_encoder = False
 
     @abstractmethod
     def allocate(self, blocks: Sequence[int], max_positions: int) -> None:

@@ -59,7 +59,8 @@ class Adjuster:
         lengths = rows.column(points.positions + 1)
         positions = torch.arange(longest, device=logits.device)
         windows = records["penalty_window"]
-        starts = rows.column(np.where(windows > 0, points.positions + 1 - windows, 0))
+        firsts = np.where(windows > 0, points.positions + 1 - windows, 0)
+        starts = rows.column(np.maximum(firsts, self._slots.source_lengths[points.slots]))
         present = (positions < lengths) & (positions >= starts)
         generated = present & (positions >= rows.column(records["prompt_length"]))
         ids = torch.where(present, history, history.gather(1, lengths.long() - 1)).long()

@@ -19,7 +19,7 @@ _HARMLESS_IF_ZERO = (".bias", ".weight_zero_point")
 
 def in_layers(names: Iterable[str], spec: DecoderSpec) -> list[str]:
     """Leaves out a tower's tensors, and those that the family is known to save in vain."""
-    prefix = f"{spec.names.layers}."
+    prefix = tuple(f"{stack.names.layers}." for stack in (spec, spec.encoder) if stack)
     return [name for name in names if name.startswith(prefix) and not name.startswith(spec.unused)]
 
 

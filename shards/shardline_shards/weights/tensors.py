@@ -20,8 +20,8 @@ from shardline_checkpoint.gguf.names import SUFFIX
 from shardline_shards.weights.mapping import mapped
 
 # A checkpoint may have been saved from the bare decoder, or from a class around it.
-_WRAPPERS = re.compile(r"^((model|transformer|language_model|backbone)\.)+")
-_IN_A_LAYER = re.compile(r"(\w+\.)?(layers|h)\.\d+\.")
+_WRAPPERS = re.compile(r"^((model|transformer|language_model|text_model|backbone)\.)+")
+_IN_A_LAYER = re.compile(r"(\w+\.)?(layers|h|block)\.\d+\.")
 # Old checkpoints saved tables and masks that follow from the config.
 _COMPUTED = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias")
 

@@ -16,6 +16,7 @@ from shardline_shards.inputs.slots import Sampled, Slots
 from shardline_shards.models.base import Model
 from shardline_shards.sampling.sampler import Picks, Sampler
 from shardline_shards.sampling.settings import Settings
+from shardline_shards.vision.embeddings import ImageEmbeddings
 from shardline_shards.worker.results import Launched, Reading
 
 Pick = Callable[[Tensor, Points, int], Picks[Tensor]]
@@ -30,7 +31,9 @@ class Runner:
         collectives: Collectives,
         bounds: shard_pb2.Start,
         block_size: int,
+        images: ImageEmbeddings | None = None,
     ) -> None:
+        self._images = images
         self._model = model
         self._forward = forward
         self._hardware = hardware
@@ -54,7 +57,11 @@ class Runner:
         if not step.slots:
             return Launched(step, chunks, None, None, began, began, began)
 
-        hidden = self._forward(Batch.of(chunks, self._slots))
+        if images := self._images:
+            images.update(step)
+        hidden = self._forward(
+            Batch.of(chunks, self._slots, None, images.gather if images else None)
+        )
         forwarded = self._hardware.mark()
 
         def logits(points: Points) -> Tensor:

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import sqrt
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from shardline_checkpoint.activations import ClampedSwiglu
+from shardline_checkpoint.blocks.attention import Sight
 from shardline_checkpoint.formats.base import FLOATS, WeightFormat
 from shardline_checkpoint.formats.packed import PackedFormat
 from shardline_checkpoint.packing import PackedLayout
@@ -185,21 +187,32 @@ class _Bench:
         )
         return self._attend(attention)
 
+    def attend_to_spans(self) -> list[Tensor]:
+        """With a bias. Each sequence begins with a span of 12 tokens."""
+        bias = self._random(2, 41).to(self._backend.device)
+        sights = get_args(Sight)[1:]
+        attentions = (Attention(2, 1, 64, 0.1, sees=each, distance_bias=bias) for each in sights)
+        steps = (range(30), range(15)), (range(30, 31), range(15, 16))
+        return [y for each in attentions for y in self._attend(each, steps, span_end=12)]
+
     def by_head(self) -> list[Tensor]:
         backend = self._backend
         matrices = backend.head_matrices(self._random(3, 40, 64) / 8)
         y = backend.multiply(backend.linear_by_head(self._activations(5, 192), matrices), 1.5)
         return [backend.multiply(y, self._activations(5, 120))]
 
-    def _attend(self, attention: Attention) -> list[Tensor]:
-        width = -(-_STEPS[-1][0].stop // self._backend.block_size)
+    def _attend(
+        self, attention: Attention, steps: Sequence[tuple[range, range]] = _STEPS, span_end: int = 0
+    ) -> list[Tensor]:
+        width = -(-steps[-1][0].stop // self._backend.block_size)
         tables = torch.randperm(2 * width, generator=self._generator).view(2, width).tolist()
         cache = self._backend.cache(2 * width, 1, attention.head_size, not attention.latent)
         results = []
-        for spans in _STEPS:
+        for spans in steps:
             pairs = zip(spans, tables, strict=True)
             prompts = [Prompt([0] * span.stop, span.start, [table]) for span, table in pairs]
             batch = synthetic_batch(prompts, self._backend.device, self._backend.block_size)
+            batch.span_ends.fill_(span_end)
             qkv = self._activations(len(batch.positions), attention.inputs)
             results.append(self._backend.attend(qkv, cache, batch, attention))
         return results
@@ -291,6 +304,8 @@ _OPERATIONS: Operations = {
     "gated tanh gelu": partial(_Bench.linear, activation="gelu_tanh", gated=True),
     "attention": partial(_Bench.attend, every_option=False),
     "windowed attention": partial(_Bench.attend, every_option=True),
+    "attention over spans": _Bench.attend_to_spans,
+    "relu": partial(_Bench.linear, activation="relu"),
     "squared relu": partial(_Bench.linear, activation="relu2"),
     "sigmoid": partial(_Bench.linear, activation="sigmoid"),
     "attention with sinks": partial(_Bench.attend_otherwise, latent=False),

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from shardline_checkpoint.describe import describe_model
+from shardline_checkpoint.images.vision import has_extra
 from shardline_proto import shard_pb2
 from shardline_proto.shard_config import ShardConfig
 from shardline_shards.backends.base import AnyBackend
@@ -16,6 +17,7 @@ from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.hardware.base import Hardware
 from shardline_shards.models.base import Model
 from shardline_shards.models.load import load_model
+from shardline_shards.vision.embeddings import ImageEmbeddings
 from shardline_shards.worker.results import Launched
 from shardline_shards.worker.runner import Runner
 from shardline_shards.worker.select import choose_backend, choose_hardware, share_cores
@@ -32,6 +34,7 @@ class Shard:
     hardware: Hardware
     ranks: Ranks
     fallbacks: tuple[str, ...] = ()
+    images: ImageEmbeddings | None = None
 
     @classmethod
     def load(cls, config: ShardConfig) -> "Shard":
@@ -48,7 +51,10 @@ class Shard:
             log.warning("SLOW PATH: %s", fallback)
         with share_cores(config, backend):
             model = load_model(config.model, backend, ranks.collectives)
-        return cls(model, backend, hardware, ranks, tuple(fallbacks))
+        images = None
+        if facts.spec and (vision := facts.spec.vision) and has_extra():
+            images = ImageEmbeddings(config, vision, facts.spec.width, backend, ranks.collectives)
+        return cls(model, backend, hardware, ranks, tuple(fallbacks), images)
 
     @torch.inference_mode()
     def serve(self, link: RouterLink, weights_fingerprint: str) -> None:
@@ -66,7 +72,7 @@ class Shard:
     def start(self, bounds: shard_pb2.Start) -> tuple[Runner, shard_pb2.Ready]:
         self.ranks.meet("loaded")  # asleep, where a collective would spin
         collectives = self.ranks.collectives
-        warm_up = WarmUp(self.model, self.backend, self.hardware, collectives, bounds)
+        warm_up = WarmUp(self.model, self.backend, self.hardware, collectives, bounds, self.images)
         runner, ready = warm_up.run()
         self.ranks.begin_serving()
         facts = shard_pb2.Ready(
@@ -83,6 +89,9 @@ class Shard:
             weight_bytes=self.model.weight_bytes,
             fallbacks=self.fallbacks,
         )
+        if self.images:
+            ready.MergeFrom(self.images.facts)
+            facts.weight_bytes += self.images.facts.weight_bytes
         ready.MergeFrom(facts)
         return runner, ready
 

@@ -18,6 +18,7 @@ from shardline_shards.hardware.base import Hardware
 from shardline_shards.inputs.batch import Batch
 from shardline_shards.inputs.synthetic import Prompt, synthetic_batch, synthetic_step
 from shardline_shards.models.base import Model
+from shardline_shards.vision.embeddings import ImageEmbeddings
 from shardline_shards.worker.runner import Runner
 
 _TIMINGS = 2  # of each probe; the first also pays for page faults and compilation
@@ -54,7 +55,9 @@ class WarmUp:
         hardware: Hardware,
         collectives: Collectives,
         bounds: shard_pb2.Start,
+        images: ImageEmbeddings | None = None,
     ) -> None:
+        self._images = images
         self._model = model
         self._backend = backend
         self._hardware = hardware
@@ -193,12 +196,15 @@ class WarmUp:
             self._collectives,
             self._bounds,
             self._backend.block_size,
+            self._images,
         )
 
     def _prompt(self, tokens: int, end: int, sampling: Sampling) -> Prompt:
         """It uses block 0 alone, so no other page is touched."""
         groups, blocks = self._model.cache_groups, [0] * blocks_for(end)
-        return Prompt.held_in(groups, blocks, [0] * end, end - tokens)._replace(sampling=sampling)
+        prompt = Prompt.held_in(groups, blocks, [0] * end, end - tokens)
+        source = end - 1 if self._model.has_encoder and tokens == end else 0
+        return prompt._replace(sampling=sampling, source_length=source)
 
 
 def _step_from_zeros(prompts: list[Prompt]) -> shard_pb2.Step:

@@ -171,12 +171,12 @@ class History(RuleBasedStateMachine):
             if finish_reason:
                 self.end(each, finish_reason)
 
-    @rule(rounds=st.integers(1, 6))
-    def run(self, rounds):
-        for _ in range(rounds):
+    @rule(rounds=st.integers(1, 6), failing_round=st.integers(0, 15))
+    def run(self, rounds, failing_round):
+        for round in range(rounds):
             self.rig.now += 1
             for index in range(len(self.scheduler.replicas)):
-                self.finish_step(index)
+                self.finish_step(index, 0 if round == failing_round > 0 else None)
                 self.compute_masks()
                 self.send_steps(index)
 

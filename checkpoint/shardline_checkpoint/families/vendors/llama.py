@@ -17,4 +17,6 @@ def _llama(options: Options) -> DecoderSpec:
     return read_decoder(options, pairs(options, read_attention(options, bias=True), mlp))
 
 
-FAMILIES = {"llama": Family(_llama, shape(32_000, 4096, 11_008, 32, 32, 2048))}
+_DEFAULTS = shape(32_000, 4096, 11_008, 32, 32, 2048)
+
+FAMILIES = {"llama": Family(_llama, _DEFAULTS, wrappers=("idefics3", "smolvlm"))}

@@ -43,7 +43,7 @@ def _decoder(options: Options, attentions: common.Blocks, mlps: common.Blocks) -
     if chunks := options.optional("dual_chunk_attention_config", dict):
         # Within its first chunk, dual chunk attention is the plain kind. Serve that far.
         size = Options(chunks, "dual_chunk_attention_config in config.json").get("chunk_size", int)
-        spec = replace(spec, max_positions=min(spec.max_positions, size))
+        spec = replace(spec, max_positions=min(spec.max_positions or size, size))
     return spec
 
 
@@ -59,10 +59,18 @@ _SPARSE = common.shape(151_936, 2048, 6144, 24, 32, 32_768) | {
     "num_experts": 128,
     "num_experts_per_tok": 8,
 }
+_OLDER_VL = common.shape(152_064, 8192, 29_568, 80, 64, 32_768) | {
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "sliding_window": 4096,
+    "max_window_layers": 80,
+}
 _VL = {"head_dim": 128, "max_position_embeddings": 128_000, "rope_theta": 500_000.0}
 
 FAMILIES = {
     "qwen2": Family(_qwen2, _DENSE),
+    "qwen2_5_vl_text": Family(_qwen2, _OLDER_VL, wrappers=("qwen2_5_vl",)),
     "qwen3": Family(_qwen3, _DENSE | {"head_dim": 128}),
     "qwen3_vl_text": Family(_qwen3, _DENSE | _VL, wrappers=("qwen3_vl",)),
     "qwen3_moe": Family(_qwen3_moe, _SPARSE),

@@ -5,6 +5,7 @@ from starlette.responses import Response
 from shardline_router.api.anthropic.reply import MessageReply
 from shardline_router.api.anthropic.schema import CountTokensBody, MessagesBody
 from shardline_router.api.anthropic.translate import to_conversation
+from shardline_router.api.context import Context
 from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.exchange import generating
 from shardline_router.api.turn_body import count_tokens
@@ -52,12 +53,10 @@ DIALECT = Dialect(_describe, id_headers=("request-id",))
 
 
 async def count(call: Call) -> Response:
-    context = call.context
-
-    def work() -> int:
+    def work(context: Context) -> int:
         return count_tokens(context, to_conversation(validate(CountTokensBody, call.data)))
 
-    return json_response({"input_tokens": await call.off_loop(work)})
+    return json_response({"input_tokens": await call.translate(work)})
 
 
 OPERATIONS = (

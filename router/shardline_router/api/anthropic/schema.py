@@ -17,8 +17,9 @@ class TextBlock(Fields):
 
 
 class DocumentSource(Fields):
-    type: str = Field(description="`text` or `content`. Files and images are refused.")
-    data: str = Field("", description="The document, if the type is `text`.")
+    type: str = Field(description="A document's `text` or `content`; an image's `base64` or `url`.")
+    data: str = Field("", description="The document's text, or the image's file in base64.")
+    url: str = Field("", description="Of an image, on a host of --image-hosts.")
     content: str | Items[TextBlock] = Field(
         "", description="The document, if the type is `content`."
     )
@@ -30,15 +31,16 @@ class ResultBlock(Typed):
     needs: ClassVar[Needs] = {
         "text": ("text",),
         "document": ("source",),
+        "image": ("source",),
         "search_result": ("source", "content"),
         "tool_reference": ("tool_name",),
     }
-    type: str = Field(description="text, document, search_result or tool_reference.")
+    type: str = Field(description="text, image, document, search_result or tool_reference.")
     text: str = Field(default="", description="Of a text block.")
     title: str = Field(default="", description="Of a document or a search_result.")
     context: str = Field(default="", description="Of a document: read after its title.")
     source: str | DocumentSource = Field(
-        default="", description="A document's text, or where a search_result is from."
+        default="", description="An image, a document's text, or where a search_result is from."
     )
     content: "str | Items[ResultBlock]" = Field(
         default="", description="Of a search_result or a tool_result."

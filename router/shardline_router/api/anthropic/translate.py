@@ -13,7 +13,7 @@ from shardline_router.api.anthropic.schema import (
 )
 from shardline_router.api.context import refuse_if
 from shardline_router.api.turn_body import assistant_turn, decode_reasoning
-from shardline_router.chat.conversation import Conversation, Json, joined, past_call
+from shardline_router.chat.conversation import Conversation, Json, image_part, joined, past_call
 from shardline_router.errors import InvalidRequest
 from shardline_router.http.body import given
 
@@ -116,6 +116,10 @@ def _text(block: ResultBlock | TextBlock, place: str) -> str:
     match block:
         case TextBlock() | ResultBlock(type="text"):
             return block.text
+        case ResultBlock(type="image", source=DocumentSource(type="base64", data=data)):
+            return image_part(f"data:;base64,{data}")
+        case ResultBlock(type="image", source=DocumentSource(type="url", url=url)):
+            return image_part(url)
         case ResultBlock(type="tool_reference"):  # every tool is shown from the start
             return f"The tool {block.tool_name} is available."
         case ResultBlock(type="search_result", source=str(source)):

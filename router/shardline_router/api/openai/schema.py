@@ -13,6 +13,7 @@ from shardline_router.api.peer_fields import UNSUPPORTED_IN_CHAT
 from shardline_router.chat.conversation import (
     Conversation,
     Json,
+    image_part,
     joined,
     past_call,
     past_custom_call,
@@ -54,10 +55,24 @@ class CompletionBody(RolloutOptions):
         return prompts * self.samples
 
 
+class ImageUrl(Fields):
+    url: str = Field(description="A `data:` URL, or one on a host of --image-hosts.")
+
+
 class ContentPart(Fields):
-    type: Literal["text", "refusal"] = Field("text", description="Images and audio are refused.")
+    type: Literal["text", "refusal", "image_url"] = Field("text", description="Audio is refused.")
     text: str = Field("", description="The text, if that is its type.")
     refusal: str = Field("", description="An earlier refusal, which is read as text.")
+    image_url: ImageUrl | str | None = Field(None, description="The image, if that is its type.")
+
+    def as_text(self, param: str) -> str:
+        if self.type == "image_url":
+            url = self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url
+            refuse_if(not url, f"{param}.image_url", "is required")
+            return image_part(url or "")
+        is_empty = self.model_fields_set.isdisjoint({"text", "refusal"})
+        refuse_if(is_empty, f"{param}.text", "is required")
+        return self.text + self.refusal
 
 
 class PastFunction(Fields):
@@ -104,10 +119,7 @@ class Message(Fields):
         content, param = self.content, f"messages[{place}].content"
         refuse_if(content is None and self.role not in ("assistant", "tool"), param, "is required")
         if isinstance(content, list):
-            for number, part in enumerate(content):
-                is_empty = part.model_fields_set.isdisjoint({"text", "refusal"})
-                refuse_if(is_empty, f"{param}[{number}].text", "is required")
-            content = joined([part.text + part.refusal for part in content])
+            content = joined([part.as_text(f"{param}[{n}]") for n, part in enumerate(content)])
         reasoning = self.reasoning if isinstance(self.reasoning, str) else None
         calls = [
             call.for_template(f"messages[{place}].tool_calls[{number}]")

@@ -51,12 +51,11 @@ async def tokenize_text(call: Call) -> Response:
 
 
 async def tokenize_chat(call: Call) -> Response:
-    def work() -> bytes:
+    def work(context: Context) -> bytes:
         body = validate(TokenizeChatBody, call.data)
-        text = call.context.codec.chat.prompt(body.to_conversation())
-        return _tokens(call.context, body, text, is_chat=True)
+        return _tokens(context, body, context.chat_prompt(body.to_conversation()), is_chat=True)
 
-    return json_response(await call.off_loop(work))
+    return json_response(await call.translate(work))
 
 
 async def detokenize(call: Call) -> Response:

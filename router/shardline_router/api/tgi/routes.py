@@ -10,6 +10,7 @@ from shardline_router.api.exchange import generating
 from shardline_router.api.tgi.reply import GenerateReply
 from shardline_router.api.tgi.schema import GenerateBody, RootBody
 from shardline_router.api.tgi.tokens import token_list
+from shardline_router.api.tgi.translate import prompt_of
 from shardline_router.errors import (
     InvalidRequest,
     Overloaded,
@@ -42,18 +43,19 @@ DIALECT = Dialect(_describe)
 
 def _root_reply(body: RootBody, context: Context) -> GenerateReply:
     """POST / answers as a transformers pipeline would: in a list, and with the prompt."""
-    full_text = context.model.pipeline_tag in (None, "text-generation")
+    model = context.model
+    full_text = model.pipeline_tag in (None, "text-generation") and model.start_id is None
     return GenerateReply(
         body, context, streamed=body.stream, full_text_by_default=full_text, in_list=True
     )
 
 
 async def tokenize(call: Call) -> Response:
-    def work() -> bytes:
-        text = validate(GenerateBody, call.data).inputs
-        return token_list(call.context.codec, text, add_special_tokens=True)
+    def work(context: Context) -> bytes:
+        text = prompt_of(validate(GenerateBody, call.data).inputs, context)
+        return token_list(context.codec, text, add_special_tokens=True)
 
-    return json_response(await call.off_loop(work))
+    return json_response(await call.translate(work))
 
 
 root = generating(DIALECT, RootBody, _root_reply)

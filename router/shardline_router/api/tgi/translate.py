@@ -1,5 +1,7 @@
 """From a TGI body to a `Request`."""
 
+import re
+
 from shardline_proto.sampling import Sampling
 from shardline_router.api.adapters import BASE_NAMES
 from shardline_router.api.context import Context, check_limit, refuse_if
@@ -7,12 +9,19 @@ from shardline_router.api.tgi.schema import GenerateBody, Parameters
 from shardline_router.http import bounds
 from shardline_router.request import Request
 
+_IMAGE = re.compile(r"!\[\]\(((?:data:|https?://)[^()]*)\)")
+
+
+def prompt_of(inputs: str, context: Context) -> str:
+    """`![](URL)` is an image only to a model that has a vision tower."""
+    return context.with_images(_IMAGE.split(inputs), "inputs") if context.model.vision else inputs
+
 
 def to_request(body: GenerateBody, context: Context, streamed: bool) -> Request:
     options = body.parameters
     _check(options, context, streamed)
     stops, sampling = context.stops(options.stop), _sampling(options, context, streamed)
-    text, kept = body.inputs, options.truncate
+    text, kept = prompt_of(body.inputs, context), options.truncate
     prompt_ids = context.prompt_ids(context.codec.truncated(text, kept) if kept else text, "inputs")
     candidates = context.candidates(
         prompt_ids, options.best_of, options.seed, options.max_new_tokens, "max_new_tokens"

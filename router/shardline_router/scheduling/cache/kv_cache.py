@@ -167,13 +167,15 @@ class KvCache:
         return self._share_prefixes and not sequence.scores_prompt
 
     def key(self, sequence: Sequence, column: int) -> bytes:
-        """A digest of the adapter, the salt and every token up to the end of that block."""
+        """A digest of the adapter, the salt, and the tokens and images up to that block's end."""
         keys = sequence.block_keys
         while len(keys) <= column:
             start = len(keys) * self.block_size
             parent = keys[-1] if keys else _root_key(sequence.request)
             tokens = array("I", sequence.tokens[start : start + self.block_size])
-            keys.append(sha256(b"block" + parent + tokens.tobytes()).digest())
+            block = range(start, start + self.block_size)
+            pixels = b"".join(run.key for run in sequence.images if run.places.start in block)
+            keys.append(sha256(b"block" + parent + tokens.tobytes() + pixels).digest())
         return keys[column]
 
     def _held(self, sequence: Sequence) -> "zip[tuple[BlockManager, BlockTable]]":

@@ -15,7 +15,8 @@ def describe_attention(attention: Attention, cache: PagedCache) -> _kernels.Atte
         raise ValueError(f"{heads} heads over {kv_heads} of size {size} do not fit this cache")
     if attention.latent % _LATENT_STEP or attention.latent > size:
         raise ValueError(f"a key of {size} values cannot end in a latent of {attention.latent}")
-    gains, sinks = attention.query_gains, attention.sinks
+    gains, sinks, bias = attention.query_gains, attention.sinks, attention.distance_bias
+    farthest = 0 if bias is None else bias.shape[1] // 2
     return _kernels.Attention(
         (heads, attention.window or 0, attention.latent),
         attention.scale,
@@ -28,6 +29,9 @@ def describe_attention(attention: Attention, cache: PagedCache) -> _kernels.Atte
         attention.stores,
         0 if sinks is None or not heads else checked(sinks, heads),
         *((0, 0) if gains is None else (checked(gains, len(gains)), len(gains))),
+        _kernels.Sight[attention.sees],
+        0 if bias is None else checked(bias, heads, 2 * farthest + 1),
+        farthest,
     )
 
 

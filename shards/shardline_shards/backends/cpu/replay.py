@@ -119,7 +119,7 @@ class _Replay:
 
     def __call__(self, batch: Batch) -> Tensor:
         rows = batch.token_ids.shape[0]
-        if rows > MOST_ROWS:
+        if rows > MOST_ROWS or not batch.is_plain:
             return self._forward(batch)
         tensors = list(batch.tensors())
         for index, buffer in self._inputs:
@@ -137,10 +137,12 @@ def _describe(batch: Batch, cache_group: int) -> _kernels.Batch:
         batch.query_starts,
         batch.context_lengths,
         batch.block_tables[cache_group],
+        batch.span_ends,
     )
     if not all(array.dtype == torch.int32 and array.is_contiguous() for array in arrays):
         raise ValueError("the tensors of a batch must be int32 and contiguous")
-    tokens, (sequences, table_width) = batch.token_ids.shape[0], arrays[-1].shape
-    if [array.shape[0] for array in arrays[:4]] != [tokens, tokens, sequences + 1, sequences]:
+    tokens, (sequences, table_width) = batch.token_ids.shape[0], arrays[4].shape
+    lengths = [tokens, tokens, sequences + 1, sequences, sequences, tokens]
+    if [array.shape[0] for array in arrays] != lengths:
         raise ValueError("the lengths of a batch's tensors do not agree")
     return _kernels.Batch(sequences, table_width, *map(Tensor.data_ptr, arrays))

@@ -45,6 +45,8 @@ class Shape:
     is_latent: bool
     extra: int
     padded_extra: int
+    sees: str
+    farthest: int  # of a distance bias
 
 
 def attend(
@@ -78,6 +80,8 @@ def attend(
         is_latent=bool(attention.latent),
         extra=extra,
         padded_extra=padded_extra,
+        sees=attention.sees,
+        farthest=0 if attention.distance_bias is None else attention.distance_bias.shape[1] // 2,
     )
     out = queries.new_empty(len(queries), attention.heads * size)
     block_tables = batch.block_tables[attention.cache_group]
@@ -90,6 +94,8 @@ def attend(
         batch.context_lengths,
         block_tables,
         block_tables.stride(0),
+        attention.distance_bias,
+        batch.span_ends,
         attention.sinks,
     )
     _decodes(operands, out, batch, shape)
@@ -121,5 +127,5 @@ def _decodes(
     # Unless it is given every register, ptxas may spill some to fit more programs on a chip.
     kernels.decodes[grid](*operands, *partials, height, shape, num_stages=3, maxnreg=255)
     if workers > 1:
-        rows = batch.query_starts, batch.context_lengths, operands[-1]
+        rows = batch.query_starts, batch.context_lengths, *operands[-2:]
         kernels.merge[sequences, heads](out, *rows, *partials, shape, num_warps=1)

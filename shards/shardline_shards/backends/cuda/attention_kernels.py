@@ -35,6 +35,19 @@ def _first_key(position, shape: tl.constexpr):
 
 
 @triton.jit
+def _sight(position, span_end, shape: tl.constexpr):
+    """The first and the last key that a query sees. `span_end` is where to read that."""
+    first, last = _first_key(position, shape), position
+    if shape.sees == "span":
+        last = tl.maximum(position, tl.load(span_end) - 1)
+    elif shape.sees == "after_span":
+        first = tl.minimum(position, tl.load(span_end))
+    elif shape.sees == "only_span":
+        last = tl.maximum(tl.load(span_end) - 1, 0)
+    return first, last
+
+
+@triton.jit
 def _cells(tokens, heads, live, shape: tl.constexpr):
     """Where some rows lie in the result, and which of those cells exist."""
     columns = tl.arange(0, shape.padded_size)[None, :]
@@ -66,8 +79,9 @@ def _result(peak, total, sums, sinks, heads, live):
 
 
 @triton.jit
-def _span(q, extra, positions, keys, values, table, kv_head, begin, end, shape: tl.constexpr):
+def _partial(rows, keys, values, bias, table, kv_head, begin, end, shape: tl.constexpr):
     """The partial result over keys begin to end - 1. No other slot is read: it may hold NaN."""
+    q, extra, heads, positions, firsts, lasts = rows
     peak, total, sums = _nothing(q.shape[0], shape.padded_size)
     columns = tl.arange(0, shape.padded_size)[None, :]
     # Keys fall into the same tiles wherever the span begins.
@@ -97,9 +111,13 @@ def _span(q, extra, positions, keys, values, table, kv_head, begin, end, shape: 
         else:  # tanh(x) is 2 sigmoid(2x) - 1
             scores = 2 * tl.sigmoid(scores * (2 * shape.scale / shape.soft_cap)) - 1
             scores *= shape.soft_cap * _LOG2_E
-        seen = places[None, :] <= positions[:, None]
-        if shape.window is not None:
-            seen &= places[None, :] >= _first_key(positions, shape)[:, None]
+        if bias is not None:
+            distances = tl.maximum(places[None, :] - positions[:, None], -shape.farthest)
+            own = heads[:, None] * (2 * shape.farthest + 1) + shape.farthest
+            scores += tl.load(bias + own + tl.minimum(distances, shape.farthest)) * _LOG2_E
+        seen = places[None, :] <= lasts[:, None]
+        if shape.window is not None or shape.sees == "after_span":
+            seen &= places[None, :] >= firsts[:, None]
         scores = tl.where(seen, scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -131,6 +149,8 @@ def prompts(
     context_lengths,
     block_tables,
     table_width,
+    bias,
+    span_ends,
     sinks,
     sequences,
     height: tl.constexpr,
@@ -154,12 +174,13 @@ def prompts(
     heads = kv_head * shape.group + rows % shape.group
     cells, inside = _cells(start + tokens, heads, tokens < length, shape)
     cached = tl.load(context_lengths + sequence) - length
-    positions = cached + tl.minimum(tokens, length - 1)
-    begin = _first_key(cached + first_row // shape.group, shape)
-    end = cached + tl.minimum((first_row + height - 1) // shape.group + 1, length)
+    held = tl.minimum(tokens, length - 1)
+    firsts, lasts = _sight(cached + held, span_ends + start + held, shape)
     q, extra = _queries(queries, start + tokens, heads, tokens < length, shape)
     table = block_tables + sequence * table_width
-    peak, total, sums = _span(q, extra, positions, keys, values, table, kv_head, begin, end, shape)
+    own = q, extra, heads, cached + held, firsts, lasts
+    begin, end = tl.min(firsts), tl.max(lasts) + 1
+    peak, total, sums = _partial(own, keys, values, bias, table, kv_head, begin, end, shape)
     tl.store(out + cells, _result(peak, total, sums, sinks, heads, tokens < length), inside)
 
 
@@ -173,6 +194,8 @@ def decodes(
     context_lengths,
     block_tables,
     table_width,
+    bias,
+    span_ends,
     sinks,
     partial_sums,
     partial_totals,
@@ -190,18 +213,19 @@ def decodes(
     rows = tl.arange(0, height)
     heads, live = kv_head * shape.group + rows, rows < shape.group
     cells, inside = _cells(token, heads, live, shape)
-    context = tl.load(context_lengths + sequence)
-    positions = tl.zeros_like(rows) + context - 1
-    first_key = _first_key(context - 1, shape)
+    position, each = tl.load(context_lengths + sequence) - 1, tl.zeros_like(rows)
+    first_key, last_key = _sight(position, span_ends + token, shape)
     q, extra = _queries(queries, token, heads, live, shape)
+    own = q, extra, tl.where(live, heads, 0), each + position, each + first_key, each + last_key
+    context = last_key + 1
     table = block_tables + sequence * table_width
     peak, total, sums = _nothing(height, shape.padded_size)
     first = first_key // segment
     for index in range(first + tl.program_id(2), tl.cdiv(context, segment), tl.num_programs(2)):
         begin = tl.maximum(index * segment, first_key)
         end = tl.minimum((index + 1) * segment, context)
-        own_peak, own_total, own_sums = _span(
-            q, extra, positions, keys, values, table, kv_head, begin, end, shape
+        own_peak, own_total, own_sums = _partial(
+            own, keys, values, bias, table, kv_head, begin, end, shape
         )
         if partial_sums is None:
             peak, total, sums = _fold(peak, total, sums, own_peak, own_total, own_sums)
@@ -221,6 +245,7 @@ def merge(
     out,
     query_starts,
     context_lengths,
+    span_ends,
     sinks,
     partial_sums,
     partial_totals,
@@ -234,8 +259,8 @@ def merge(
     if tl.load(query_starts + sequence + 1) - token != 1:
         return
 
-    context = tl.load(context_lengths + sequence)
-    count = tl.cdiv(context, segment) - _first_key(context - 1, shape) // segment
+    first_key, last_key = _sight(tl.load(context_lengths + sequence) - 1, span_ends + token, shape)
+    count = last_key // segment + 1 - first_key // segment
     columns = tl.arange(0, shape.padded_size)[None, :]
     peak, total, sums = _nothing(1, shape.padded_size)
     for index in tl.range(count, loop_unroll_factor=4):

@@ -61,7 +61,7 @@ class RecordedDecodes:
 
     def __call__(self, batch: Batch) -> Tensor:
         count = len(batch.context_lengths)
-        if batch.max_query_length > 1 or count > self._sizes[-1]:
+        if batch.max_query_length > 1 or count > self._sizes[-1] or not batch.is_plain:
             return self._forward(batch)
         tensors = batch.tensors(), self._fixed.tensors(), self._padding.tensors()
         for given, fixed, padding in zip(*tensors, strict=True):

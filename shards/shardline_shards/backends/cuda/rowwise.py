@@ -156,6 +156,8 @@ def _activate(
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     elif activation == "sigmoid":
         x = tl.sigmoid(x)
+    elif activation == "relu":
+        x = tl.where(x < 0, 0.0, x)
     elif activation == "relu2":
         x = tl.where(x < 0, 0.0, x * x)
     elif activation == "clamped_swiglu":

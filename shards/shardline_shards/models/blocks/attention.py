@@ -3,13 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from shardline_checkpoint.blocks.attention import AttentionLayout
+from shardline_checkpoint.blocks.attention import AttentionLayout, AttentionSpec
+from shardline_checkpoint.images.vision import Vision
 from shardline_checkpoint.split import as_slice
-from shardline_shards.backends.base import Attention
+from shardline_shards.backends.base import Attention, Rotary
 from shardline_shards.inputs.batch import Batch
-from shardline_shards.layers.positions import PositionTables
+from shardline_shards.layers.positions import PositionTables, distance_buckets
 from shardline_shards.models.blocks.base import Builder, CachingBlock
 
 
@@ -37,7 +39,12 @@ class AttentionBlock(CachingBlock):
             value_norm=builder.norm("", size) if spec.value_norm else None,
             sinks=None if sinks is None else sinks[as_slice(layout.share.heads)].clone(),
             stores=not spec.shares_cache,
+            sees="span" if _sees_whole_images(builder.spec.vision, spec) else spec.sees,
+            distance_bias=_distance_bias(layout, builder),
+            borrows_cache=spec.borrows_cache,
         )
+        axes = builder.spec.vision.axes if builder.spec.vision else ()
+        self._axes = torch.tensor(axes, device=self._backend.device) if axes else None
 
     def bind(self, attention: Attention, cache: Any, tables: PositionTables) -> None:
         rotary, gains = tables.rotary(self._spec.rope), tables.gains(self._spec.temperature)
@@ -45,8 +52,29 @@ class AttentionBlock(CachingBlock):
         self._cache = cache
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        backend = self._backend
-        y = backend.attend(backend.linear(x, self._qkv), self._cache, batch, self.attention)
+        backend, attention = self._backend, self.attention
+        if batch.images and self._axes is not None and attention.rotary:
+            # Each pair turns by its own axis, so the step gets a table with a row for each token.
+            places, whole = batch.images.axes[:, self._axes], attention.rotary
+            rotary = Rotary(whole.cos.gather(0, places), whole.sin.gather(0, places))
+            attention = replace(attention, rotary=rotary)
+            batch = replace(
+                batch, positions=torch.arange(len(x), dtype=torch.int32, device=x.device)
+            )
+        y = backend.attend(backend.linear(x, self._qkv), self._cache, batch, attention)
         if self._gate is not None:
             y = backend.multiply(y, backend.linear(x, self._gate, "sigmoid"))
         return backend.linear(y, self._out)
+
+
+def _sees_whole_images(vision: Vision | None, spec: AttentionSpec) -> bool:
+    where = vision.bidirectional if vision else "never"
+    return where == "always" or (where == "in_windows" and spec.window is not None)
+
+
+def _distance_bias(layout: AttentionLayout, builder: Builder) -> Tensor | None:
+    if (bias := layout.spec.distance_bias) is None:
+        return None
+    learnt = builder.loader.tensors.view(f"{bias.name}.weight", bias.buckets, layout.spec.heads)
+    table = learnt.float()[distance_buckets(bias), as_slice(layout.share.heads)]
+    return table.T.contiguous().to(builder.backend.device)

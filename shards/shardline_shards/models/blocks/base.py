@@ -56,7 +56,7 @@ class Builder:
     spec: DecoderSpec
     loader: Loader
     collectives: Collectives
-    embed: Callable[[Tensor], Tensor]  # this rank's term of some tokens' embeddings, unscaled
+    embed: Callable[[Batch], Tensor]  # this rank's term of a batch's embeddings, unscaled
     prefix: str = ""
 
     @property

@@ -27,7 +27,7 @@ class LayerEmbeddingBlock(Block):
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         backend, add_up, ids = self._backend, self._collectives.sum, batch.token_ids
-        projected = add_up(backend.linear(self._embed(ids), self._from_embedding))
+        projected = add_up(backend.linear(self._embed(batch), self._from_embedding))
         own = add_up(backend.embed(ids, self._table, self._first_id))
         own = backend.multiply(own, (self._spec.size / 2) ** 0.5)
         both = backend.add_gated(backend.add_norm(projected, None, self._norm)[0], own)

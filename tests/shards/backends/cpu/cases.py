@@ -77,7 +77,8 @@ def batch_of(chunks, token_ids=None):
     )
     ids, places, slots, starts, ends, tables = (torch.tensor(a, dtype=torch.int32) for a in arrays)
     longest = max(lengths), int(ends.max())
-    return Batch(ids, places, (slots,), starts, ends, (tables,), torch.full_like(ids, -1), *longest)
+    nothing = torch.full_like(ids, -1), torch.zeros_like(ids)  # no adapter and no span
+    return Batch(ids, places, (slots,), starts, ends, (tables,), *nothing, *longest)
 
 
 def padding(size):

@@ -4,7 +4,13 @@ import secrets
 from collections.abc import Iterator
 
 from shardline_router.api.context import check_limit
-from shardline_router.api.openai.responses.schema import MAX_ITEMS, Content, Item, ResponseBody
+from shardline_router.api.openai.responses.schema import (
+    MAX_ITEMS,
+    Content,
+    Item,
+    ItemPart,
+    ResponseBody,
+)
 from shardline_router.api.openai.responses.store import ResponseStore
 from shardline_router.chat.conversation import Json
 from shardline_router.errors import InvalidRequest, PreviousResponseNotFound
@@ -79,6 +85,15 @@ def _listed(item: Item) -> Json:
 
 
 def _parts(content: Content, kind: str) -> list[Json]:
-    texts = [content] if isinstance(content, str) else [p.text + p.refusal for p in content]
+    parts = (
+        [ItemPart.model_validate({"type": "text", "text": content})]
+        if isinstance(content, str)
+        else content
+    )
     extra: Json = {"annotations": []} if kind == "output_text" else {}
-    return [{"type": kind, "text": text, **extra} for text in texts]
+    return [
+        {"type": part.type, "image_url": part.image_url, "detail": "auto"}
+        if part.type == "input_image"
+        else {"type": kind, "text": part.text + part.refusal, **extra}
+        for part in parts
+    ]

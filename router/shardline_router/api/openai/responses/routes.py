@@ -6,7 +6,7 @@ from functools import partial
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from shardline_router.api.context import refuse_if
+from shardline_router.api.context import Context, refuse_if
 from shardline_router.api.endpoint import Call, Operation
 from shardline_router.api.exchange import generating
 from shardline_router.api.openai import routes as openai
@@ -33,14 +33,12 @@ async def create(store: ResponseStore, call: Call) -> ASGIApp:
 
 
 async def input_tokens(store: ResponseStore, call: Call) -> Response:
-    context = call.context
-
-    def work() -> int:
+    def work(context: Context) -> int:
         body = validate(ResponseBody, call.data)
         items = gather_items(body, store, call.trace.identity.key, context.api.payload_limit)
         return count_tokens(context, to_conversation(body, items, offered_tools(body.tools, items)))
 
-    count = await call.off_loop(work, heavy=True)
+    count = await call.translate(work, heavy=True)
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 

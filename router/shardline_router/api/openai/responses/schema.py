@@ -100,11 +100,19 @@ class ItemPart(Typed):
         **dict.fromkeys(("input_text", "output_text", "summary_text", "reasoning_text"), ("text",)),
         "text": ("text",),
         "refusal": ("refusal",),
+        "input_image": ("image_url",),
     }
     type: Literal[
-        "input_text", "output_text", "text", "refusal", "summary_text", "reasoning_text"
-    ] = Field(description="Each is read as text. Images and files are refused.")
-    text: str = Field("", description="Of any type but refusal.")
+        "input_text",
+        "output_text",
+        "text",
+        "refusal",
+        "summary_text",
+        "reasoning_text",
+        "input_image",
+    ] = Field(description="All but an image are read as text. Files are refused.")
+    text: str = Field("", description="Of any type but refusal and input_image.")
+    image_url: str = Field("", description="A `data:` URL, or one on a host of --image-hosts.")
     refusal: str = Field("", description="An earlier refusal, which is read as text.")
 
 

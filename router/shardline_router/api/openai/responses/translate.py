@@ -16,6 +16,7 @@ from shardline_router.api.turn_body import assistant_turn, decode_reasoning
 from shardline_router.chat.conversation import (
     Conversation,
     Json,
+    image_part,
     joined,
     past_call,
     past_custom_call,
@@ -97,4 +98,11 @@ def _message(item: Item) -> Json:
 
 
 def _text(content: Content) -> str:
-    return content if isinstance(content, str) else joined([p.text + p.refusal for p in content])
+    if isinstance(content, str):
+        return content
+    return joined(
+        [
+            image_part(p.image_url) if p.type == "input_image" else p.text + p.refusal
+            for p in content
+        ]
+    )

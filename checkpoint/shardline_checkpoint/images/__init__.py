@@ -1,0 +1,1 @@
+"""Models that take images, and the files that people send them."""

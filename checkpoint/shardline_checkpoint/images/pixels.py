@@ -1,0 +1,37 @@
+"""A picture's file, as a person sees it. The router and the shards must read it alike."""
+
+from io import BytesIO
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")  # some other decoders start programs
+_NAMES = "JPEG, PNG, WebP, GIF or BMP"
+
+
+def read_pixels(file: bytes, most_pixels: int | None = None) -> Image.Image:
+    """Upright RGB, on white where it is transparent; of an animation, the first frame.
+
+    Raises ValueError, whose message completes "The image ...".
+    """
+    try:
+        image = Image.open(BytesIO(file), formats=FORMATS)
+        if most_pixels is None or image.width * image.height <= most_pixels:
+            ImageOps.exif_transpose(image, in_place=True)
+            return _as_rgb(image)
+        size = f"{image.width} by {image.height} pixels"
+    except Image.DecompressionBombError:
+        size = f"over {2 * (Image.MAX_IMAGE_PIXELS or 0)} pixels"
+    except UnidentifiedImageError:
+        raise ValueError(f"is not {_NAMES}") from None
+    except Exception as error:  # a decoder may raise anything
+        raise ValueError(f"is damaged: {str(error)[:100]}") from None
+    raise ValueError(f"has {size}, and --max-image-pixels is {most_pixels}")
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16 bits of grey, which Pillow would clip and not scale
+        image = image.point(lambda value: value / 257 + 0.5).convert("L")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")

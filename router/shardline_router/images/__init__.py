@@ -1,0 +1,1 @@
+"""From the URL of an image to its placeholders in a prompt."""

@@ -1,0 +1,1 @@
+"""From images' files to their embeddings."""

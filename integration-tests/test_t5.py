@@ -19,7 +19,7 @@ SETUPS = [
 ]
 PROMPTS = [
     "translate English to German: The house is wonderful, and the garden is larger than mine.",
-    "summarize: " + "The river rose in the night, and the town moved uphill to wait for it. " * 8,
+    "summarize:" + " The river rose in the night, and the town moved uphill to wait for it." * 8,
     "Why is the sky blue?",
     "a",
 ]
@@ -58,7 +58,7 @@ def test_text_is_that_of_generate_with_a_penalty_on_the_reply_alone(server):
     inputs, options = server.tokenizer(PROMPTS[1], return_tensors="pt"), {"repetition_penalty": 1.5}
     ids = server.model.generate(**inputs, **options, max_new_tokens=40)[0]
     body = {"inputs": PROMPTS[1], "parameters": {"max_new_tokens": 40, **options}}
-    text = server.tokenizer.decode(ids, skip_special_tokens=True)
+    text = server.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     assert server.client.post("/", json=body).json() == [{"generated_text": text}]
     with server.open_stream(PROMPTS[0], NEW) as events:
         assert text_of(events) == server.alone[0]["text"]

@@ -62,7 +62,7 @@ VISION_FAMILIES = {
             "position_embedding_size": 99,
         },
         "ids": ("image_token_id", "boi_token_id", "eoi_token_id"),
-        "tokens": GEMMA_TOKENS,
+        "tokens": GEMMA_TOKENS | {f"{n}_token": f"<{n}>" for n in ("audio", "boa", "eoa")},
         "classes": ("Gemma4ImageProcessorPil", "Gemma4Processor"),
         "sizes": {"max_soft_tokens": 70},
         "written": "<image>",

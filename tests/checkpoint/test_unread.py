@@ -16,7 +16,7 @@ from shardline_checkpoint.families.vendors import FAMILIES
 from shardline_checkpoint.resolve import resolve
 
 READ = re.compile(r'(?:config\.|attr\((?:self\.)?config, ")(\w+)\b(?!\()')
-TOWERS = re.compile("Vision|Audio|Multi[Mm]odal|ConditionalGeneration")
+TOWERS = re.compile("Vision|Audio|Multi[Mm]odal|(?<!T5For)ConditionalGeneration|Unfold|Clippable|Gemma4Pre")
 # Of the classes that hold a text model beside a tower, and a word in a comment.
 NOT_OPTIONS = {"text_config", "vision_config", "audio_config", "token_type_ids", "json"}
 
@@ -32,7 +32,7 @@ def text_code(kind):
 def test_each_is_read_or_refused(tmp_path, family):
     kind = CONFIG_MAPPING[family]
     code = text_code(kind) + inspect.getsource(masking_utils)
-    if family not in ("gpt2", "nemotron_h"):  # which have no rotary embedding
+    if family not in ("gpt2", "nemotron_h", "t5"):  # which have no rotary embedding
         code += inspect.getsource(modeling_rope_utils)
     keys = {field.name for field in fields(kind)} | kind.attribute_map.keys()
     keys |= set(READ.findall(code))

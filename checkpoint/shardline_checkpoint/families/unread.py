@@ -16,6 +16,8 @@ _READ_BY_TRANSFORMERS: Mapping[str, object] = {  # in a native family, or in eve
     "add_cross_attention": False,
     "attention_chunk_size": None,
     "default_theta": None,
+    "head_dim": None,
+    "layers_block_type": None,
     "hidden_size": None,  # this and the next three are GPT-2's other names for its sizes
     "max_position_embeddings": None,
     "num_attention_heads": None,

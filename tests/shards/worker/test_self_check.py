@@ -112,7 +112,8 @@ class KeepsAWideCache(ReferenceBackend):
 @pytest.mark.parametrize("kind", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_the_type_of_the_cache_is_checked(kind):
     assert faults(ReferenceBackend(CPU, torch.float16, kind)) == {}
-    assert list(faults(KeepsAWideCache(CPU, torch.float16, kind))) == ATTENTIONS
+    assert list(faults(KeepsAWideCache(CPU, torch.float16, kind))) == [
+        *ATTENTIONS[:2], "attention over spans", *ATTENTIONS[2:]]
 
 
 def test_when_one_rank_fails_every_rank_falls_back(tmp_path, monkeypatch):

@@ -53,7 +53,8 @@ def answer(*arguments, **fields):
 
 
 def ids_of(choice):
-    return [LETTERS[letter] for letter in choice["text"]]
+    # A random prompt may end inside a character, which the reply then fails to complete.
+    return [LETTERS[letter] for letter in choice["text"].lstrip("\ufffd")]
 
 
 def cached_tokens(reply):

@@ -58,7 +58,9 @@ def test_text_is_that_of_generate_with_a_penalty_on_the_reply_alone(server):
     inputs, options = server.tokenizer(PROMPTS[1], return_tensors="pt"), {"repetition_penalty": 1.5}
     ids = server.model.generate(**inputs, **options, max_new_tokens=40)[0]
     body = {"inputs": PROMPTS[1], "parameters": {"max_new_tokens": 40, **options}}
-    text = server.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    text = server.tokenizer.decode(
+        ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
     assert server.client.post("/", json=body).json() == [{"generated_text": text}]
     with server.open_stream(PROMPTS[0], NEW) as events:
         assert text_of(events) == server.alone[0]["text"]

@@ -20,6 +20,9 @@ class ModelFacts(Resolved):
     # For each rank. None for a model that transformers runs, which must be built to be measured.
     weight_bytes: tuple[int, ...] | None
     cache_groups: tuple[tuple[CacheGroup, ...], ...] | None
+    # These are empty for such a model.
+    decode_bytes: tuple[int, ...] = ()  # of the weights that a step of one token reads
+    activation_bytes: tuple[int, ...] = ()  # for each token of a step
 
     @property
     def cache_bytes_per_token(self) -> tuple[int, ...] | None:
@@ -37,6 +40,7 @@ def describe_model(config: ModelConfig, world_size: int, fixed_point: bool = Fal
     model = resolve(config)
     _check_packages(model)
     weights = cache = None
+    decode = activations = tuple[int, ...]()
     if spec := model.spec:
         if not spec.attentions:
             raise cannot_serve(model.family, "none of its layers has attention")
@@ -51,9 +55,20 @@ def describe_model(config: ModelConfig, world_size: int, fixed_point: bool = Fal
             + sum(_matrix_bytes(each, item, model.format, fixed) for each in layout.projections())
             for layout in layouts
         )
+        decode = tuple(
+            sum(_matrix_bytes(each, item, model.format, fixed) for each in own.decode_projections())
+            for own in layouts
+        )
+        activations = tuple(layout.activation_values() * item for layout in layouts)
         cached = item if config.kv_cache_dtype == "auto" else 1
         cache = tuple(_cache_groups(layout, cached) for layout in layouts)
-    return ModelFacts(**vars(model), weight_bytes=weights, cache_groups=cache)
+    return ModelFacts(
+        **vars(model),
+        weight_bytes=weights,
+        cache_groups=cache,
+        decode_bytes=decode,
+        activation_bytes=activations,
+    )
 
 
 def _cache_groups(layout: Layout, item: int) -> tuple[CacheGroup, ...]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+CACHE_SHARE = 0.25  # of the free memory, by default: a host has other tenants
 # For cgroup v2 and v1: the limit, the usage, and the line of memory.stat that can be reclaimed.
 _MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file"),

@@ -47,6 +47,19 @@ class Layout:
         for block in self._blocks:
             yield from block.projections()
 
+    def decode_projections(self) -> Iterator[Projection]:
+        """Those that a step of one token reads whole."""
+        yield self.embedding if self._spec.tied else self.head
+        for layer in self.layers:
+            for block in layer:
+                yield from block.active_projections()
+
+    def activation_values(self) -> int:
+        """For each token, at most: the stream, and all that the widest block takes and makes."""
+        blocks = (block.active_projections() for block in self._blocks)
+        widths = (sum(each.rows + len(each.columns) for each in block) for block in blocks)
+        return 2 * self._spec.width + max(widths)
+
     def vector_values(self) -> int:
         """The float32 values that it holds besides."""
         spec = self._spec

@@ -38,8 +38,9 @@ BROWSERS = {
 PROGRAMS = {"chromium": ("chromium", "chromium-browser"), "firefox": ("firefox-esr", "firefox")}
 
 
+# While Playwright is open, its event loop counts as running, and no other test can start one.
 @pytest.fixture(
-    scope="package", params=["chromium", pytest.param("firefox", marks=pytest.mark.long)]
+    scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.long)]
 )
 def browser(request):
     name = request.param

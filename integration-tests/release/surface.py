@@ -77,8 +77,8 @@ def _types(value):
 
 
 def _holds(subject, fact, facts):
-    """A bound may widen, a null or an empty array may fill, and an integer is a number."""
-    if fact in facts:
+    """A bound may widen, a null, an empty array or body may fill, and an integer is a number."""
+    if fact in facts or fact == "content-type=none":
         return True
     name, _, bound = fact.partition("=")
     if name in _AS_LOOSE:

@@ -8,6 +8,7 @@ import platform
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pkgutil import resolve_name
@@ -89,7 +90,8 @@ def _begin(process: str, arguments: argparse.Namespace) -> tuple[Flags, ConfigFi
         packages = (f"{name} {version(name)}" for name in ("shardline", "torch", "transformers"))
         system = f"{platform.platform()}, Python {platform.python_version()}"
         log.info("%s, %s", system, ", ".join(packages))
-        log.info("GPUs: %s", [gpu.name for gpu in hardware.installed_gpus().values()] or "none")
+        with suppress(SetupError):  # it is raised again if a GPU is wanted
+            log.info("GPUs: %s", [gpu.name for gpu in hardware.installed_gpus().values()] or "none")
     return flags, file
 
 

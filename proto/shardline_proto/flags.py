@@ -178,6 +178,7 @@ class ShardFlags:
     device: Device | None = flag(one_of(Device), "By default cuda, if there is a GPU")
     backend: BackendName = flag(one_of(BackendName), "Which kernels run the model", "auto")
     collectives: CollectivesName = flag(one_of(CollectivesName), "How ranks talk", "auto")
+    exact: bool = switch("Give a request the same bits under any load, or else do not start")
     threads: int | None = flag(whole(1, 1024), "For each CPU rank; by default its share of cores")
     cuda_graphs: tuple[int, ...] | None = flag(SIZES, "Batch sizes to capture; 0 for none")
     cuda_memory_fraction: float = flag(FRACTION, "The share of each GPU's memory to use", 1.0)
@@ -251,7 +252,7 @@ class ServerFlags:
     disable_grammar_support: bool = switch("Refuse requests for structured output")
     validation_workers: int = flag(whole(1, 1024), "Threads that tokenize", 2)
     payload_limit: int | None = flag(
-        whole(1), "Bytes in a request body; by default 2000000, or 32000000 if a model takes images"
+        whole(1), "Bytes in a request body; 32000000 if a model takes images (default: 2000000)"
     )
     image_hosts: tuple[str, ...] = repeated(
         TEXT, "`host` or `host:port` from which images may be fetched, with commas between"

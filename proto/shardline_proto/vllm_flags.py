@@ -214,7 +214,7 @@ _HINTS = {
         model-class-overrides logits-processors io-processor-plugin reasoning-parser-plugin
         tool-parser-plugin tool-server worker-cls worker-extension-cls scheduler-cls middleware
         additional-config""",
-    "Weights stay loaded and unchanged while the server runs": """
+    "Nothing sleeps. Under --admin-key, /pause and new weights from disk serve a trainer": """
         enable-sleep-mode sleep-mode-backend sleep-mode-offload-cudagraph enable-cumem-allocator
         sleep-preserve-parameter-names enable-nccl-comm-suspend weight-transfer-config""",
     "--validation-workers sets the threads that tokenize, in the one router": """
@@ -262,7 +262,7 @@ _HINTS = {
     "A cache stays in its replica, which computes both prompts and replies": """
         kv-transfer-config kv-events-config ec-transfer-config ec-manager-config enable-scale-out
         tokens-only""",
-    "Prompts are text or token ids, so leave it out": """
+    "Images take only --max-images, --max-image-pixels, --image-hosts and --image-cache-tokens": """
         allowed-local-media-path allowed-media-domains enable-prompt-embeds language-model-only
         limit-mm-per-prompt enable-mm-embeds media-io-kwargs mm-processor-kwargs
         mm-processor-cache-gb mm-processor-cache-type mm-hasher-algorithm mm-encoder-only

@@ -16,7 +16,9 @@ from shardline_checkpoint.families.vendors import FAMILIES
 from shardline_checkpoint.resolve import resolve
 
 READ = re.compile(r'(?:config\.|attr\((?:self\.)?config, ")(\w+)\b(?!\()')
-TOWERS = re.compile("Vision|Audio|Multi[Mm]odal|(?<!T5For)ConditionalGeneration|Unfold|Clippable|Gemma4Pre")
+TOWERS = re.compile(
+    "Vision|Audio|Multi[Mm]odal|(?<!T5For)ConditionalGeneration|Unfold|Clippable|Gemma4Pre"
+)
 # Of the classes that hold a text model beside a tower, and a word in a comment.
 NOT_OPTIONS = {"text_config", "vision_config", "audio_config", "token_type_ids", "json"}
 

@@ -1,6 +1,7 @@
 import json
+import subprocess
+import sys
 from dataclasses import replace
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -8,9 +9,10 @@ import pytest
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.hub import Checkpoint
 from shardline_launcher.cli import shardline_parser
-from shardline_launcher.config import models
-from shardline_launcher.config.fit import check_fit
+from shardline_launcher.config import hardware, models
+from shardline_launcher.config.fit import Fit, check_fit
 from shardline_launcher.config.hardware import Gpu, Placement, installed_gpus, place
 from shardline_launcher.config.parsing import read_flags
 from shardline_launcher.processes.run_folder import LOCK, run_folder
@@ -35,7 +37,7 @@ LLAMA_3_70B = {
 
 
 def placed(environment, **flags):
-    with patch("shardline_launcher.config.hardware.installed_gpus", return_value=FOUR):
+    with patch.multiple(hardware, installed_gpus=lambda: FOUR, check_driver=lambda _: None):
         return place(ShardFlags(device="cuda", **flags), environment)
 
 
@@ -49,7 +51,36 @@ def test_gpus_are_read_from_nvidia_smi(tmp_path, monkeypatch):
         "1": Gpu("GPU-b2", "X", None),
     }
     script.unlink()
+    monkeypatch.setattr(hardware, "DEVICE_FILES", tmp_path)
     assert installed_gpus() == {}
+
+
+@pytest.mark.parametrize("program", [None, "echo Driver/library version mismatch; exit 18"])
+def test_a_gpu_that_cannot_be_asked_is_an_error_unless_it_is_unwanted(
+    tmp_path, monkeypatch, program
+):
+    (tmp_path / "nvidia0").touch()
+    if program:
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{program}")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(hardware, "DEVICE_FILES", tmp_path)
+    cause = "version mismatch" if program else "No such file"
+    with pytest.raises(SetupError, match=f"nvidia0 is a GPU.*{cause}.*--device cpu"):
+        place(ShardFlags(), {})
+    assert place(ShardFlags(device="cpu"), {}).device == "cpu"
+    assert place(ShardFlags(), {"CUDA_VISIBLE_DEVICES": ""}).device == "cpu"
+
+
+def test_a_driver_that_is_too_old_for_torch_is_an_error(tmp_path):
+    source = 'extern "C" int cuDriverGetVersion(int* v) { *v = 12040; return 0; }'
+    build = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(build, input=source, text=True, check=True)
+    code = f"from {hardware.__name__} import check_driver as c; c('12.8'); print('fine'); c('13.0')"
+    environment = {"LD_LIBRARY_PATH": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    assert done.stdout == b"fine\n"
+    assert b"built for CUDA 13.0, and the driver supports 12.4" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -85,11 +116,11 @@ def test_a_model_that_cannot_fit_is_refused_with_what_would(tmp_path):
     def check(world_size, **options):
         placement = Placement("cuda", world_size, 1, tuple(FOUR.values()))
         check_fit(
-            ModelConfig(folder=tmp_path, **options), placement, ShardFlags(), limits(), 8192, 0
+            Fit(ModelConfig(folder=tmp_path, **options), placement, ShardFlags(), limits(), 8192, 0)
         )
 
-    # 70.6 billion weights of 2 bytes, 2.5 GiB of cache, and 2 GiB in reserve.
-    advice = r"need 135.9 GiB .* 80.0 GiB.* --num-shard 2 or with --quantize int8\."
+    # 70.6 billion weights of 2 bytes, 2.5 GiB of cache, and a few GiB to work in.
+    advice = r"need 13[6-9]\.\d GiB .* 80.0 GiB.* --num-shard 2 or with --quantize int8\."
     with pytest.raises(SetupError, match=advice):
         check(1)
     check(2)
@@ -100,7 +131,7 @@ def test_an_8_bit_cache_is_advised_where_it_would_fit(tmp_path):
     def check(**options):  # 66 GiB of weights on each GPU, and 16 GiB of cache in 16 bits
         placement = Placement("cuda", 2, 1, tuple(FOUR.values()))
         model = ModelConfig(folder=tmp_path, **options)
-        check_fit(model, placement, ShardFlags(), limits(), 104_000, 0)
+        check_fit(Fit(model, placement, ShardFlags(), limits(), 104_000, 0))
 
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_70B))
     with pytest.raises(SetupError, match="or with --kv-cache-dtype fp8_e4m3fn"):
@@ -112,7 +143,7 @@ def test_a_window_needs_only_what_a_full_batch_holds(tmp_path):
     def check(**config):
         (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_70B | config))
         placement, few = Placement("cuda", 2, 1, tuple(FOUR.values())), limits(max_batch_size=4)
-        check_fit(ModelConfig(folder=tmp_path), placement, ShardFlags(), few, 1 << 20, 0)
+        check_fit(Fit(ModelConfig(folder=tmp_path), placement, ShardFlags(), few, 1 << 20, 0))
 
     with pytest.raises(SetupError, match="a cache of 1048576 tokens"):
         check()
@@ -123,7 +154,7 @@ def test_a_window_needs_only_what_a_full_batch_holds(tmp_path):
 def start_70b(tmp_path, monkeypatch):
     """131.4 GiB of weights in 16 bits, 100.6 in fixed point, and 0.3 for 1,000 tokens of cache."""
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_70B))
-    checkpoint = SimpleNamespace(folder=tmp_path, sha=None, pipeline_tag=None)
+    checkpoint = Checkpoint(tmp_path)
     monkeypatch.setattr(models, "locate", lambda *_: checkpoint)
 
     def start(gibibytes, line="", **placement):

@@ -13,6 +13,10 @@ class BlockLayout(ABC):
     def projections(self) -> Iterable[Projection]:
         """Every matrix that the rank holds."""
 
+    def active_projections(self) -> Iterable[Projection]:
+        """Those by which one token is multiplied."""
+        return (each for each in self.projections() if each.role != "embedding")
+
     def vector_values(self) -> int:
         """The float32 values that it holds besides, such as its own norms' weights."""
         return 0

@@ -77,6 +77,9 @@ class MixtureLayout(BlockLayout):
     shared: MlpLayout | None
     shared_gate: Projection | None
 
+    def active_projections(self) -> Iterator[Projection]:
+        return replace(self, experts=self.experts[: self.spec.routing.chosen]).projections()
+
     def projections(self) -> Iterator[Projection]:
         for mlp in filter(None, (*self.experts, self.shared)):
             yield from mlp.projections()

@@ -1,6 +1,9 @@
 """From the flags on adapters to what the router is told, with every adapter found and checked."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from shardline_checkpoint.adapters.saved import largest_rank
 from shardline_checkpoint.adapters.sources import locate_adapter, parse_sources
@@ -20,7 +23,10 @@ def takes_adapters(flags: ModelFlags) -> bool:
 
 def check_adapter_flags(flags: Flags) -> None:
     """What needs no download."""
-    parse_sources(",".join(flags.model.lora_adapters))
+    for name, source in parse_sources(",".join(flags.model.lora_adapters)).items():
+        if Path(source).is_absolute():
+            with _naming(name):
+                locate_adapter(source, None)
     if (flags.limits.max_loras or flags.limits.max_lora_rank) and not takes_adapters(flags.model):
         raise SetupError("--max-loras and --max-lora-rank need --lora-adapters or --enable-lora")
 
@@ -37,11 +43,9 @@ def settle_adapters(flags: Flags, facts: ModelFacts, generator: GeneratorConfig)
     targets, cache = targets_of(facts.spec), asked.huggingface_hub_cache
     given, ranks = {}, []
     for name, source in parse_sources(",".join(asked.lora_adapters)).items():
-        try:
+        with _naming(name):
             folder = locate_adapter(source, cache)
             ranks.append(largest_rank(folder, targets, limits.max_lora_rank))
-        except SetupError as error:
-            raise SetupError(f"the adapter {name} cannot be served: {error}") from None
         given[name] = source, folder
     if flags.server.admin_key or not given:  # others may come
         ranks += [DEFAULT_RANK] * DEFAULT_SLOTS
@@ -53,3 +57,11 @@ def settle_adapters(flags: Flags, facts: ModelFacts, generator: GeneratorConfig)
         model=replace(generator.model, adapters=adapters),
         limits=replace(generator.limits, max_loras=slots, max_lora_rank=rank),
     )
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"the adapter {name} cannot be served: {error}") from None

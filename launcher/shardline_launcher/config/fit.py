@@ -1,7 +1,12 @@
-"""Refuses a model that cannot fit in memory before its weights are downloaded."""
+"""Whether a model fits in memory, from its small files alone, and what else would."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
+from shardline_checkpoint import gpu_memory
 from shardline_checkpoint.adapters.targets import slot_values
 from shardline_checkpoint.cache import BLOCK_SIZE, CacheSizes, blocks_for
 from shardline_checkpoint.config import ModelConfig, Quantize
@@ -14,72 +19,157 @@ from shardline_router.config import Limits
 
 SHARD_COUNTS = (2, 4, 8, 16)
 QUANTIZATIONS: tuple[Quantize, ...] = ("int8", "int4")
-CUDA_RESERVE = 2 << 30  # bytes: the CUDA context, the headroom that warm-up keeps, and a small step
+SMALL_PREFILL, SMALL_BATCH = 512, 16
+# Bytes for each logit: with every sampling option, whose sorts take most, and to score a prompt.
+_TO_SAMPLE, _TO_SCORE = 84, 12
 
 
-def adapter_bytes(facts: ModelFacts, limits: Limits, rank: int, world_size: int) -> int:
-    if not (facts.spec and limits.max_loras and limits.max_lora_rank):
-        return 0
-    layout = Layout(facts.spec, rank, world_size, facts.format.group_size)
-    item = 4 if facts.dtype == "float32" else 2
-    return limits.max_loras * slot_values(layout, limits.max_lora_rank) * item
+class RankMemory(NamedTuple):
+    """Bytes."""
+
+    weights: int
+    adapters: int
+    working: int  # on a GPU. A CPU's steps are cut by time, and are small beside the host
+    cache: int
 
 
-def check_fit(
-    model: ModelConfig,
-    placement: Placement,
-    flags: ShardFlags,
-    limits: Limits,
-    tokens: int,
-    host_memory: int,
-) -> None:
-    """`tokens` is the smallest cache that the limits allow. Warm-up has the last word."""
-    on_gpus = placement.device == "cuda"
-    here = placement.ranks_here
-    used = len(here or range(placement.world_size)) * placement.replicas
-    memories = [gpu.memory for gpu in placement.gpus[:used]]
-    if flags.skip_memory_check or None in memories:
-        return
-    available = min(filter(None, memories)) * flags.cuda_memory_fraction if on_gpus else host_memory
-    # Only a shard finds out whether its kernels have fixed point, so this assumes the best.
-    fixed_point = not on_gpus and flags.backend != "reference"
-    sizes = CacheSizes((), limits.places, limits.max_batch_prefill_tokens)
+@dataclass(frozen=True)
+class Fit:
+    model: ModelConfig
+    placement: Placement
+    flags: ShardFlags
+    limits: Limits
+    tokens: int  # the smallest cache that the limits allow
+    host_memory: int
 
-    def need(config: ModelConfig, world_size: int) -> int:
-        facts = describe_model(config, world_size, fixed_point=fixed_point)
+    @property
+    def on_gpus(self) -> bool:
+        return self.placement.device == "cuda"
+
+    @cached_property
+    def facts(self) -> ModelFacts:
+        # Only a shard finds out whether its kernels have fixed point, so this assumes the best.
+        fixed_point = not self.on_gpus and self.flags.backend != "reference"
+        return describe_model(self.model, self.placement.world_size, fixed_point=fixed_point)
+
+    @property
+    def step_tokens(self) -> int:
+        each = 1 + self.flags.speculate
+        return self.limits.max_batch_prefill_tokens + self.limits.places * each
+
+    @property
+    def available(self) -> int | None:
+        """On each GPU, or else on the host. None if that is not known."""
+        if not self.on_gpus:
+            return self.host_memory
+        used = len(self._ranks) * self.placement.replicas
+        memories = [gpu.memory or 0 for gpu in self.placement.gpus[:used]]
+        return int(min(memories) * self.flags.cuda_memory_fraction) or None
+
+    @cached_property
+    def ranks(self) -> list[RankMemory]:
+        """With the smallest cache. Empty for a model that transformers runs."""
+        facts, limits = self.facts, self.limits
         if facts.weight_bytes is None or facts.cache_groups is None:
-            return 0
-        size = blocks_for(tokens)
+            return []
+        sizes = CacheSizes((), limits.places, limits.max_batch_prefill_tokens)
+        size, states = blocks_for(self.tokens), 1 + (limits.max_recurrent_states or 1)
         caches = [
             BLOCK_SIZE * sum(sizes.needed(g.window, size) * g.bytes_per_token for g in groups)
-            + groups[-1].state_bytes * (1 + (limits.max_recurrent_states or 1))
+            + groups[-1].state_bytes * states
             for groups in facts.cache_groups
         ]
-        ranks = [
-            facts.weight_bytes[rank] + caches[rank] + adapter_bytes(facts, limits, rank, world_size)
-            for rank in here or range(world_size)
+        return [
+            RankMemory(facts.weight_bytes[r], self._adapters(r), self._working(r), caches[r])
+            for r in self._ranks
         ]
-        return max(ranks) + CUDA_RESERVE if on_gpus else sum(ranks) * placement.replicas
 
-    def fits(config: ModelConfig, world_size: int) -> bool:
-        try:
-            return need(config, world_size) <= available
-        except SetupError:
-            return False
+    @property
+    def needed(self) -> int:
+        totals = [sum(rank) for rank in self.ranks]
+        return max(totals, default=0) if self.on_gpus else sum(totals) * self.placement.replicas
 
-    needed = need(model, placement.world_size)
-    if needed <= available:
-        return
-    more = () if here else (count for count in SHARD_COUNTS if count > placement.world_size)
-    kinds = (k for k in QUANTIZATIONS if fits(replace(model, quantize=k), placement.world_size))
-    remedies = [f"--num-shard {count}" for count in more if fits(model, count)][:1]
-    remedies += [f"--quantize {kind}" for kind in kinds][:1]
-    if fits(replace(model, kv_cache_dtype="fp8_e4m3fn"), placement.world_size):
-        remedies.append("--kv-cache-dtype fp8_e4m3fn")
-    advice = f"It would fit with {' or with '.join(remedies)}. " if remedies else ""
-    raise SetupError(
-        f"the model and a cache of {tokens} tokens need {needed / 2**30:.1f} GiB "
-        f"{'on each GPU' if on_gpus else 'on this host'}, and there are "
-        f"{available / 2**30:.1f} GiB{'' if on_gpus else ', not counting swap'}. "
-        f"{advice}To try anyway, give --skip-memory-check."
-    )
+    @property
+    def fits(self) -> bool:
+        return self.available is None or self.needed <= self.available
+
+    def remedies(self) -> list[str]:
+        """The flags of the nearest set-ups that fit: one change of each kind, or else two."""
+        kinds = self._smaller_steps(), self._more_shards(), self._quantized(), self._smaller_cache()
+        found = [flags for kind in kinds if (flags := _first_that_fits(kind))]
+        both = (
+            (f"{shards} {quantize}", fit)
+            for shards, sharded in self._more_shards()
+            for quantize, fit in sharded._quantized()
+        )
+        return found or [*filter(None, [_first_that_fits(both)])]
+
+    def complaint(self) -> str:
+        remedies, available = " or with ".join(self.remedies()), self.available or 0
+        return (
+            f"the model and a cache of {self.tokens} tokens need {self.needed / 2**30:.1f} GiB "
+            f"{'on each GPU' if self.on_gpus else 'on this host'}, and there are "
+            f"{available / 2**30:.1f} GiB{'' if self.on_gpus else ', not counting swap'}."
+            f"{remedies and f' It would fit with {remedies}.'}"
+        )
+
+    @property
+    def _ranks(self) -> range:
+        return self.placement.ranks_here or range(self.placement.world_size)
+
+    def _adapters(self, rank: int) -> int:
+        facts, limits = self.facts, self.limits
+        if not (facts.spec and limits.max_loras and limits.max_lora_rank):
+            return 0
+        layout = Layout(facts.spec, rank, self.placement.world_size, facts.format.group_size)
+        item = 4 if facts.dtype == "float32" else 2
+        return limits.max_loras * slot_values(layout, limits.max_lora_rank) * item
+
+    def _working(self, rank: int) -> int:
+        """The largest step, and what warm-up sets aside."""
+        if not self.on_gpus:
+            return 0
+        rows = self.limits.places * (1 + self.flags.speculate), self.step_tokens
+        sampled, scored = (min(n * self.facts.vocab_size, gpu_memory.MAX_LOGITS) for n in rows)
+        return (
+            self.step_tokens * self.facts.activation_bytes[rank]
+            + max(sampled * _TO_SAMPLE, scored * _TO_SCORE)
+            + gpu_memory.ATTENTION_SCRATCH_BYTES
+            + gpu_memory.CONTEXT_BYTES
+            + gpu_memory.HEADROOM_BYTES
+        )
+
+    def _smaller_steps(self) -> Iterator[tuple[str, "Fit"]]:
+        prefill = min(self.limits.max_batch_prefill_tokens, SMALL_PREFILL)
+        batch = min(self.limits.places, SMALL_BATCH)
+        limits = replace(self.limits, max_batch_prefill_tokens=prefill, max_batch_size=batch)
+        flags = f"--max-batch-prefill-tokens {prefill} --max-batch-size {batch}"
+        yield flags, replace(self, limits=limits)
+
+    def _more_shards(self) -> Iterator[tuple[str, "Fit"]]:
+        for count in () if self.placement.ranks_here else SHARD_COUNTS:
+            if count > self.placement.world_size:
+                placement = replace(self.placement, world_size=count)
+                yield f"--num-shard {count}", replace(self, placement=placement)
+
+    def _quantized(self) -> Iterator[tuple[str, "Fit"]]:
+        for kind in QUANTIZATIONS:
+            yield f"--quantize {kind}", replace(self, model=replace(self.model, quantize=kind))
+
+    def _smaller_cache(self) -> Iterator[tuple[str, "Fit"]]:
+        model = replace(self.model, kv_cache_dtype="fp8_e4m3fn")
+        yield "--kv-cache-dtype fp8_e4m3fn", replace(self, model=model)
+
+
+def _first_that_fits(candidates: Iterator[tuple[str, Fit]]) -> str | None:
+    for flags, fit in candidates:
+        with suppress(SetupError):  # the model cannot be cut or quantised so
+            if fit.fits:
+                return flags
+    return None
+
+
+def check_fit(fit: Fit) -> None:
+    """Warm-up has the last word."""
+    if not (fit.flags.skip_memory_check or fit.fits):
+        raise SetupError(f"{fit.complaint()} To try anyway, give --skip-memory-check.")

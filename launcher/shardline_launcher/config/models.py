@@ -14,7 +14,7 @@ from shardline_checkpoint.sampling_defaults import read_sampling_defaults
 from shardline_launcher.config import hardware
 from shardline_launcher.config.adapters import check_adapter_flags, settle_adapters, takes_adapters
 from shardline_launcher.config.chat_template import read_template
-from shardline_launcher.config.fit import check_fit
+from shardline_launcher.config.fit import Fit, check_fit
 from shardline_launcher.config.limits import (
     check_limits,
     least_cache_tokens,
@@ -39,6 +39,7 @@ _REFUSED_FOR_ENCODERS = (
     "--rope-factor",
     "--lora-adapters",
     "--enable-lora",
+    "--exact",
 )
 _IDLE_FOR_ENCODERS = (
     *("--model-impl", "--tokenizer-config-path", "--collectives", "--cuda-graphs"),
@@ -122,7 +123,7 @@ def settle_model(
     if model.takes_adapters:
         generator = settle_adapters(flags, facts, generator)
     tokens = least_cache_tokens(flags.limits, generator.limits)
-    check_fit(model, placement, flags.shards, generator.limits, tokens, total_memory())
+    check_fit(Fit(model, placement, flags.shards, generator.limits, tokens, total_memory()))
     return ModelSettings(flags, placement, checkpoint, model, generator)
 
 

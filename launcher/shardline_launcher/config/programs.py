@@ -21,7 +21,14 @@ from shardline_router.signature import Signature, TensorSpec
 
 log = logging.getLogger(__name__)
 
-_REFUSED = ("--dtype", "--quantize", "--quantize-head", "--lora-adapters", "--enable-lora")
+_REFUSED = (
+    "--dtype",
+    "--quantize",
+    "--quantize-head",
+    "--lora-adapters",
+    "--enable-lora",
+    "--exact",
+)
 _HONOURED = (
     *("--model-id", "--revision", "--served-model-name", "--served-model-alias"),
     *("--huggingface-hub-cache", "--onnx-provider", "--onnx-batch-axis"),

@@ -1,7 +1,7 @@
 """The contract between a model and the device that runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -188,6 +188,10 @@ class Backend(ABC, Generic[Matrix, Cache]):
     @abstractmethod
     def lora(self, shape: LoraShape) -> Lora:
         """Empty slots for the adapters of one matrix."""
+
+    def give_up(self, operations: Collection[str]) -> bool:
+        """Leave some of these methods to the reference, if the layouts allow it."""
+        return False
 
     def accelerate(self, forward: Forward, padding: Padding) -> Forward:
         """Return an equivalent of `forward` that may replay recorded work.

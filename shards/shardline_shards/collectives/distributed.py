@@ -28,6 +28,7 @@ class Distributed(Collectives):
         # A ring adds each part of a tensor in its own order, which two terms do not notice.
         self.bit_exact = self.size <= 2
         self.capturable = name == "nccl"
+        self._gathers_terms = False
         self._group = group
         self._timeout = timeout
 
@@ -79,7 +80,14 @@ class Distributed(Collectives):
         self._timeout = seconds
         self._group.set_timeout(timedelta(seconds=seconds))
 
+    def add_in_rank_order(self) -> None:
+        """Every rank then gathers all the terms, which moves `size / 2` times the bytes."""
+        self._gathers_terms, self.bit_exact = self.size > 2, True
+
     def sum(self, x: Tensor) -> Tensor:
+        if self._gathers_terms:
+            first, *others = self.gather(x).unbind()
+            return x.copy_(sum(others, first.float()))
         dist.all_reduce(x, group=self._group)
         return x
 

@@ -36,7 +36,10 @@ class Ranks:
         store.set_timeout(timeout)
         if config.host:
             store = _unused_corner(store, config.rank, config.world_size)
-        return cls(_connect(config, device, store, fallbacks), store, config.step_timeout)
+        collectives = _connect(config, device, store, fallbacks)
+        if config.exact and isinstance(collectives, Distributed):
+            collectives.add_in_rank_order()
+        return cls(collectives, store, config.step_timeout)
 
     def meet(self, occasion: str, word: str = "") -> list[str]:
         """Wait for every rank, however long start-up takes it, and return what each said."""

@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shardline_shards.hardware.sums import Sums
+
 Array = NDArray[Any]
 
 
@@ -37,9 +39,8 @@ class Hardware(ABC):
     probe_context: int
     # Of the memory that is free once the model is loaded, what the cache takes by default.
     cache_share: float
-    # What a default cache leaves besides. A restarted shard must make a cache of the same size,
-    # and may find a little less memory than the first one did.
-    restart_margin_bytes: int = 0
+    restart_margin_bytes: int = 0  # what a default cache leaves besides
+    sums: Sums = Sums()
 
     @abstractmethod
     def upload(self, array: Array) -> Tensor:
@@ -55,7 +56,10 @@ class Hardware(ABC):
 
     @abstractmethod
     def spare_bytes(self, largest_step: Callable[[], object]) -> int:
-        """The memory that this rank can give to its cache and still run its largest step."""
+        """The memory that this rank can give to its cache and still run its largest step.
+
+        What `largest_step` returns stays in memory until that has been measured.
+        """
 
     @abstractmethod
     def settle(self, largest_step: Callable[[], object]) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardline_checkpoint.host import available_memory
+from shardline_checkpoint.host import CACHE_SHARE, available_memory
 from shardline_shards.hardware.base import Array, Hardware, Mark
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -38,7 +38,7 @@ class Cpu(Hardware):
     max_logits = 1 << 22
     probe_tokens = 32
     probe_context = 1024
-    cache_share = 0.25  # the host has other tenants
+    cache_share = CACHE_SHARE
 
     def __init__(self, local_ranks: int = 1) -> None:
         self.name = _processor_name()

@@ -6,25 +6,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardline_checkpoint import gpu_memory
 from shardline_checkpoint.errors import SetupError
 from shardline_shards.hardware.base import Array, Hardware, Mark
-
-# For what the largest step does not show: CUDA graphs and their buffers, kernels that are loaded
-# later, and fragmentation.
-_HEADROOM_BYTES = 1 << 30
-# An allowance for what the process holds outside torch. The driver reports only the card's total.
-_CONTEXT_BYTES = 512 << 20
+from shardline_shards.hardware.sums import ExactSums, RepeatableSums
 
 
 class Cuda(Hardware):
     asynchronous = True
-    max_logits = 1 << 25
+    max_logits = gpu_memory.MAX_LOGITS
     probe_tokens = 512
     probe_context = 8192
     cache_share = 1.0
-    restart_margin_bytes = 256 << 20
+    restart_margin_bytes = gpu_memory.RESTART_MARGIN_BYTES
+    sums = RepeatableSums()
 
-    def __init__(self, rank: int, world_size: int, memory_fraction: float) -> None:
+    def __init__(
+        self, rank: int, world_size: int, memory_fraction: float, exact: bool = False
+    ) -> None:
         if not torch.cuda.is_available():
             raise SetupError(
                 f"torch {torch.__version__} cannot use a GPU here. Install a CUDA build of torch "
@@ -34,8 +33,15 @@ class Cuda(Hardware):
         self.device = torch.device("cuda", rank % gpus)
         self._tenants = len(range(rank % gpus, world_size, gpus))  # over gloo, ranks can share one
         self.name = torch.cuda.get_device_name(self.device)
-        self._memory_fraction = memory_fraction
+        if exact:
+            self.sums = ExactSums()
         torch.cuda.set_device(self.device)
+        # The fraction bounds this replica's own use, so that models can divide a card.
+        total = torch.cuda.mem_get_info(self.device)[1]
+        self._allowed = int(total * memory_fraction) // self._tenants - gpu_memory.CONTEXT_BYTES
+        if self._allowed <= 0:
+            raise SetupError(f"--cuda-memory-fraction {memory_fraction} leaves torch no memory.")
+        torch.cuda.set_per_process_memory_fraction(self._allowed / total, self.device)
 
     def upload(self, array: Array) -> Tensor:
         # A copy from pageable memory would wait for the stream. torch does not hand out the pinned
@@ -56,14 +62,13 @@ class Cuda(Hardware):
 
     def spare_bytes(self, largest_step: Callable[[], object]) -> int:
         torch.cuda.empty_cache()
-        largest_step()
+        graphs = largest_step()
         # torch still reserves the step's peak, so the driver does not count that as free.
-        free, total = torch.cuda.mem_get_info(self.device)
-        held = torch.cuda.memory_reserved(self.device) + _CONTEXT_BYTES
+        free = torch.cuda.mem_get_info(self.device)[0]
+        allowed = self._allowed - torch.cuda.memory_reserved(self.device)
+        del graphs
         torch.cuda.empty_cache()
-        # The fraction bounds this replica's own use, so that models can divide a card.
-        allowed = int(total * self._memory_fraction) // self._tenants - held
-        return min(free // self._tenants, allowed) - _HEADROOM_BYTES
+        return min(free // self._tenants, allowed) - gpu_memory.HEADROOM_BYTES
 
     def settle(self, largest_step: Callable[[], object]) -> None:
         largest_step()  # if it does not fit, fail now

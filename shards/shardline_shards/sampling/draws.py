@@ -17,7 +17,7 @@ _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 def draw(hardware: Hardware, weights: Tensor, seeds: Array, positions: Array) -> Tensor:
     """[rows, 1]: a token for each row of `weights`, which are whole groups."""
-    masses = grouped(weights).sum(-1)
+    masses = hardware.sums.total(grouped(weights))
     variates = hardware.upload(exponentials(seeds, positions, GROUP + masses.shape[-1]))
     group = hardware.argmax(masses / variates[:, GROUP:])
     member = hardware.argmax(members(weights, group) / variates[:, :GROUP])

@@ -14,7 +14,7 @@ from shardline_shards.sampling.subset import Subset
 
 def filtered(hardware: Hardware, logits: Tensor, scores: Tensor, records: Array) -> Tensor:
     """The weights to draw from. `scores` are the logits after the temperature."""
-    weights = scores.softmax(-1)
+    weights = hardware.sums.softmax(scores)
     if rows := Subset(hardware, records["top_k"] > 0):
         own = rows.take(logits)  # a high temperature can round different logits to one weight
         best = hardware.largest(own, int(records["top_k"].max()))
@@ -49,28 +49,29 @@ def _keep(weights: Tensor, merits: Tensor, floors: Tensor) -> Tensor:
 
 def _nucleus_floors(hardware: Hardware, weights: Tensor, shares: Tensor) -> Tensor:
     """The least weight among the fewest tokens that hold each row's share."""
-    whole = total(weights)
+    whole = total(hardware.sums, weights)
     # The tokens below this bound add up to under half of what is dropped, and need no sorting.
     bounds = whole * (1 - shares) * (0.5 / weights.shape[-1])
     best = hardware.largest(weights, hardware.most_at_least(weights, bounds))
-    floors = best.gather(1, _reaching(best, whole * shares))
+    floors = best.gather(1, _reaching(hardware, best, whole * shares))
     # How far past its bound a row is sorted depends on its neighbours, so that must not count.
     return torch.maximum(floors, bounds)
 
 
 def _typical(hardware: Hardware, weights: Tensor, scores: Tensor, shares: Tensor) -> Tensor:
     """Keep the tokens whose surprise is nearest the entropy, until they hold each row's share."""
-    surprises = -surviving(scores, weights).log_softmax(-1)
-    whole = total(weights)
-    entropies = total((weights * surprises).nan_to_num_(0.0)) / whole
+    surprises = -hardware.sums.log_softmax(surviving(scores, weights))
+    whole = total(hardware.sums, weights)
+    entropies = total(hardware.sums, (weights * surprises).nan_to_num_(0.0)) / whole
     distances = (surprises - entropies).abs_()
     # Floats that are not negative sort as their bits do, so one integer sorts a pair of them.
     pairs = torch.stack([weights, distances], -1).view(torch.int64).squeeze(-1)
     nearest = (-hardware.largest(-pairs, pairs.shape[-1])).contiguous().view(torch.float32)
-    ceilings = nearest[:, 1::2].gather(1, _reaching(nearest[:, ::2], whole * shares))
+    ceilings = nearest[:, 1::2].gather(1, _reaching(hardware, nearest[:, ::2], whole * shares))
     return _keep(weights, -distances, -ceilings)
 
 
-def _reaching(weights: Tensor, goals: Tensor) -> Tensor:
+def _reaching(hardware: Hardware, weights: Tensor, goals: Tensor) -> Tensor:
     """[rows, 1]: where the running sum first reaches the goal, or else the last index."""
-    return torch.searchsorted(weights.cumsum(-1), goals).clamp_(max=weights.shape[-1] - 1)
+    places = torch.searchsorted(hardware.sums.running(weights), goals)
+    return places.clamp_(max=weights.shape[-1] - 1)

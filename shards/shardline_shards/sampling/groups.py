@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from shardline_shards.hardware.sums import Sums
+
 GROUP = 256
 
 
@@ -24,9 +26,9 @@ def members(x: Tensor, groups: Tensor) -> Tensor:
     return grouped(x).gather(1, groups[:, :, None].expand(-1, -1, GROUP)).flatten(1)
 
 
-def total(x: Tensor) -> Tensor:
+def total(sums: Sums, x: Tensor) -> Tensor:
     """[rows, 1]: each row's sum, added in one order however many rows and threads there are."""
-    return grouped(x).sum(-1).cumsum(-1)[:, -1:]
+    return sums.running(sums.total(grouped(x)))[:, -1:]
 
 
 def top(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -34,6 +34,7 @@ class Picks(NamedTuple, Generic[Table]):
 class Sampler:
     def __init__(self, hardware: Hardware, settings: Settings, slots: Slots) -> None:
         self._hardware = hardware
+        self._log_softmax = hardware.sums.log_softmax
         self._settings = settings
         self._slots = slots
         self._adjuster = Adjuster(hardware, settings, slots)
@@ -49,7 +50,7 @@ class Sampler:
             return _unreported(ids, peaks, peaks, top_n)
 
         raw = Subset(self._hardware, records["raw_logprobs"])
-        reports = [(raw, raw.take(logits).log_softmax(-1))] if raw else []
+        reports = [(raw, self._log_softmax(raw.take(logits)))] if raw else []
         logits = self._adjuster.apply(logits, points, records, masks)
         ids = self._hardware.argmax(logits)
         allowed_peaks = logits.gather(1, ids)
@@ -57,7 +58,7 @@ class Sampler:
         processed = records["processed_logprobs"]
         random = records["temperature"] > 0
         if rows := Subset(self._hardware, processed & ~random):
-            reports.append((rows, rows.take(logits).log_softmax(-1)))
+            reports.append((rows, self._log_softmax(rows.take(logits))))
         if rows := Subset(self._hardware, random):
             own, own_records = groups.padded(rows.take(logits)), records[rows.indices]
             scores = (own - rows.take(allowed_peaks)).div_(rows.column(records["temperature"]))
@@ -66,7 +67,7 @@ class Sampler:
             drawn = draw(self._hardware, weights, own_records["seed"], positions)
             ids = rows.put(ids, drawn.clamp_(max=logits.shape[-1] - 1))  # NaN may draw padding
             if some := Subset(self._hardware, processed[rows.indices]):
-                logprobs = surviving(some.take(scores), some.take(weights)).log_softmax(-1)
+                logprobs = self._log_softmax(surviving(some.take(scores), some.take(weights)))
                 reports.append((Subset(self._hardware, processed & random), logprobs))
 
         picks = _unreported(ids, peaks, allowed_peaks, top_n)
@@ -81,7 +82,9 @@ class Sampler:
         ranks = (logits > known).sum(-1, keepdim=True, dtype=torch.int32) + 1
         picks = _unreported(ids, known, known, top_n)._replace(ranks=ranks)
         every = Subset(self._hardware, points.chunks >= 0)
-        return _report(picks, every, logits.log_softmax(-1), self._settings.records[points.slots])
+        return _report(
+            picks, every, self._log_softmax(logits), self._settings.records[points.slots]
+        )
 
 
 def _unreported(ids: Tensor, peaks: Tensor, allowed_peaks: Tensor, top_n: int) -> Picks[Tensor]:

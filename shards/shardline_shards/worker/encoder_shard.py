@@ -41,6 +41,7 @@ class EncoderShard:
         self._overlap: ThreadPoolExecutor | None = None
         # On a CPU the activations are float32 whatever --dtype makes of the matrices.
         dtype = "float32" if config.device == "cpu" else config.model.dtype or "auto"
+        torch.backends.cuda.matmul.allow_tf32 = config.model.dtype != "float32"
         load = partial(EncoderModel, config.model, layout, hardware.device, dtype)
         self._model = load()
         self._dtype = self._model.body.dtype

@@ -1,5 +1,6 @@
 """Chooses the device and the backend, once."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.hardware.base import Hardware
 from shardline_shards.hardware.cpu import Cpu
 from shardline_shards.hardware.cuda import Cuda
-from shardline_shards.worker.self_check import check, check_adapters, check_mixtures
+from shardline_shards.worker.self_check import check, check_adapters, check_mixtures, operations_in
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,9 @@ _PLAIN = "The model runs in plain torch, several times slower."
 
 def choose_hardware(config: ShardConfig) -> Hardware:
     if config.device == "cuda":
-        return Cuda(config.local.rank, config.local.ranks, config.cuda_memory_fraction)
+        return Cuda(
+            config.local.rank, config.local.ranks, config.cuda_memory_fraction, config.exact
+        )
     return Cpu(config.local.ranks * config.num_replicas)
 
 
@@ -56,13 +59,26 @@ def choose_backend(
         if config.backend != "auto":
             missing = MISSING_KERNELS[config.device]
             raise SetupError(f"--backend {config.backend} needs kernels. {missing}") from error
-        backend, problem = plain, MISSING_KERNELS[config.device]
-    else:
-        problem = _self_check(backend, form, config, has_experts)
-    if problems := [word for word in ranks.meet("checked", problem) if word]:
-        fallbacks.append(f"{_PLAIN} {problems[0]}")
+        backend = plain
+    if not all(ranks.meet("built", "" if backend is plain else backend.name)):
+        fallbacks.append(f"{_PLAIN} {MISSING_KERNELS[config.device]}")
         return plain
-    return backend
+
+    def faults_of_ranks(occasion: str) -> list[dict[str, str]]:
+        own = _self_check(backend, form, config, has_experts)
+        return [json.loads(word) for word in ranks.meet(occasion, json.dumps(own))]
+
+    if not any(found := faults_of_ranks("checked")):
+        return backend
+    rank = next(rank for rank, own in enumerate(found) if own)
+    faults = "; ".join(f"{name} {fault}" for name, fault in found[rank].items())
+    problem = f"The {backend.name} backend failed its self-check on rank {rank}: {faults}."
+    failed = sorted({each for own in found for name in own for each in operations_in(name)})
+    if backend.give_up(failed) and not any(faults_of_ranks("checked again")):
+        fallbacks.append(f"These operations run in plain torch: {', '.join(failed)}. {problem}")
+        return backend
+    fallbacks.append(f"{_PLAIN} {problem}")
+    return plain
 
 
 def fast_backend(
@@ -72,7 +88,9 @@ def fast_backend(
     if config.device == "cuda":
         from shardline_shards.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(device, dtype, graph_sizes, cache_dtype=_cache_dtype(config))
+        return CudaBackend(
+            device, dtype, graph_sizes, cache_dtype=_cache_dtype(config), exact=config.exact
+        )
     from shardline_shards.backends.cpu import CpuBackend
 
     backend = CpuBackend(dtype, config.thread_count, cache_dtype=_cache_dtype(config))
@@ -98,13 +116,12 @@ def _cache_dtype(config: ShardConfig) -> torch.dtype | None:
 
 def _self_check(
     backend: AnyBackend, form: WeightFormat, config: ShardConfig, has_experts: bool
-) -> str:
+) -> dict[str, str]:
     torch.set_num_threads(1)
-    findings, rank = [*check(backend, form)], config.rank
+    findings = [*check(backend, form)]
     findings += check_mixtures(backend, form) if has_experts else ()
     findings += check_adapters(backend) if config.model.takes_adapters else ()
-    faults = "; ".join(f"{name} {fault}" for name, fault in findings if fault)
-    return faults and f"The {backend.name} backend failed its self-check on rank {rank}: {faults}."
+    return {name: fault for name, fault in findings if fault}
 
 
 def _graph_sizes(config: ShardConfig, ranks: Ranks, fallbacks: list[str]) -> tuple[int, ...]:

@@ -81,6 +81,12 @@ def check_layouts(backend: AnyBackend, layouts: Mapping[str, PackedLayout]) -> F
         yield from _compare(backend, operations)
 
 
+def operations_in(finding: str) -> tuple[str, ...]:
+    """The backend's methods that the finding of this name depends on."""
+    sample = _OPERATIONS.get(finding) or _OTHER_SAMPLES[finding.split()[-1]]
+    return _METHODS[sample.func if isinstance(sample, partial) else sample]
+
+
 def _layouts(forms: Iterable[WeightFormat]) -> dict[str | None, list[PackedLayout]]:
     """By the formats' names, which several may share."""
     found: dict[str | None, list[PackedLayout]] = {}
@@ -313,4 +319,24 @@ _OPERATIONS: Operations = {
     "products by head": _Bench.by_head,
     "gated delta-net": partial(_Bench.recur, delta_rule=True),
     "Mamba-2": partial(_Bench.recur, delta_rule=False),
+}
+_OTHER_SAMPLES: Mapping[str, Callable[..., list[Tensor]]] = {  # by a finding's last word
+    "product": _Bench.linear,
+    "lookup": _Bench.embed,
+    "adapters": _Bench.add_lora,
+    "routing": _Bench.route,
+    "experts": _Bench.mix,
+}
+_METHODS: Mapping[Callable[..., list[Tensor]], tuple[str, ...]] = {
+    _Bench.embed: ("embed",),
+    _Bench.add_norm: ("add_norm",),
+    _Bench.linear: ("linear",),
+    _Bench.attend: ("attend",),
+    _Bench.attend_otherwise: ("attend",),
+    _Bench.attend_to_spans: ("attend",),
+    _Bench.by_head: ("linear_by_head", "multiply"),
+    _Bench.recur: ("recur", "group_squares", "gated_norm"),
+    _Bench.add_lora: ("lora",),
+    _Bench.route: ("route",),
+    _Bench.mix: ("experts", "mix", "add_gated"),
 }

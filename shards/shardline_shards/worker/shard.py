@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from shardline_checkpoint.describe import describe_model
+from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.images.vision import has_extra
 from shardline_proto import shard_pb2
 from shardline_proto.shard_config import ShardConfig
@@ -49,6 +50,11 @@ class Shard:
         )
         for fallback in fallbacks:
             log.warning("SLOW PATH: %s", fallback)
+        if config.exact and not (backend.bit_exact and facts.spec):
+            cause = f"the {backend.name} backend's" if facts.spec else "transformers'"
+            raise SetupError(
+                " ".join([f"--exact cannot hold: {cause} results vary with the batch.", *fallbacks])
+            )
         with share_cores(config, backend):
             model = load_model(config.model, backend, ranks.collectives)
         images = None

@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from shardline_checkpoint.cache import CacheSizes, blocks_for
+from shardline_checkpoint.cache import blocks_for
+from shardline_checkpoint.cache_sizing import CacheSizer
 from shardline_checkpoint.errors import SetupError
 from shardline_proto import shard_pb2
 from shardline_proto.sampling import Sampling
@@ -72,22 +73,31 @@ class WarmUp:
             if model.adapters:
                 model.adapters.allocate(self._bounds.adapter_slots, self._bounds.adapter_rank)
             model.allocate([1] * len(model.cache_groups), longest)
-            blocks, counts = self._size_cache(self._hardware.spare_bytes(self._largest_step))
+            blocks, counts = self._size_cache(self._hardware.spare_bytes(self._rehearse))
         # From here a smaller step would not help: the cache would grow to take what it freed.
         with _if_out_of_memory(
             f"A cache of {blocks * self._backend.block_size} tokens leaves too little memory for "
             "the steps. Set --max-batch-total-tokens below that."
         ):
             model.allocate([count + 1 for count in counts], longest)
-            forward: Forward = model.forward
-            if model.replayable:
-                forward = self._backend.accelerate(forward, partial(self._padding, counts))
+            forward = self._accelerated(counts)
             model.warm_up()
             self._hardware.settle(self._largest_step)
             ready = shard_pb2.Ready(block_count=blocks, cost=self._measure(forward))
         for group, count in zip(model.cache_groups, counts, strict=True):
             ready.caches.add(block_count=count, window=group.window, recurrent=group.recurrent)
         return self._runner(forward), ready
+
+    def _rehearse(self) -> Forward:
+        """All that takes memory besides the cache. The graphs are made again once that exists."""
+        forward = self._accelerated([0] * len(self._model.cache_groups))
+        self._largest_step()
+        return forward
+
+    def _accelerated(self, spare_blocks: list[int]) -> Forward:
+        if not self._model.replayable:
+            return self._model.forward
+        return self._backend.accelerate(self._model.forward, partial(self._padding, spare_blocks))
 
     def _padding(self, spare_blocks: list[int], size: int) -> Batch:
         tables = [[block] for block in spare_blocks]
@@ -106,48 +116,25 @@ class WarmUp:
 
     def _size_cache(self, memory: int) -> tuple[int, list[int]]:
         """In blocks: the cache's size, and each group's."""
-        bounds, size = self._bounds, self._backend.block_size
-        asked = bounds.max_cache_tokens // size
+        bounds = self._bounds
         if bounds.block_counts:
-            return asked, list(bounds.block_counts)
-        paged = [group for group in self._model.cache_groups if not group.recurrent]
-        sizes = CacheSizes(paged, bounds.max_sequences, bounds.max_step_tokens)
-        state_bytes = self._model.cache_groups[-1].state_bytes
-        states = [self._count_states(sizes, state_bytes, memory)] if state_bytes else []
-        if not bounds.max_cache_tokens:
-            memory -= self._hardware.restart_margin_bytes
-        budget, taken = int(memory * self._hardware.cache_share), (sum(states) + 1) * state_bytes
-        memory -= taken
-        by_default = sizes.largest(max(budget - taken, budget // 2), whole=True)
-        fitting, by_default = self._least_of_ranks([sizes.largest(memory, whole=False), by_default])
-        if fitting < 1 and states and bounds.max_states:
-            raise SetupError(
-                f"--max-recurrent-states is {bounds.max_states}, and at "
-                f"{state_bytes / 2**20:.1f} MiB each they leave no room for keys and values."
-            )
-        if fitting < 1:
+            return bounds.max_cache_tokens // self._backend.block_size, list(bounds.block_counts)
+        sizer = CacheSizer(
+            groups=self._model.cache_groups,
+            max_sequences=bounds.max_sequences,
+            max_step_tokens=bounds.max_step_tokens,
+            max_sequence_tokens=bounds.max_sequence_tokens,
+            least_sequence_tokens=bounds.least_sequence_tokens,
+            max_cache_tokens=bounds.max_cache_tokens,
+            max_states=bounds.max_states,
+            share=self._hardware.cache_share,
+            margin=self._hardware.restart_margin_bytes,
+            least_of_ranks=self._least_of_ranks,
+        )
+        blocks, counts = sizer.size(memory)
+        if not counts:
             raise SetupError(self._advice())
-        wanted = asked if bounds.max_cache_tokens else by_default
-        sequence = blocks_for(bounds.max_sequence_tokens)
-        blocks = min(max(wanted, sequence), bounds.max_sequences * sequence)
-        if bounds.max_cache_tokens and blocks > fitting:
-            raise SetupError(
-                f"--max-batch-total-tokens is {bounds.max_cache_tokens}, but memory has room for "
-                f"a cache of {fitting * size} tokens."
-            )
-        blocks = min(blocks, fitting)
-        return blocks, self._least_of_ranks(sizes.counts(blocks, memory)) + states
-
-    def _count_states(self, sizes: CacheSizes, state_bytes: int, memory: int) -> int:
-        bounds, hardware = self._bounds, self._hardware
-        if bounds.max_states:
-            return bounds.max_states
-        memory -= hardware.restart_margin_bytes
-        fillable = bounds.max_sequences * blocks_for(bounds.max_sequence_tokens)
-        asked = min(blocks_for(bounds.max_cache_tokens), fillable)
-        possible = range(asked or blocks_for(bounds.least_sequence_tokens), (asked or fillable) + 1)
-        count = sizes.states(state_bytes, possible, int(memory * hardware.cache_share), memory)
-        return self._least_of_ranks([count])[0]
+        return blocks, counts
 
     def _least_of_ranks(self, values: list[int]) -> list[int]:
         return self._collectives.gather(self._hardware.upload(np.array(values))).amin(0).tolist()

@@ -44,6 +44,8 @@ class Threads(Collectives):
 def make_backend(name="reference", dtype=torch.float32, cache_dtype=None):
     if name == "reference":
         return ReferenceBackend(torch.device("cpu"), dtype, cache_dtype)
+    if callable(name):
+        return name(dtype)
     from shardline_shards.backends.cpu import CpuBackend
 
     return CpuBackend(dtype, threads=1, cache_dtype=cache_dtype)
@@ -85,7 +87,7 @@ class Group:
                     Prompt(prompts[i][: span.stop], span.start, tables[i][:groups], state=states[i])
                     for i, span in spans.items()
                 ]
-                batch = synthetic_batch(parts, torch.device("cpu"), block_size)
+                batch = synthetic_batch(parts, self.backends[rank].device, block_size)
                 logits = model.logits(model.forward(batch))
                 for i, rows in zip(spans, logits.split([n for n in step if n]), strict=True):
                     found[i].append(rows.clone())

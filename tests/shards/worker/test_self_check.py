@@ -9,13 +9,20 @@ from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.formats import QUANTIZED
 from shardline_checkpoint.formats.base import FLOATS
 from shardline_shards.backends.cpu import CpuBackend
+from shardline_shards.backends.cuda.backend import CudaBackend
 from shardline_shards.backends.packed import Packed
 from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.collectives.base import Alone
 from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.hardware.cpu import Cpu
 from shardline_shards.worker import doctor, select
-from shardline_shards.worker.self_check import _OPERATIONS, check
+from shardline_shards.worker.self_check import (
+    _OPERATIONS,
+    check,
+    check_adapters,
+    check_mixtures,
+    operations_in,
+)
 from tests.shards.worker.harness import shard_config
 
 CPU = torch.device("cpu")
@@ -113,7 +120,10 @@ class KeepsAWideCache(ReferenceBackend):
 def test_the_type_of_the_cache_is_checked(kind):
     assert faults(ReferenceBackend(CPU, torch.float16, kind)) == {}
     assert list(faults(KeepsAWideCache(CPU, torch.float16, kind))) == [
-        *ATTENTIONS[:2], "attention over spans", *ATTENTIONS[2:]]
+        *ATTENTIONS[:2],
+        "attention over spans",
+        *ATTENTIONS[2:],
+    ]
 
 
 def test_when_one_rank_fails_every_rank_falls_back(tmp_path, monkeypatch):
@@ -131,6 +141,27 @@ def test_when_one_rank_fails_every_rank_falls_back(tmp_path, monkeypatch):
         for name, [fallback], _ in list(pool.map(choose, range(2))):
             assert name == "reference"
             assert "The cpu backend failed its self-check on rank 1: norm raised" in fallback
+
+
+def test_a_kernel_that_fails_costs_only_its_operation(tmp_path, monkeypatch):
+    class OneBadKernel(DoesNotCompile):
+        give_up = CudaBackend.give_up
+
+    monkeypatch.setattr(select, "fast_backend", lambda _, *parts: OneBadKernel(*parts[:2]))
+    config, fallbacks = shard_config(tmp_path, tmp_path, backend="auto"), []
+    backend = select.choose_backend(config, CPU, torch.float32, FLOATS, Ranks(Alone()), fallbacks)
+    assert isinstance(backend, OneBadKernel)
+    assert faults(backend) == {}
+    assert fallbacks[0].startswith("These operations run in plain torch: add_norm. The cpu backend")
+
+
+def test_every_finding_names_its_operations():
+    backend, form = (
+        ReferenceBackend(CPU, torch.float32),
+        replace(QUANTIZED["fp8"], head=QUANTIZED["int8"]),
+    )
+    for name, _ in (*check(backend, form), *check_mixtures(backend), *check_adapters(backend)):
+        assert all(hasattr(backend, operation) for operation in operations_in(name))
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,22 @@
 """Paged attention: which kernels a batch needs, and on what grids.
 
 A chunk of several tokens goes to `prompts`, and a chunk of one to `decodes`, in any batch. A decode
-is the fold, in order, of one partial result for each fixed segment of its context. With few of them
-the segments are spread over many programs and `merge` folds them; with many, one program does
-both. The arithmetic is the same, so a token's result does not depend on its batch.
+is the fold, in order, of one partial result for each fixed segment of its context. The batch's
+segments make one list of tasks, which is spread over the card, and `merge` folds the results.
+
+When exact, a prompt folds the same segments in tiles of the same shape, so a token's result does
+not depend on its chunk either.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
+from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
+from shardline_checkpoint.gpu_memory import ATTENTION_SCRATCH_BYTES
 from shardline_shards.backends.base import Attention
 from shardline_shards.backends.cuda import attention_kernels as kernels
 from shardline_shards.backends.cuda.float8 import as_operand, type_name
@@ -20,9 +24,8 @@ from shardline_shards.backends.reference import ReferenceCache
 from shardline_shards.inputs.batch import Batch
 
 SEGMENT = 512  # keys
-ENOUGH_PROGRAMS = 256  # about two for each multiprocessor of an A100 or an H100
-# Partial results need room for the longest context, which in a graph is the longest allowed.
-MAX_PARTIAL_BYTES = 256 << 20
+PROGRAMS = 1024  # about eight for each multiprocessor of an A100 or an H100
+LISTED_AT_ONCE = 256  # sequences
 _MIN_DOT = 16  # the smallest side that tl.dot takes
 
 
@@ -47,10 +50,23 @@ class Shape:
     padded_extra: int
     sees: str
     farthest: int  # of a distance bias
+    segment: int
+    exact: bool
+
+
+class Tasks(NamedTuple):
+    starts: Tensor  # int32 [sequences + 1]
+    sums: Tensor  # float32 [tasks, heads, padded_size]
+    totals: Tensor  # float32 [tasks, heads, 2]: the peak, and the weights' total
 
 
 def attend(
-    queries: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention, block_size: int
+    queries: Tensor,
+    cache: ReferenceCache,
+    batch: Batch,
+    attention: Attention,
+    block_size: int,
+    exact: bool,
 ) -> Tensor:
     size, extra = attention.value_size, attention.head_size - attention.value_size
     padded_size, padded_extra = (max(triton.next_power_of_2(n), _MIN_DOT) for n in (size, extra))
@@ -82,12 +98,13 @@ def attend(
         padded_extra=padded_extra,
         sees=attention.sees,
         farthest=0 if attention.distance_bias is None else attention.distance_bias.shape[1] // 2,
+        segment=SEGMENT,
+        exact=exact,
     )
     out = queries.new_empty(len(queries), attention.heads * size)
-    block_tables = batch.block_tables[attention.cache_group]
+    block_tables, sequences = batch.block_tables[attention.cache_group], len(batch.context_lengths)
     operands = (
         queries,
-        out,
         as_operand(cache.keys),
         as_operand(cache.values),
         batch.query_starts,
@@ -96,36 +113,41 @@ def attend(
         block_tables.stride(0),
         attention.distance_bias,
         batch.span_ends,
-        attention.sinks,
+        sequences,
     )
-    _decodes(operands, out, batch, shape)
+    height = max(triton.next_power_of_2(group), _MIN_DOT)
+    # Unless it is given every register, ptxas may spill some to fit more programs on a chip.
+    options = {"num_warps": 4, "num_stages": 3, "maxnreg": 255, "enable_fp_fusion": not exact}
+    tasks = _list_tasks(batch, shape)
+    workers = min(len(tasks.sums), triton.cdiv(PROGRAMS, shape.kv_heads))
+    kernels.decodes[workers, shape.kv_heads](*operands, *tasks, height, shape, **options)
+    kernels.merge[sequences, attention.heads](
+        out, batch.query_starts, attention.sinks, *tasks, shape, **options | {"num_warps": 1}
+    )
     if batch.max_query_length > 1:
-        sequences, height = len(batch.context_lengths), min(32768 // head_bytes, 128)
-        grid = len(queries) * shape.group // height + sequences, shape.kv_heads
-        warps = 8 if height * padded_size > 8192 else 4
-        kernels.prompts[grid](*operands, sequences, height, shape, num_warps=warps, num_stages=2)
+        if not exact:
+            height = min(32768 // head_bytes, 128)
+            shape = replace(shape, keys_at_once=min(shape.keys_at_once, 32))  # or registers spill
+            options |= {"num_warps": 8 if height * padded_size > 8192 else 4, "num_stages": 2}
+        grid = len(queries) * group // height + sequences, shape.kv_heads
+        kernels.prompts[grid](*operands, attention.sinks, out, height, shape, **options)
     return out
 
 
-def _decodes(
-    operands: tuple[Tensor | int | None, ...], out: Tensor, batch: Batch, shape: Shape
-) -> None:
+def _list_tasks(batch: Batch, shape: Shape) -> Tasks:
+    """The list is made on the device, so that a graph serves contexts of any length."""
     sequences, heads = len(batch.context_lengths), shape.kv_heads * shape.group
     segments = triton.cdiv(batch.max_context_length, SEGMENT)
     if shape.window is not None:
         segments = min(segments, triton.cdiv(shape.window, SEGMENT) + 1)
-    workers = min(triton.cdiv(ENOUGH_PROGRAMS, sequences * shape.kv_heads), segments)
-    if sequences * heads * segments * shape.padded_size * 4 > MAX_PARTIAL_BYTES:
-        workers = 1
-    sums = totals = None
-    if workers > 1:
-        sums = out.new_empty(sequences, heads, segments, shape.padded_size, dtype=torch.float32)
-        totals = out.new_empty(sequences, heads, segments, 2, dtype=torch.float32)
-    partials = sums, totals, segments, SEGMENT
-    height = max(triton.next_power_of_2(shape.group), _MIN_DOT)
-    grid = sequences, shape.kv_heads, workers
-    # Unless it is given every register, ptxas may spill some to fit more programs on a chip.
-    kernels.decodes[grid](*operands, *partials, height, shape, num_stages=3, maxnreg=255)
-    if workers > 1:
-        rows = batch.query_starts, batch.context_lengths, *operands[-2:]
-        kernels.merge[sequences, heads](out, *rows, *partials, shape, num_warps=1)
+    room = ATTENTION_SCRATCH_BYTES // (heads * shape.padded_size * 4)
+    most = max(min(sequences * segments, room), sequences)
+    new = batch.context_lengths.new_empty
+    tasks = Tasks(
+        new(sequences + 1, dtype=torch.int32),
+        new(most, heads, shape.padded_size, dtype=torch.float32),
+        new(most, heads, 2, dtype=torch.float32),
+    )
+    rows = batch.query_starts, batch.context_lengths, batch.span_ends, sequences
+    kernels.list_tasks[(1,)](tasks.starts, *rows, most - sequences, LISTED_AT_ONCE, shape)
+    return tasks

@@ -139,10 +139,23 @@ def _fold(peak, total, sums, next_peak, next_total, next_sums):
     return new_peak, total, sums
 
 
+@triton.jit
+def _segments(rows, keys, values, bias, table, kv_head, begin, end, shape: tl.constexpr):
+    """As `_partial`, but the fold of one result for each segment. One that a row does not see
+    changes none of its bits."""
+    peak, total, sums = _nothing(rows[0].shape[0], shape.padded_size)
+    for start in range(begin - begin % shape.segment, end, shape.segment):
+        low, high = tl.maximum(start, begin), tl.minimum(start + shape.segment, end)
+        own_peak, own_total, own_sums = _partial(
+            rows, keys, values, bias, table, kv_head, low, high, shape
+        )
+        peak, total, sums = _fold(peak, total, sums, own_peak, own_total, own_sums)
+    return peak, total, sums
+
+
 @triton.jit(do_not_specialize=["table_width", "sequences"])
 def prompts(
     queries,
-    out,
     keys,
     values,
     query_starts,
@@ -151,8 +164,9 @@ def prompts(
     table_width,
     bias,
     span_ends,
-    sinks,
     sequences,
+    sinks,
+    out,
     height: tl.constexpr,
     shape: tl.constexpr,
 ):
@@ -180,14 +194,47 @@ def prompts(
     table = block_tables + sequence * table_width
     own = q, extra, heads, cached + held, firsts, lasts
     begin, end = tl.min(firsts), tl.max(lasts) + 1
-    peak, total, sums = _partial(own, keys, values, bias, table, kv_head, begin, end, shape)
+    if shape.exact:
+        peak, total, sums = _segments(own, keys, values, bias, table, kv_head, begin, end, shape)
+    else:
+        peak, total, sums = _partial(own, keys, values, bias, table, kv_head, begin, end, shape)
     tl.store(out + cells, _result(peak, total, sums, sinks, heads, tokens < length), inside)
 
 
-@triton.jit(do_not_specialize=["table_width", "segments"])
+@triton.jit(do_not_specialize=["sequences", "spare"])
+def list_tasks(
+    task_starts,
+    query_starts,
+    context_lengths,
+    span_ends,
+    sequences,
+    spare,
+    at_once: tl.constexpr,
+    shape: tl.constexpr,
+):
+    """One program. Sequence s gets the tasks from task_starts[s] up to task_starts[s + 1].
+
+    A decode has a task for each segment while the `spare` ones last, and after that a single one.
+    """
+    tl.store(task_starts, 0)
+    listed, wanted = sequences * 0, sequences * 0
+    for first in range(0, sequences, at_once):
+        own = first + tl.arange(0, at_once)
+        held = tl.minimum(own, sequences - 1)
+        token = tl.load(query_starts + held)
+        is_decode = (own < sequences) & (tl.load(query_starts + held + 1) - token == 1)
+        first_key, last_key = _sight(tl.load(context_lengths + held) - 1, span_ends + token, shape)
+        further = tl.where(is_decode, last_key // shape.segment - first_key // shape.segment, 0)
+        fits = wanted + tl.cumsum(further, 0) <= spare
+        counts = is_decode.to(tl.int32) + tl.where(fits, further, 0)
+        tl.store(task_starts + own + 1, listed + tl.cumsum(counts, 0), own < sequences)
+        listed += tl.sum(counts)
+        wanted += tl.sum(further)
+
+
+@triton.jit(do_not_specialize=["table_width", "sequences"])
 def decodes(
     queries,
-    out,
     keys,
     values,
     query_starts,
@@ -196,78 +243,58 @@ def decodes(
     table_width,
     bias,
     span_ends,
-    sinks,
+    sequences,
+    task_starts,
     partial_sums,
     partial_totals,
-    segments,
-    segment: tl.constexpr,
     height: tl.constexpr,
     shape: tl.constexpr,
 ):
-    """The grid is (sequence, KV head, worker). A lone worker is given no place for partials."""
-    sequence, kv_head = tl.program_id(0), tl.program_id(1)
-    token = tl.load(query_starts + sequence)
-    if tl.load(query_starts + sequence + 1) - token != 1:
-        return
-
-    rows = tl.arange(0, height)
+    """The grid is (worker, KV head). Workers take the tasks in turn, and store a result of each."""
+    kv_head, rows = tl.program_id(1), tl.arange(0, height)
     heads, live = kv_head * shape.group + rows, rows < shape.group
-    cells, inside = _cells(token, heads, live, shape)
-    position, each = tl.load(context_lengths + sequence) - 1, tl.zeros_like(rows)
-    first_key, last_key = _sight(position, span_ends + token, shape)
-    q, extra = _queries(queries, token, heads, live, shape)
-    own = q, extra, tl.where(live, heads, 0), each + position, each + first_key, each + last_key
-    context = last_key + 1
-    table = block_tables + sequence * table_width
-    peak, total, sums = _nothing(height, shape.padded_size)
-    first = first_key // segment
-    for index in range(first + tl.program_id(2), tl.cdiv(context, segment), tl.num_programs(2)):
-        begin = tl.maximum(index * segment, first_key)
-        end = tl.minimum((index + 1) * segment, context)
-        own_peak, own_total, own_sums = _partial(
-            own, keys, values, bias, table, kv_head, begin, end, shape
-        )
-        if partial_sums is None:
-            peak, total, sums = _fold(peak, total, sums, own_peak, own_total, own_sums)
-        else:
-            places = (sequence * (shape.kv_heads * shape.group) + heads) * segments + index - first
-            columns = tl.arange(0, shape.padded_size)[None, :]
-            own_cells = places[:, None] * shape.padded_size + columns
-            tl.store(partial_sums + own_cells, own_sums, live[:, None])
-            tl.store(partial_totals + 2 * places, own_peak, live)
-            tl.store(partial_totals + 2 * places + 1, own_total, live)
-    if partial_sums is None:
-        tl.store(out + cells, _result(peak, total, sums, sinks, heads, live), inside)
+    for task in range(tl.program_id(0), tl.load(task_starts + sequences), tl.num_programs(0)):
+        sequence, beyond = sequences * 0, sequences
+        while beyond - sequence > 1:
+            middle = (sequence + beyond) // 2
+            before = tl.load(task_starts + middle) <= task
+            sequence, beyond = tl.where(before, middle, sequence), tl.where(before, beyond, middle)
+        token, each = tl.load(query_starts + sequence), tl.zeros_like(rows)
+        position = tl.load(context_lengths + sequence) - 1
+        first_key, last_key = _sight(position, span_ends + token, shape)
+        start = (
+            first_key // shape.segment + task - tl.load(task_starts + sequence)
+        ) * shape.segment
+        is_last = task + 1 == tl.load(task_starts + sequence + 1)
+        begin = tl.maximum(start, first_key)
+        end = tl.where(is_last, last_key + 1, start + shape.segment)
+
+        q, extra = _queries(queries, token, heads, live, shape)
+        own = q, extra, tl.where(live, heads, 0), each + position, each + first_key, each + last_key
+        table = block_tables + sequence * table_width
+        peak, total, sums = _segments(own, keys, values, bias, table, kv_head, begin, end, shape)
+        places = task * (shape.kv_heads * shape.group) + heads
+        cells = places[:, None] * shape.padded_size + tl.arange(0, shape.padded_size)[None, :]
+        tl.store(partial_sums + cells, sums, live[:, None])
+        tl.store(partial_totals + 2 * places, peak, live)
+        tl.store(partial_totals + 2 * places + 1, total, live)
 
 
-@triton.jit(do_not_specialize=["segments"])
-def merge(
-    out,
-    query_starts,
-    context_lengths,
-    span_ends,
-    sinks,
-    partial_sums,
-    partial_totals,
-    segments,
-    segment: tl.constexpr,
-    shape: tl.constexpr,
-):
+@triton.jit
+def merge(out, query_starts, sinks, task_starts, partial_sums, partial_totals, shape: tl.constexpr):
     """The grid is (sequence, head)."""
     sequence, head = tl.program_id(0), tl.program_id(1) + tl.arange(0, 1)
-    token = tl.load(query_starts + sequence)
-    if tl.load(query_starts + sequence + 1) - token != 1:
+    first, beyond = tl.load(task_starts + sequence), tl.load(task_starts + sequence + 1)
+    if first == beyond:
         return
 
-    first_key, last_key = _sight(tl.load(context_lengths + sequence) - 1, span_ends + token, shape)
-    count = last_key // segment + 1 - first_key // segment
     columns = tl.arange(0, shape.padded_size)[None, :]
     peak, total, sums = _nothing(1, shape.padded_size)
-    for index in tl.range(count, loop_unroll_factor=4):
-        place = (sequence * (shape.kv_heads * shape.group) + head) * segments + index
+    for task in tl.range(first, beyond, loop_unroll_factor=4):
+        place = task * (shape.kv_heads * shape.group) + head
         own_peak = tl.load(partial_totals + 2 * place)
         own_total = tl.load(partial_totals + 2 * place + 1)
         own_sums = tl.load(partial_sums + place[:, None] * shape.padded_size + columns)
         peak, total, sums = _fold(peak, total, sums, own_peak, own_total, own_sums)
-    cells, inside = _cells(token, head, head >= 0, shape)
+    cells, inside = _cells(tl.load(query_starts + sequence), head, head >= 0, shape)
     tl.store(out + cells, _result(peak, total, sums, sinks, head, head >= 0), inside)

@@ -1,6 +1,6 @@
 """The backend's operations. Importing this raises ImportError where Triton is not installed."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import torch
@@ -18,6 +18,11 @@ from shardline_shards.backends.recurrence import GatedNorm, Recurrence
 from shardline_shards.backends.reference import ReferenceBackend, ReferenceCache, ReferenceMatrix
 from shardline_shards.inputs.batch import Batch, Padding
 
+# The reference's other operations take memory by the longest context, or by all the experts.
+_CHEAP_TO_CAPTURE = frozenset(
+    {"embed", "add_norm", "linear", "linear_by_head", "multiply", "route"}
+)
+
 
 class CudaBackend(ReferenceBackend):
     """Keeps the reference's layouts, and replaces its operations."""
@@ -31,10 +36,21 @@ class CudaBackend(ReferenceBackend):
         graph_sizes: tuple[int, ...] = (),
         record: Record | None = None,
         cache_dtype: torch.dtype | None = None,
+        exact: bool = False,
     ) -> None:
         super().__init__(device, dtype, cache_dtype)
         self._graph_sizes = graph_sizes
         self._record = record or CudaGraphs()
+        self.bit_exact = self._exact = exact
+
+    def give_up(self, operations: Collection[str]) -> bool:
+        plain = ReferenceBackend(self.device, self.dtype, self.cache_dtype)
+        for name in operations:
+            setattr(self, name, getattr(plain, name))
+        self.bit_exact = False
+        if not _CHEAP_TO_CAPTURE.issuperset(operations):
+            self._graph_sizes = ()
+        return True
 
     def matrix(
         self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False
@@ -53,7 +69,8 @@ class CudaBackend(ReferenceBackend):
     def linear(
         self, x: Tensor, matrix: ReferenceMatrix, activation: Activation | None = None
     ) -> Tensor:
-        if (weight := _unquantised(matrix)) is not None:
+        # cuBLAS chooses its kernel, and so the order of a sum, by the number of rows.
+        if (weight := _unquantised(matrix)) is not None and not self._exact:
             y = torch.nn.functional.linear(x, weight, matrix.bias)
         else:
             y = matmul.product(x, matrix.parts, matrix.bias)
@@ -64,10 +81,15 @@ class CudaBackend(ReferenceBackend):
     ) -> Tensor:
         queries = rowwise.store(qkv, cache, batch, attention)
         return (
-            attend(queries, cache, batch, attention, self.block_size)
+            attend(queries, cache, batch, attention, self.block_size, self._exact)
             if attention.heads
             else queries
         )
+
+    def linear_by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
+        if self._exact:
+            return matmul.product_by_head(x, matrices)
+        return super().linear_by_head(x, matrices)
 
     def multiply(self, x: Tensor, by: Tensor | float) -> Tensor:
         return rowwise.multiply(x, by)

@@ -24,6 +24,8 @@ from shardline_shards.backends.packed import Part
 # With no split along the inputs, narrow tiles are what spreads a decode over the card.
 TILE_ROWS, TILE_OUTPUTS = 64, 32
 TILE_BYTES = 256  # of one row's activations
+# Unless it is given every register, ptxas may spill some to fit more programs on a chip.
+OPTIONS = {"num_warps": 4, "num_stages": 3, "maxnreg": 255}
 _LOOKUP_INPUTS = 512
 
 
@@ -67,8 +69,18 @@ def product(
         outputs = part.shape[0]
         grid = triton.cdiv(len(x), TILE_ROWS), triton.cdiv(outputs, TILE_OUTPUTS)
         sizes = len(x), first, outputs, out.shape[1], TILE_ROWS, TILE_OUTPUTS
-        _product[grid](x, out, bias, operands, tiling, *sizes, num_warps=4, num_stages=3)
+        _product[grid](x, out, bias, operands, tiling, *sizes, **OPTIONS)
         first += outputs
+    return out
+
+
+def product_by_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """Each head's columns of `x`, times its own matrix of [heads, outputs, inputs]."""
+    heads, outputs, inputs = matrices.shape
+    out = x.new_empty(len(x), heads * outputs)
+    grid = triton.cdiv(len(x), TILE_ROWS), triton.cdiv(outputs, TILE_OUTPUTS), heads
+    tiling, sizes = Tiling(inputs, TILE_BYTES // x.itemsize), (outputs, TILE_ROWS, TILE_OUTPUTS)
+    _product_by_head[grid](x, out, Operands(matrices), tiling, len(x), *sizes, **OPTIONS)
     return out
 
 
@@ -88,7 +100,7 @@ def prepare(part: Part, width: int) -> tuple[Operands, Tiling]:
     if isinstance(part, Tensor):
         return Operands(part), Tiling(inputs, width)
     layout = part.layout
-    if layout.indexed_groups:  # a scale and a zero for each weight take registers
+    if layout.indexed_groups or layout.values == "codebook":  # a lookup a weight takes registers
         width //= 2
     whole_row = triton.cdiv(inputs, width) * width
     group_size, super_size = layout.group_size or whole_row, layout.super_size or whole_row
@@ -129,6 +141,26 @@ def _product(
         sums += tl.load(bias + first_output + held).to(tl.float32)[None, :]
     cells = tokens * out_width + first_output + own[None, :]
     tl.store(out + cells, sums, (tokens < rows) & (own[None, :] < outputs))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _product_by_head(
+    x,
+    out,
+    matrix,
+    tiling: tl.constexpr,
+    rows,
+    outputs,
+    tile_rows: tl.constexpr,
+    tile_outputs: tl.constexpr,
+):
+    """The grid is (rows, outputs, head). Both `x` and `out` are taken as [rows * heads, width]."""
+    tokens = (tl.program_id(0).to(tl.int64) * tile_rows + tl.arange(0, tile_rows))[:, None]
+    head, own = tl.program_id(2), tl.program_id(1) * tile_outputs + tl.arange(0, tile_outputs)
+    pairs = tokens * tl.num_programs(2) + head
+    held = head * outputs + tl.minimum(own, outputs - 1).to(tl.int64)
+    sums = tile_sums(x, pairs, tokens < rows, matrix, held, tiling)
+    tl.store(out + pairs * outputs + own[None, :], sums, (tokens < rows) & (own[None, :] < outputs))
 
 
 @triton.jit

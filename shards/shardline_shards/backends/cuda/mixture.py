@@ -19,6 +19,7 @@ from torch import Tensor
 
 from shardline_shards.backends.cuda import rowwise
 from shardline_shards.backends.cuda.matmul import (
+    OPTIONS,
     TILE_BYTES,
     TILE_OUTPUTS,
     TILE_ROWS,
@@ -126,9 +127,7 @@ def _product(
             *(each.operands, each.tiling, count, triton.next_power_of_2(len(bounds))),
             *(choices_of_row, each.first_output, each.outputs, out.shape[1]),
             *(TILE_ROWS, TILE_OUTPUTS),
-            num_warps=4,
-            num_stages=3,
-            maxnreg=255,  # or ptxas may spill some, to fit more programs on a chip
+            **OPTIONS,
         )
     return out
 

@@ -78,16 +78,19 @@ class AbsentGpu:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def run_layer(name, dtype, cache_dtype=None):
+def run_layer(name, dtype, cache_dtype=None, exact=False):
     width, hidden, options = LAYERS[name]
     cache_dtype = cache_dtype and getattr(torch, cache_dtype)
-    backend = CudaBackend(torch.device("cpu"), dtype, cache_dtype=cache_dtype)
+    backend = CudaBackend(torch.device("cpu"), dtype, cache_dtype=cache_dtype, exact=exact)
     attention = random_attention(**options)
     x, norm = torch.zeros(1, width, dtype=dtype), random_norm(width, centered=name == "GPT-2")
     backend.add_norm(x, None, norm)
     backend.add_norm(x, x.clone(), norm)
-    up = backend.matrix(torch.zeros(2 * hidden, 1), gated=name != "GPT-2")
-    backend.linear(x[:, :1], up, ACTIVATIONS.get(name, "silu"))
+    inputs = 512 if exact else 1
+    up = backend.matrix(torch.zeros(2 * hidden, inputs), gated=name != "GPT-2")
+    if exact:
+        backend.linear_by_head(x[:, :512], backend.head_matrices(torch.zeros(4, 512, 128)))
+    backend.linear(x[:, :inputs], up, ACTIVATIONS.get(name, "silu"))
     cache = backend.cache(1, attention.kv_heads, attention.head_size, not attention.latent)
     # Counts of 1 and of 16 are where Triton would specialise, and so compile in mid-service.
     for rows, start, end in [
@@ -168,6 +171,7 @@ if __name__ == "__main__":
                 "shared": binary.metadata.shared,
                 "cubin": len(binary.asm["cubin"]),
                 "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async", binary.asm["ptx"])),
+                "pipelined": "cp.async" in binary.asm["ptx"],
                 **resources(binary),
             }
             for binary in compile_case(*case)

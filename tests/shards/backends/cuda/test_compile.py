@@ -12,7 +12,7 @@ from tests.shards.backends.layouts import MIXTURES, VARIANTS
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
 CASES = [
     ("Llama-3-8B", "bfloat16", 80),
-    ("Llama-3-8B", "float16", 90),
+    ("Llama-3-8B", "float16", 90, None, True),  # under --exact
     ("Llama-3-70B", "float16", 80, "float8_e4m3fn"),
     ("Llama-3-70B", "bfloat16", 90, "float8_e5m2"),
     ("Gemma", "bfloat16", 86),
@@ -54,15 +54,17 @@ def compiled(pytestconfig):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_each_kernel_compiles_once_and_fits_the_chip(compiled, case):
     binaries = compiled[case]
-    # A norm with a residual and without; decodes split and whole. No batch adds a variant.
-    counts = {"_add_norm": 2, "_activate": 1, "_store": 1, "decodes": 2, "merge": 1, "prompts": 1}
-    assert Counter(binary["name"] for binary in binaries) == counts
+    names = ["_activate", "_store", "list_tasks", "decodes", "merge", "prompts"]
+    names += ["_product", "_product_by_head"] if case[-1] is True else []
+    # A norm with a residual and without. No batch adds a variant.
+    assert Counter(binary["name"] for binary in binaries) == Counter(names, _add_norm=2)
     for binary in binaries:
         assert binary["cubin"] > 0
         assert binary["shared"] <= SHARED_BYTES[case[2]]
-        assert binary["tensor_cores"] == (binary["name"] in ("decodes", "prompts"))
-        if len(case) > 3:  # with an 8-bit cache
-            assert binary["stack"] == 0
+        assert binary["stack"] == 0
+        if binary["name"] in ("decodes", "prompts", "_product"):
+            assert binary["tensor_cores"]
+            assert binary["pipelined"]
 
 
 @pytest.mark.parametrize("case", RECURRENCE_CASES, ids=str)

@@ -164,8 +164,10 @@ def test_a_row_has_the_same_bits_in_any_batch(device, dtype, window, monkeypatch
         return dict(zip(order, found.split([len(parts[i]) for i in order]), strict=True))
 
     alone = results([0]) | results([1]) | results([2])
-    for programs in (1, 6, 256):  # no split, two workers for a row, a worker for each segment
-        monkeypatch.setattr(launches, "ENOUGH_PROGRAMS", programs)
+    monkeypatch.setattr(launches, "LISTED_AT_ONCE", 2)
+    for programs, scratch in [(1, 0), (2, 1 << 20)]:  # a task for each row, or for each segment
+        monkeypatch.setattr(launches, "PROGRAMS", programs)
+        monkeypatch.setattr(launches, "ATTENTION_SCRATCH_BYTES", scratch)
         torch.testing.assert_close(results([2, 1, 0]), alone, atol=0, rtol=0)
 
 

@@ -105,7 +105,15 @@ def test_a_step_meets_the_host_only_in_uploads_and_one_copy_back(family, tmp_pat
             *uploads, last = crossings.seen
             assert set(uploads) == {("aten._to_copy.default", DEVICE.type, True)}
             assert last == ("aten._to_copy.default", "cpu", True)
-    assert set(launches) == {"_add_norm", "_activate", "_store", "decodes", "merge", "prompts"}
+    assert set(launches) == {
+        "_add_norm",
+        "_activate",
+        "_store",
+        "list_tasks",
+        "decodes",
+        "merge",
+        "prompts",
+    }
 
 
 def test_a_forgotten_upload_would_be_noticed(tmp_path, launches, monkeypatch):

@@ -53,16 +53,18 @@ def test_the_memory_fraction_bounds_a_shards_own_use(
     }
     for name, answer in driver.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    caps = []
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda x, _: caps.append(x))
     assert Cuda(0, ranks, fraction).spare_bytes(lambda: None) == gibibytes * GIB
+    assert caps == [pytest.approx(fraction / ranks - 0.5 / 80)]
 
 
-@pytest.mark.parametrize(("context", "split"), [(2**17, True), (2**20, False)])
-def test_a_long_allowed_context_takes_bounded_scratch(context, split, launches):
+def test_a_long_allowed_context_takes_bounded_scratch(launches):
     backend, attention = CudaBackend(CPU, torch.float16), random_attention(28, 4, 128)
-    batch = replace(batch_of([([0], 0, 1)] * 48), max_context_length=context)  # as in a graph
+    batch = replace(batch_of([([0], 0, 1)] * 48), max_context_length=2**20)  # as in a graph
     qkv = torch.zeros(48, qkv_width(attention), dtype=torch.float16)
     backend.attend(qkv, backend.cache(1, 4, 128), batch, attention)
-    assert (dict(launches)["decodes"]["partial_sums"] is not None) == split
+    assert 255 << 20 < dict(launches)["decodes"]["partial_sums"].nbytes <= 256 << 20
 
 
 @pytest.mark.parametrize("graphs", [(), (1,)])
@@ -83,6 +85,4 @@ def test_warm_up_launches_every_variant_that_serving_can(graphs, sequences, laun
 
     limits = bounds(max_sequences=sequences, max_sequence_tokens=4096, max_step_tokens=2048)
     WarmUp(Attending(random_table(1, 301)), backend, Probed(), Alone(), limits).run()
-    variants = {(name, given.get("partial_sums") is not None) for name, given in launches}
-    decodes = {("decodes", False), ("decodes", True), ("merge", True)}
-    assert variants == {("_store", False), ("prompts", False), *decodes}
+    assert set(dict(launches)) == {"_store", "prompts", "list_tasks", "decodes", "merge"}

@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
 .PHONY: serve test lint proto install docs test-gpu test-gpu-compile lm-eval chaos parity test-install test-dashboards test-example
-.PHONY: test-instruction-sets test-training test-firefox bench-adapters bench-experts
+.PHONY: test-instruction-sets test-training test-firefox bench-adapters bench-experts bench-transformers
 .PHONY: test-gguf test-modelopt test-release bench bench-behaviour bench-router bench-rows bench-telemetry offline-kit
 
 serve: install
@@ -99,6 +99,9 @@ bench-adapters: install
 
 bench-experts: install
 	python -m shardline_bench.experts $(ARGS)
+
+bench-transformers: install
+	python -m shardline_bench.against_transformers $(ARGS)
 
 bench-rows: .venv/.dev
 	python -m shardline_bench.rows $(ARGS)

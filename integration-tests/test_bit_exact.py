@@ -1,5 +1,9 @@
 """On the cpu backend a request's tokens and logprobs are equal, not close, whatever the load."""
 
+import os
+import shutil
+import signal
+
 import pytest
 from servers import Server, wait_until
 
@@ -38,6 +42,21 @@ def together(server, clients):
     return [reply.result()[0] for reply in replies]
 
 
+def check_with_a_draft_model_on_two_shards(folder, expected, clients):
+    (make_checkpoint(folder) / "tokenizer.json").unlink()  # or its tokens would be refused
+    with Server("--draft-model-id", folder, "--num-shard", 2) as server:
+        assert alone(server) == expected
+        metrics = server.metrics()
+        assert metrics["shardline_draft_tokens_total"] > metrics["shardline_accepted_drafts_total"]
+        assert metrics["shardline_accepted_drafts_total"] > 0
+        shutil.rmtree(folder)
+        replies = clients.submit(together, server, clients)
+        tokens = "shardline_generated_tokens_total"
+        wait_until(lambda: server.metrics()[tokens] > metrics[tokens] + 10)
+        os.kill(server.pid("shard-1"), signal.SIGKILL)
+        assert replies.result() == expected
+
+
 @pytest.mark.parametrize("model", ["smol", "quantised experts on 2 shards"])
 def test_load_does_not_change_answers(model, tmp_path, clients):
     flags = ["--max-batch-total-tokens", 160]
@@ -62,6 +81,9 @@ def test_load_does_not_change_answers(model, tmp_path, clients):
         assert metrics["shardline_preemptions_total"] > 0
         assert metrics["shardline_draft_tokens_total"] > metrics["shardline_accepted_drafts_total"]
         assert metrics["shardline_accepted_drafts_total"] > 0
+
+    if model == "smol":
+        check_with_a_draft_model_on_two_shards(tmp_path / "draft", expected, clients)
 
     with Server(*flags, *OVERLAPPING.split()) as server:
         with server.open_stream(STEM, 60) as events:

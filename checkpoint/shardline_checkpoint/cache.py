@@ -23,6 +23,12 @@ class CacheGroup(NamedTuple):
         return self.state_bytes > 0
 
 
+def with_draft(own: Sequence[CacheGroup], draft: Sequence[CacheGroup]) -> tuple[CacheGroup, ...]:
+    """A draft model is one more group. It keeps every token, since it may have to catch up."""
+    added = CacheGroup(None, sum(group.bytes_per_token for group in draft))
+    return tuple(sorted([*own, added], key=lambda group: group.recurrent))
+
+
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 

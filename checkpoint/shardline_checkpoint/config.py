@@ -28,3 +28,4 @@ class ModelConfig:
     trust_remote_code: bool = False
     takes_adapters: bool = False
     takes_images: bool = True  # if it can
+    draft: "ModelConfig | None" = None  # a smaller model that guesses its tokens

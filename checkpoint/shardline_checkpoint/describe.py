@@ -1,9 +1,10 @@
 """What a model will need, from its small files alone."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import add
 
-from shardline_checkpoint.cache import CacheGroup
+from shardline_checkpoint.cache import CacheGroup, with_draft
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.formats.base import FLOAT32, WeightFormat
@@ -35,8 +36,21 @@ class ModelFacts(Resolved):
         return self.format.name
 
 
-def describe_model(config: ModelConfig, world_size: int, fixed_point: bool = False) -> ModelFacts:
-    """`fixed_point` sizes bfloat16 matrices as the `cpu` backend's vector kernels hold them."""
+def describe_model(config: ModelConfig, world_size: int, cpu_backend: bool = False) -> ModelFacts:
+    """That backend cuts matrices in its own way, and holds bfloat16 ones in fixed point."""
+    facts = _describe(config, world_size, cpu_backend)
+    if not (config.draft and facts.weight_bytes and facts.cache_groups):
+        return facts
+    draft = _describe(config.draft, world_size, cpu_backend)
+    assert draft.weight_bytes and draft.cache_groups
+    return replace(
+        facts,
+        weight_bytes=tuple(map(add, facts.weight_bytes, draft.weight_bytes)),
+        cache_groups=tuple(map(with_draft, facts.cache_groups, draft.cache_groups)),
+    )
+
+
+def _describe(config: ModelConfig, world_size: int, cpu_backend: bool) -> ModelFacts:
     model = resolve(config)
     _check_packages(model)
     weights = cache = None
@@ -45,9 +59,10 @@ def describe_model(config: ModelConfig, world_size: int, fixed_point: bool = Fal
         if not spec.attentions:
             raise cannot_serve(model.family, "none of its layers has attention")
         item = FLOAT32 if model.dtype == "float32" else 2
-        fixed = fixed_point and model.dtype == "bfloat16"
+        fixed = cpu_backend and model.dtype == "bfloat16"
         layouts = [
-            Layout(spec, rank, world_size, model.format.group_size) for rank in range(world_size)
+            Layout(spec, rank, world_size, model.format.group_size, cpu_backend)
+            for rank in range(world_size)
         ]
         weights = tuple(
             layout.vector_values() * FLOAT32

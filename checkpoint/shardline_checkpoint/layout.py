@@ -1,13 +1,15 @@
 """The slice of each checkpoint tensor that one rank holds. Sizing and loading both follow it.
 
-A pair of projections is split by rows and then by columns, so the ranks' results add up.
+The first of a pair of projections is split by rows. The second is split by columns, so that the
+ranks' results add up; or by rows again, with its inputs and its results gathered. That takes twice
+the collectives, but each output is one sum on one rank, and so has the same bits on any number.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from shardline_checkpoint.split import shifted, split
+from shardline_checkpoint.split import shifted, split, split_outputs
 
 # What a matrix is for decides whether it is quantised. An embedding that is also the head is a
 # "head". A router and a table of positions are "other".
@@ -47,6 +49,7 @@ class Projection:
     role: Role = "other"
     transposed: bool = False
     repeated: bool = False  # an earlier rank has the same slice, and the results are summed
+    gathered: tuple[range, ...] = ()  # the inputs that each rank has, if they must be gathered
 
     @property
     def rows(self) -> int:
@@ -68,9 +71,12 @@ class Slicer:
     width: int  # of the residual stream
     prefix: str
     transposed: bool = False
+    gathers: bool = False
 
-    def split(self, length: int) -> range:
-        return split(length, self.ranks, self.group_size)[self.rank]
+    def shares(self, length: int) -> list[range]:
+        if self.gathers:
+            return split_outputs(length, self.ranks)
+        return split(length, self.ranks, self.group_size)
 
     def by_rows(
         self,
@@ -104,11 +110,13 @@ class Slicer:
             tuple(pieces), inputs, range(inputs), biased, gated, "layer", self.transposed
         )
 
-    def by_columns(
-        self, name: str, inputs: int, columns: range, biased: bool = False
-    ) -> Projection:
-        pieces = (Piece(self.prefix + name, self.width, range(self.width)),)
-        return Projection(pieces, inputs, columns, biased, role="layer", transposed=self.transposed)
+    def second(self, name: str, shares: Sequence[range], biased: bool = False) -> Projection:
+        """Back to the residual stream, from inputs of which each rank has a share."""
+        rows = self.shares(self.width)[self.rank] if self.gathers else range(self.width)
+        whole = self.by_rows([name], [(self.width, rows)], biased, inputs=shares[-1].stop)
+        if self.gathers:
+            return replace(whole, gathered=tuple(shares))
+        return replace(whole, columns=shares[self.rank])
 
 
 def table(

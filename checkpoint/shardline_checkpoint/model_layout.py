@@ -9,16 +9,19 @@ from shardline_checkpoint.split import split
 
 
 class Layout:
-    def __init__(self, spec: DecoderSpec, rank: int, ranks: int, group_size: int = 1) -> None:
-        self._spec, names = spec, spec.names
+    def __init__(
+        self, spec: DecoderSpec, rank: int, ranks: int, group_size: int = 1, gathers: bool = False
+    ) -> None:
+        self._spec, names, gathers = spec, spec.names, gathers and ranks > 1
         self.slicers = [
             Slicer(
                 rank=rank,
                 ranks=ranks,
-                group_size=group_size,
+                group_size=1 if gathers else group_size,  # no group is then cut
                 width=spec.width,
                 prefix=f"{names.layers}.{i}.",
                 transposed=names.transposed,
+                gathers=gathers,
             )
             for i in range(len(spec.layers))
         ]
@@ -26,7 +29,9 @@ class Layout:
             [sublayer.block.layout(slicer) for sublayer in layer]
             for layer, slicer in zip(spec.layers, self.slicers, strict=True)
         ]
-        self.encoder = Layout(spec.encoder, rank, ranks, group_size) if spec.encoder else None
+        self.encoder = spec.encoder and Layout(spec.encoder, rank, ranks, group_size, gathers)
+        # Of every rank: its columns of a block's result, unless results are summed.
+        self.stream = self.slicers[0].shares(spec.width) if gathers else []
         layers = [*(self.encoder.layers if self.encoder else ()), *self.layers]
         self._blocks = [block for layer in layers for block in layer]
         self.vocabulary = split(spec.vocab_size, ranks)  # of every rank

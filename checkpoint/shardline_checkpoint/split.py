@@ -7,6 +7,7 @@ from math import gcd, lcm
 from shardline_checkpoint.errors import SetupError
 
 _EDGE = 64  # a cut between multiples of this would keep the CPU kernels from their fastest forms
+_PAIR = 32  # outputs that those kernels compute together
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,11 @@ class HeadShare:
 def split(length: int, parts: int, group_size: int = 1) -> list[range]:
     """Cut between a weight format's groups, unless that would leave a part empty."""
     return _split(length, parts, lcm(_EDGE, group_size))
+
+
+def split_outputs(length: int, parts: int) -> list[range]:
+    """Where no matrix's inputs are cut to match."""
+    return _split(length, parts, _PAIR)
 
 
 def _split(length: int, parts: int, unit: int) -> list[range]:

@@ -105,6 +105,8 @@ class ModelFlags:
         "HuggingFaceTB/SmolLM2-135M-Instruct",
     )
     revision: str | None = flag(TEXT, "A branch, tag or commit on the Hub")
+    draft_model_id: str | None = flag(TEXT, "A small model with the same tokens, to guess them")
+    draft_revision: str | None = flag(TEXT, "Its branch, tag or commit")
     served_model_name: str | None = flag(
         TEXT, "The name that clients see; by default the id", of=ROUTING
     )
@@ -190,7 +192,10 @@ class ShardFlags:
         BOOLEAN, "Reuse the cache of prompts that begin alike", True, of=ROUTING
     )
     speculate: int = flag(
-        whole(0, 16), "Tokens to guess from a request's own text, a step", 0, of=ROUTING
+        whole(0, 16),
+        "Tokens to guess in a step, at most; with a draft model, 0 means 6",
+        0,
+        of=ROUTING,
     )
     step_timeout: float = flag(
         POSITIVE, "Seconds after which a step or a rank has hung", 60.0, of=EVERY

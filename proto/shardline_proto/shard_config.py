@@ -28,6 +28,7 @@ class OnnxModel:
 @dataclass(frozen=True, kw_only=True)
 class ShardConfig(ShardFlags):
     model: ModelConfig
+    replica: int = 0
     rank: int
     world_size: int
     address: str  # where this rank's gRPC server listens

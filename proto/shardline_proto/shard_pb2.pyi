@@ -335,11 +335,16 @@ class StepCost(_message.Message):
     TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
     PAIR_SECONDS_FIELD_NUMBER: _builtins.int
     IMAGE_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
     step_seconds: _builtins.float
     token_seconds: _builtins.float
     pair_seconds: _builtins.float
     image_token_seconds: _builtins.float
     """to encode an image, for each of its embeddings"""
+    @_builtins.property
+    def draft(self) -> Global___StepCost:
+        """of a draft model's forward pass, if there is one"""
+
     def __init__(
         self,
         *,
@@ -347,10 +352,11 @@ class StepCost(_message.Message):
         token_seconds: _builtins.float = ...,
         pair_seconds: _builtins.float = ...,
         image_token_seconds: _builtins.float = ...,
+        draft: Global___StepCost | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_token_seconds", b"image_token_seconds", "pair_seconds", b"pair_seconds", "step_seconds", b"step_seconds", "token_seconds", b"token_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft", b"draft", "image_token_seconds", b"image_token_seconds", "pair_seconds", b"pair_seconds", "step_seconds", b"step_seconds", "token_seconds", b"token_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -409,7 +415,9 @@ class Step(_message.Message):
     def sample_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def draft_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Guesses, chunk after chunk: the tokens at the last sample_counts[i] - 1 positions of chunk i."""
+        """Guesses, chunk after chunk: the tokens at the last sample_counts[i] - 1 positions of chunk i.
+        Ranks that have a draft model put its guesses in their place.
+        """
 
     @_builtins.property
     def masks(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenMask]: ...

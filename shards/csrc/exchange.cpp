@@ -4,6 +4,7 @@
 #include <atomic>
 #include <climits>
 #include <cstring>
+#include <numeric>
 #include <sstream>
 
 #include "spin.h"
@@ -33,6 +34,13 @@ void wake_all([[maybe_unused]] std::atomic<uint32_t>& word) {
 #ifdef __linux__
   syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 #endif
+}
+
+// A rank with nothing to say passes null.
+auto copy_of(const void* message) {
+  return [message](std::byte* slot, std::size_t offset, std::size_t length) {
+    if (message) std::memcpy(slot, static_cast<const std::byte*>(message) + offset, length);
+  };
 }
 
 }  // namespace
@@ -90,16 +98,16 @@ void Exchange::post_and_wait(uint64_t label) {
   }
 }
 
-// Calls `read(offset, length)` for each piece of the message, once every slot holds that piece.
-// A rank with nothing to say passes null.
-template <class Read>
-void Exchange::rounds(Kind kind, const std::byte* message, std::size_t bytes, Read read) {
+// For each piece of a message, calls `write(slot, offset, length)`, and then, once every slot holds
+// that piece, `read(offset, length)`.
+template <class Write, class Read>
+void Exchange::rounds(Kind kind, std::size_t bytes, Write write, Read read) {
   if (broken_) throw std::runtime_error("an earlier collective of this group failed");
   broken_ = true;
   for (std::size_t offset = 0; offset < bytes; offset += kSlotBytes) {
     const std::size_t length = std::min(kSlotBytes, bytes - offset);
     ++round_;
-    if (message) std::memcpy(mailboxes_[rank_].slots[round_ % 2], message + offset, length);
+    write(mailboxes_[rank_].slots[round_ % 2], offset, length);
     post_and_wait(bytes << 2 | static_cast<uint64_t>(kind));
     read(offset, length);
   }
@@ -116,19 +124,48 @@ void Exchange::sum(float* x, std::size_t count) {
       so_far = total;
     }
   };
-  rounds(Kind::sum, reinterpret_cast<std::byte*>(x), count * sizeof(float), add_in_rank_order);
+  rounds(Kind::sum, count * sizeof(float), copy_of(x), add_in_rank_order);
 }
 
 void Exchange::gather(const std::byte* x, std::byte* out, std::size_t bytes) {
-  rounds(Kind::gather, x, bytes, [&](std::size_t offset, std::size_t length) {
+  rounds(Kind::gather, bytes, copy_of(x), [&](std::size_t offset, std::size_t length) {
     for (int rank = 0; rank < size_; ++rank) {
       std::memcpy(out + rank * bytes + offset, slot(rank), length);
     }
   });
 }
 
+// In a message, every rank's rows lie as far apart as the widest rank's.
+void Exchange::gather_columns(const float* x, std::size_t stride, float* out,
+                              const std::vector<std::size_t>& widths, std::size_t rows) {
+  const std::size_t pitch = *std::max_element(widths.begin(), widths.end()) * sizeof(float);
+  const std::size_t total = std::accumulate(widths.begin(), widths.end(), std::size_t{0});
+  // Calls `copy(row, column, place in the slot, bytes)` for what a piece holds of a rank's rows.
+  const auto each_run = [&](int rank, std::size_t offset, std::size_t length, auto copy) {
+    for (std::size_t row = offset / pitch; row * pitch < offset + length; ++row) {
+      const std::size_t from = std::max(offset, row * pitch);
+      const std::size_t to = std::min(offset + length, row * pitch + widths[rank] * sizeof(float));
+      if (from < to) copy(row, (from - row * pitch) / sizeof(float), from - offset, to - from);
+    }
+  };
+  const auto write = [&](std::byte* own, std::size_t offset, std::size_t length) {
+    each_run(rank_, offset, length, [&](auto row, auto column, auto place, auto bytes) {
+      std::memcpy(own + place, x + row * stride + column, bytes);
+    });
+  };
+  const auto read = [&](std::size_t offset, std::size_t length) {
+    float* columns = out;
+    for (int rank = 0; rank < size_; columns += widths[rank++]) {
+      each_run(rank, offset, length, [&](auto row, auto column, auto place, auto bytes) {
+        std::memcpy(columns + row * total + column, slot(rank) + place, bytes);
+      });
+    }
+  };
+  rounds(Kind::columns, rows * pitch, write, read);
+}
+
 void Exchange::broadcast(std::byte* x, std::size_t bytes) {
-  rounds(Kind::broadcast, rank_ == 0 ? x : nullptr, bytes,
+  rounds(Kind::broadcast, bytes, copy_of(rank_ == 0 ? x : nullptr),
          [&](std::size_t offset, std::size_t length) {
            if (rank_ != 0) std::memcpy(x + offset, slot(0), length);
          });

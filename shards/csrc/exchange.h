@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <stdexcept>
+#include <vector>
 
 namespace shardline {
 
@@ -23,16 +24,19 @@ class Exchange {
 
   void sum(float* x, std::size_t count);
   void gather(const std::byte* x, std::byte* out, std::size_t bytes);
+  // Each rank has `widths[rank]` columns, in rows that lie `stride` apart.
+  void gather_columns(const float* x, std::size_t stride, float* out,
+                      const std::vector<std::size_t>& widths, std::size_t rows);
   void broadcast(std::byte* x, std::size_t bytes);
 
   double timeout;  // seconds, for each round
 
  private:
   struct Mailbox;
-  enum class Kind : uint64_t { sum, gather, broadcast };
+  enum class Kind : uint64_t { sum, gather, broadcast, columns };
 
-  template <class Read>
-  void rounds(Kind kind, const std::byte* message, std::size_t bytes, Read read);
+  template <class Write, class Read>
+  void rounds(Kind kind, std::size_t bytes, Write write, Read read);
   void post_and_wait(uint64_t label);
   const std::byte* slot(int rank) const;
 

@@ -121,9 +121,17 @@ class Kernels {
     }};
   }
 
-  Operation mix(const BoundExperts* bound, const Routes& routes, uintptr_t x, uintptr_t out) const {
+  Operation experts_up(const BoundExperts* bound, const Routes& routes, uintptr_t x,
+                       uintptr_t out) const {
     return {[=, *this](Index rows, const Batch*) {
-      set_->mix(*pool_, bound->experts, routes, at(x), at(out), rows);
+      set_->experts_up(*pool_, bound->experts, routes, at(x), at(out), rows);
+    }};
+  }
+
+  Operation experts_down(const BoundExperts* bound, const Routes& routes, uintptr_t x,
+                         uintptr_t out) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->experts_down(*pool_, bound->experts, routes, at(x), at(out), rows);
     }};
   }
 
@@ -338,7 +346,8 @@ void bind_kernels(nb::module_& m) {
       .def("group_squares", &Kernels::group_squares)
       .def("gated_norm", &Kernels::gated_norm)
       .def("route", &Kernels::route)
-      .def("mix", &Kernels::mix)
+      .def("experts_up", &Kernels::experts_up)
+      .def("experts_down", &Kernels::experts_down)
       .def("add_gated", &Kernels::add_gated)
       .def("add_lora", &Kernels::add_lora)
       .def("multiply_rows", &Kernels::multiply_rows)
@@ -362,6 +371,13 @@ void bind_exchange(nb::module_& m) {
       .def("sum",
            [](Exchange* self, uintptr_t x, Index width) {
              return Operation{[=](Index rows, const Batch*) { self->sum(at(x), rows * width); }};
+           })
+      .def("gather_columns",
+           [](Exchange* self, uintptr_t x, std::size_t stride, uintptr_t out,
+              std::vector<std::size_t> widths, Index groups) {
+             return Operation{[=](Index rows, const Batch*) {
+               self->gather_columns(at(x), stride, at(out), widths, rows * groups);
+             }};
            })
       .def(
           "gather",

@@ -230,7 +230,10 @@ struct InstructionSet {
   void (*attend)(Pool&, const Attention&, const Cache&, const Batch&, float* qkv, float* out,
                  Index rows);
   void (*route)(Pool&, const Routing&, const float* logits, const Routes&, Index rows);
-  void (*mix)(Pool&, const Experts&, const Routes&, const float* x, float* out, Index rows);
+  // The halves of `mix`. Between them, a row has the activations of each of its experts in turn.
+  void (*experts_up)(Pool&, const Experts&, const Routes&, const float* x, float* out, Index rows);
+  void (*experts_down)(Pool&, const Experts&, const Routes&, const float* x, float* out,
+                       Index rows);
   // Into `x`. `gates` may be null.
   void (*add_gated)(Pool&, Index width, float* x, const float* y, const float* gates, Index rows);
 

@@ -194,7 +194,9 @@ def test_the_estimate_is_what_the_cpu_backend_holds(tmp_path, ranks, quantize):
     folder = make_checkpoint(tmp_path, **shape, **heads)
     group = Group(folder, ranks, "cpu", "bfloat16", quantize=quantize)
     config = ModelConfig(folder=folder, dtype="bfloat16", quantize=quantize)
-    facts = describe_model(config, ranks, group.backends[0]._kernels.has_fixed_point)
+    if not group.backends[0]._kernels.has_fixed_point:
+        pytest.skip("the estimate is for vector kernels")
+    facts = describe_model(config, ranks, cpu_backend=True)
     assert facts.weight_bytes == tuple(model.weight_bytes for model in group.models)
 
 

@@ -84,9 +84,7 @@ class AttentionSpec(BlockSpec):
             self,
             share,
             slicer.stacked(pieces, self.qkv_bias),
-            slicer.by_columns(
-                self.out, self.heads * size, scaled(share.heads, size), self.out_bias
-            ),
+            slicer.second(self.out, [scaled(each.heads, size) for each in shares], self.out_bias),
             slicer.stacked(gates, self.qkv_bias) if gates else None,
         )
 

@@ -42,14 +42,14 @@ class LatentAttentionSpec(BlockSpec):
         rows = [*(latent + i for i in self.rope.order(self.rope_size)), *range(latent)]
         key = slicer.piece("self_attn.kv_a_proj_with_mqa", len(rows), rows)
         expansion = by_heads("kv_b_proj", self.plain_size + self.value_size, latent)
-        results = (heads * self.value_size, scaled(own, self.value_size))
+        results = [scaled(share.heads, self.value_size) for share in shares]
         return LatentAttentionLayout(
             self,
             len(own),
             tuple(queries),
             slicer.stacked([key], self.biased),
             replace(expansion, role="other"),
-            slicer.by_columns("self_attn.o_proj", *results, self.biased),
+            slicer.second("self_attn.o_proj", results, self.biased),
         )
 
 

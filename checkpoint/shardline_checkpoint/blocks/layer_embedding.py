@@ -20,16 +20,16 @@ class LayerEmbeddingSpec(BlockSpec):
     activation: Activation
 
     def layout(self, slicer: Slicer) -> "LayerEmbeddingLayout":
-        size, every = self.size, self.layers * self.size
+        size, every, width = self.size, self.layers * self.size, slicer.width
         own = scaled(range(self.layer, self.layer + 1), size)
         tokens = split(self.vocab_size, slicer.ranks)[slicer.rank]
         whole = table("embed_tokens_per_layer", self.vocab_size, every, tokens, "embedding")
         return LayerEmbeddingLayout(
             self,
             replace(whole, columns=own),
-            table("per_layer_model_projection", every, slicer.width, own, "layer"),
+            table("per_layer_model_projection", every, width, own, "layer"),
             slicer.by_rows(["per_layer_input_gate"], [(size, range(size))]),
-            slicer.by_columns("per_layer_projection", size, range(size)),
+            slicer.by_rows(["per_layer_projection"], [(width, range(width))], inputs=size),
         )
 
 

@@ -91,8 +91,10 @@ class MixtureLayout(BlockLayout):
 
 
 def _around(latent: Latent, slicer: Slicer) -> tuple[Projection, Projection]:
-    """Every rank holds both whole. The second is linear, so it can take one rank's term."""
+    """Where ranks sum, each holds both whole: the second is linear, and can take one's term."""
     whole = range(latent.width)
     before = slicer.by_rows([latent.before], [(latent.width, whole)], latent.biased)
-    after = slicer.by_columns(latent.after, latent.width, whole, latent.biased)
+    if slicer.gathers:
+        return before, slicer.second(latent.after, slicer.shares(latent.width), latent.biased)
+    after = slicer.second(latent.after, [whole] * slicer.ranks, latent.biased)
     return before, replace(after, repeated=slicer.rank > 0)

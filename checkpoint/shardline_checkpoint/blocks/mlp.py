@@ -22,9 +22,10 @@ class MlpSpec(BlockSpec):
         return replace(self, up=tuple(up), down=down)
 
     def layout(self, slicer: Slicer) -> "MlpLayout":
-        part, parts = (self.width, slicer.split(self.width)), len(self.up)
+        shares, parts = slicer.shares(self.width), len(self.up)
+        part = self.width, shares[slicer.rank]
         up = slicer.by_rows(self.up, [part] * parts, self.biased, gated=parts == 2)
-        return MlpLayout(self, up, slicer.by_columns(self.down, *part, self.biased))
+        return MlpLayout(self, up, slicer.second(self.down, shares, self.biased))
 
 
 @dataclass(frozen=True)

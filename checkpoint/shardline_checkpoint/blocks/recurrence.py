@@ -57,11 +57,12 @@ class RecurrenceSpec(BlockSpec):
             for place, (rows, run) in zip(self.inputs, kinds, strict=False)
         )
         mixed = zip(self.channels, kinds[1:4], strict=True)
+        results = [scaled(own.heads, size) for own in shares]
         return RecurrenceLayout(
             self,
             share,
             slicer.stacked(pieces, self.biased),
-            slicer.by_columns(f"{self.module}.out_proj", self.heads * size, wide[0], self.biased),
+            slicer.second(f"{self.module}.out_proj", results, self.biased),
             tuple(first + row for first, (rows, _) in mixed for row in rows),
         )
 
@@ -78,8 +79,8 @@ class RecurrenceLayout(BlockLayout):
         return self.inputs, self.out
 
     def vector_values(self) -> int:
-        spec = self.spec
-        return len(self.channels) * (spec.taps + 1) + len(self.share.heads) * (3 + spec.value_size)
+        filters = len(self.channels) * (self.spec.taps + 1)
+        return filters + 3 * len(self.share.heads) + len(self.out.columns)
 
     def state_bytes(self) -> int:
         spec = self.spec

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.options import read_json
 
 
 def read_file(flag: str, path: Path) -> bytes:
@@ -39,3 +40,13 @@ def read_keys(flag: str, path: Path | None) -> tuple[str, ...]:
     if not keys:  # an empty file must not leave the server open
         raise SetupError(f"{flag} {path} holds no key")
     return keys
+
+
+def read_vocabulary(folder: Path) -> dict[str, int]:
+    """Empty if there is no tokenizer.json, as in a trainer's checkpoint."""
+    path = folder / "tokenizer.json"
+    model = read_json(path).get("model") if path.is_file() else None
+    vocabulary = model.get("vocab") or {} if isinstance(model, dict) else {}
+    if isinstance(vocabulary, list):  # of pieces with their scores
+        return {piece: number for number, (piece, _) in enumerate(vocabulary)}
+    return dict(vocabulary)

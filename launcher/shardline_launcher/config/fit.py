@@ -48,9 +48,7 @@ class Fit:
 
     @cached_property
     def facts(self) -> ModelFacts:
-        # Only a shard finds out whether its kernels have fixed point, so this assumes the best.
-        fixed_point = not self.on_gpus and self.flags.backend != "reference"
-        return describe_model(self.model, self.placement.world_size, fixed_point=fixed_point)
+        return describe_model(self.model, self.placement.world_size, self._cpu_backend)
 
     @property
     def step_tokens(self) -> int:
@@ -114,6 +112,10 @@ class Fit:
         )
 
     @property
+    def _cpu_backend(self) -> bool:
+        return self.placement.runs_cpu_backend(self.flags)
+
+    @property
     def _ranks(self) -> range:
         return self.placement.ranks_here or range(self.placement.world_size)
 
@@ -121,7 +123,8 @@ class Fit:
         facts, limits = self.facts, self.limits
         if not (facts.spec and limits.max_loras and limits.max_lora_rank):
             return 0
-        layout = Layout(facts.spec, rank, self.placement.world_size, facts.format.group_size)
+        ranks, group_size = self.placement.world_size, facts.format.group_size
+        layout = Layout(facts.spec, rank, ranks, group_size, self._cpu_backend)
         item = 4 if facts.dtype == "float32" else 2
         return limits.max_loras * slot_values(layout, limits.max_lora_rank) * item
 

@@ -33,6 +33,10 @@ class Placement:
     gpus: tuple[Gpu, ...]  # every visible one; ranks take them in order
     ranks_here: range | None = None  # under torchrun, where other hosts may have the rest
 
+    def runs_cpu_backend(self, flags: ShardFlags) -> bool:
+        """Only a shard finds out whether its kernels work, so this assumes the best."""
+        return self.device == "cpu" and flags.backend != "reference"
+
     def gpus_of(self, replica: int) -> tuple[Gpu, ...]:
         return self.gpus[replica * self.world_size : (replica + 1) * self.world_size]
 

@@ -21,6 +21,7 @@ class ModelSettings:
     model: ModelConfig
     router: GeneratorConfig | WorkerConfig  # as yet with no addresses
     program: OnnxModel | Function | None = None
+    draft: Checkpoint | None = None
 
     @property
     def own_files(self) -> tuple[str, ...] | None:
@@ -29,20 +30,22 @@ class ModelSettings:
             return None
         return self.program.files if isinstance(self.program, OnnxModel) else ()
 
-    def shard(self, rank: int, address: str, rendezvous: str) -> ShardConfig:
+    def shard(self, rank: int, address: str, rendezvous: str, replica: int = 0) -> ShardConfig:
         return fill(
             ShardConfig,
             self.flags.shards,
             device=self.placement.device,
             model=self.model,
             program=self.program,
+            replica=replica,
             rank=rank,
             world_size=self.placement.world_size,
             address=address,
             rendezvous=rendezvous,
         )
 
-    def reading(self, folder: Path) -> "ModelSettings":
-        """The same, with the processes reading a copy of the checkpoint."""
+    def reading(self, folder: Path, drafts: Path) -> "ModelSettings":
+        """The same, with the processes reading copies of the checkpoints."""
         router = replace(self.router, model=replace(self.router.model, folder=folder))
-        return replace(self, model=replace(self.model, folder=folder), router=router)
+        draft = self.model.draft and replace(self.model.draft, folder=drafts)
+        return replace(self, model=replace(self.model, folder=folder, draft=draft), router=router)

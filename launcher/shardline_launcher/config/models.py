@@ -14,6 +14,7 @@ from shardline_checkpoint.sampling_defaults import read_sampling_defaults
 from shardline_launcher.config import hardware
 from shardline_launcher.config.adapters import check_adapter_flags, settle_adapters, takes_adapters
 from shardline_launcher.config.chat_template import read_template
+from shardline_launcher.config.draft import DEFAULT_GUESSES, settle_draft
 from shardline_launcher.config.fit import Fit, check_fit
 from shardline_launcher.config.limits import (
     check_limits,
@@ -40,6 +41,7 @@ _REFUSED_FOR_ENCODERS = (
     "--lora-adapters",
     "--enable-lora",
     "--exact",
+    "--draft-model-id",
 )
 _IDLE_FOR_ENCODERS = (
     *("--model-impl", "--tokenizer-config-path", "--collectives", "--cuda-graphs"),
@@ -63,6 +65,8 @@ def check_flags(flags: Flags) -> None:
         log.warning("%s has no effect. %s.", name, reason)
     check_limits(flags.limits)
     check_adapter_flags(flags)
+    if flags.model.draft_revision and not flags.model.draft_model_id:
+        raise SetupError("--draft-revision needs --draft-model-id")
     if (path := flags.model.tokenizer_config_path) and not path.is_file():
         raise SetupError(f"--tokenizer-config-path {path} is not a file")
 
@@ -91,7 +95,8 @@ def settle_model(
         takes_images=flags.limits.max_images > 0,
     )
     layout = read_layout(checkpoint.folder)
-    facts = layout or describe_model(model, placement.world_size)
+    ranks = placement.world_size, placement.runs_cpu_backend(flags.shards)
+    facts = layout or describe_model(model, *ranks)
     served = fill(
         ServedModel,
         asked,
@@ -119,16 +124,22 @@ def settle_model(
         served = replace(
             served, vision=spec.vision, start_id=spec.start_id if spec.encoder else None
         )
+    draft = None
+    if asked.draft_model_id:
+        draft, config = settle_draft(asked, model, facts, *ranks)
+        model = replace(model, draft=config)
     generator = _generator(flags, served, facts.max_positions)
     if model.takes_adapters:
         generator = settle_adapters(flags, facts, generator)
     tokens = least_cache_tokens(flags.limits, generator.limits)
-    check_fit(Fit(model, placement, flags.shards, generator.limits, tokens, total_memory()))
-    return ModelSettings(flags, placement, checkpoint, model, generator)
+    check_fit(Fit(model, placement, generator.engine, generator.limits, tokens, total_memory()))
+    return ModelSettings(flags, placement, checkpoint, model, generator, draft=draft)
 
 
 def _generator(flags: Flags, served: ServedModel, context: int | None) -> GeneratorConfig:
     engine = fill(EngineConfig, flags.shards, least_total_tokens=least_total_tokens(flags.limits))
+    if flags.model.draft_model_id:
+        engine = replace(engine, speculate=engine.speculate or DEFAULT_GUESSES)
     if served.start_id is not None:  # every token of such a prompt depends on all the others
         engine = replace(engine, prefix_caching=False)
     limits = resolve_limits(flags.limits, context, takes_images=served.vision is not None)

@@ -28,6 +28,7 @@ _REFUSED = (
     "--lora-adapters",
     "--enable-lora",
     "--exact",
+    "--draft-model-id",
 )
 _HONOURED = (
     *("--model-id", "--revision", "--served-model-name", "--served-model-alias"),

@@ -1,13 +1,12 @@
 """Checks that other weights can take the place of those that a model serves."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from shardline_checkpoint.describe import ModelFacts, describe_model
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.host import available_memory
 from shardline_checkpoint.hub import locate
-from shardline_checkpoint.options import read_json
+from shardline_launcher.config.files import read_vocabulary
 from shardline_launcher.config.model_settings import ModelSettings
 
 _PROCESS_BYTES = 1 << 30  # what a CPU shard needs besides its weights and its cache
@@ -21,7 +20,7 @@ def with_weights(model: ModelSettings, source: str, revision: str | None) -> Mod
     before, after = _shape(old), _shape(describe_model(config, 1))
     if differing := [name for name in before if before[name] != after[name]]:
         raise SetupError(f"{source} differs in its {differing[0]}, which only a restart can change")
-    tokens = _tokens(checkpoint.folder), _tokens(model.router.model.folder)
+    tokens = read_vocabulary(checkpoint.folder), read_vocabulary(model.router.model.folder)
     if all(tokens) and tokens[0] != tokens[1]:
         raise SetupError(f"{source} has other tokens, which only a restart can change")
     return replace(model, checkpoint=checkpoint, model=config)
@@ -31,7 +30,8 @@ def fit_beside(model: ModelSettings, cache_tokens: int, states: int) -> bool:
     """Whether there is memory for one more replica."""
     if model.placement.device == "cuda":  # the cache has taken all that it may
         return model.flags.shards.cuda_memory_fraction <= 0.5
-    facts = describe_model(model.model, model.placement.world_size)
+    cpu_backend = model.placement.runs_cpu_backend(model.flags.shards)
+    facts = describe_model(model.model, model.placement.world_size, cpu_backend)
     if facts.weight_bytes is None or facts.cache_bytes_per_token is None:
         return False
     held = sum(facts.weight_bytes) + cache_tokens * sum(facts.cache_bytes_per_token)
@@ -46,11 +46,3 @@ def _shape(facts: ModelFacts) -> dict[str, object]:
         "context length": facts.max_positions,
         "quantisation": facts.quantize,
     }
-
-
-def _tokens(folder: Path) -> object:
-    """A trainer's checkpoint may have no tokenizer."""
-    if not (path := folder / "tokenizer.json").is_file():
-        return None
-    model = read_json(path).get("model")
-    return model.get("vocab") if isinstance(model, dict) else None

@@ -66,7 +66,7 @@ def _fit(flags: Flags, gpu_memory: int | None) -> Fit:
         raise SetupError(f"{flags.model.model_id} does not generate text, so it has no plan")
     limits = settings.router.limits
     tokens = least_cache_tokens(flags.limits, limits)
-    return Fit(settings.model, placement, shards, limits, tokens, total_memory())
+    return Fit(settings.model, placement, settings.router.engine, limits, tokens, total_memory())
 
 
 def _as_json(made: Plan) -> str:

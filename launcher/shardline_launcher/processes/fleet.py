@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from shardline_checkpoint.errors import SetupError
-from shardline_checkpoint.hub import download_weights
+from shardline_checkpoint.hub import Checkpoint, download_weights
 from shardline_launcher.config.model_settings import ModelSettings
 from shardline_launcher.config.settings import Addresses, Settings
 from shardline_launcher.config.updates import fit_beside, with_weights
@@ -48,7 +48,14 @@ class Fleet:
         self._replicas: list[_Replica] = []
         self._asked: asyncio.Queue[Message] = asyncio.Queue()
         first = [self._weights[self._hold(*each)] for each in settings.models.items()]
-        models = {each.name: each.model.reading(each.held.folder) for each in first}
+        self._drafts: dict[str, HeldCheckpoint] = {}  # by model. They outlast its weights
+        models = {}
+        for each in first:
+            drafts = each.held.folder.with_suffix(".draft")
+            if draft := each.model.draft:
+                self._drafts[each.name] = HeldCheckpoint(draft.folder, drafts)
+                self._drafts[each.name].copy_small_files()
+            models[each.name] = each.model.reading(each.held.folder, drafts)
         self.settings = replace(settings, models=models)
         self.addresses: dict[str, Addresses] = {}
         for each in first:
@@ -67,7 +74,9 @@ class Fleet:
         for weights in self._weights.values():
             await preflight(weights.model)
         for weights in self._weights.values():
-            await self._download(weights)
+            await self._download(weights.model.checkpoint, weights.held)
+            if draft := weights.model.draft:
+                await self._download(draft, self._drafts[weights.name])
         async with asyncio.TaskGroup() as tasks:
 
             def start(replica: _Replica) -> None:
@@ -115,7 +124,7 @@ class Fleet:
         try:
             weights = self._weights[number := self._hold(old.name, model)]
             weights.model = replace(model, model=replace(model.model, folder=weights.held.folder))
-            await self._download(weights)
+            await self._download(model.checkpoint, weights.held)
         except Exception:
             self._release()
             raise
@@ -131,17 +140,18 @@ class Fleet:
             held.hold_weights()
         return number
 
-    async def _download(self, weights: _Weights) -> None:
+    async def _download(self, checkpoint: Checkpoint, held: HeldCheckpoint) -> None:
         loop = asyncio.get_running_loop()
-        await loop.run_in_executor(self._downloader, download_weights, weights.model.checkpoint)
-        weights.held.hold_weights()
+        await loop.run_in_executor(self._downloader, download_weights, checkpoint)
+        held.hold_weights()
 
     def _add(self, weights: _Weights, nth: int) -> _Replica:
         settings = replace(
             self.settings, models={**self.settings.models, weights.name: weights.model}
         )
         index, folder = len(self._replicas), self._folder
-        processes = ReplicaProcesses(index, settings, weights.name, nth, folder, weights.held)
+        held = weights.held, *filter(None, [self._drafts.get(weights.name)])
+        processes = ReplicaProcesses(index, settings, weights.name, nth, folder, held)
         self._replicas.append(_Replica(processes, weights, nth))
         return self._replicas[-1]
 

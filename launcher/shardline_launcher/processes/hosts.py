@@ -102,6 +102,8 @@ def run_shard(flags: Flags, environment: Mapping[str, str]) -> None:
     run = environment.get("TORCHELASTIC_RUN_ID")  # other parents may not mean a restart
     found = fetch() if run is None else kept_checkpoint(f"{run} {flags.model}", fetch)
     _, settings = _generator(settle(flags, placement, found))
+    if settings.draft:  # it cannot change an answer, so a restart may find other bytes
+        download_weights(settings.draft)
     address = authority(str(host), port)
     config = replace(
         settings.shard(rank, address, rendezvous="env://"),
@@ -135,7 +137,7 @@ def _handshake(settings: ModelSettings, world_size: int) -> Handshake:
     config = json.loads((model.folder / "config.json").read_bytes())
     weights = [settings.checkpoint.sha, facts.dtype, facts.quantize, model.quantize_head]
     identity = [config, weights, model.rope_scaling, model.rope_factor, model.kv_cache_dtype]
-    identity += model.takes_adapters, model.takes_images
+    identity += model.takes_adapters, model.takes_images, settings.flags.model.draft_model_id
     digest = sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return Handshake(_secret(settings.flags.hosts), digest, world_size)
 

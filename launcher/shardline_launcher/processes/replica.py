@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -28,7 +28,7 @@ class ReplicaProcesses:
         model: str,
         nth: int,
         folder: Path,
-        held: HeldCheckpoint,
+        held: Sequence[HeldCheckpoint],
     ) -> None:
         self._held = held
         self._settings = settings.models[model]
@@ -37,7 +37,7 @@ class ReplicaProcesses:
         self.addresses = tuple(f"unix:{folder}/{index}-{rank}" for rank in ranks)
         self._kill_wanted = asyncio.Event()
         self._restart_wanted = asyncio.Event()
-        self._index = index
+        self._index, self._nth = index, nth
         self._gpus = placement.gpus_of(nth)
         self._name = "shard" + f"-{model}" * (len(settings.models) > 1)
         self._name += f"-{nth}" * (placement.replicas > 1)
@@ -60,8 +60,9 @@ class ReplicaProcesses:
 
     async def _run_once(self, tell_router: Callable[[Message], None]) -> None:
         def report(cause: str) -> None:
-            cause = self._held.in_source_terms(cause) + advice_if_full(self._folder)
-            tell_router(Message("died", self._index, cause))
+            for held in self._held:
+                cause = held.in_source_terms(cause)
+            tell_router(Message("died", self._index, cause + advice_if_full(self._folder)))
 
         async def watch(rank: int, child: Child) -> None:
             last_word = await child.channel.receive()
@@ -70,7 +71,8 @@ class ReplicaProcesses:
 
         children: list[Child] = []
         watchers = []
-        self._held.warn_of_writes()
+        for held in self._held:
+            held.warn_of_writes()
         try:
             failure = await self._start_all(children)
             tell_router(Message("started", self._index))
@@ -100,9 +102,11 @@ class ReplicaProcesses:
         environment = without_secrets(os.environ)  # a model's own code may run there
         if self._gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in self._gpus)
-        config = self._settings.shard(rank, self.addresses[rank], f"file:///proc/self/fd/{store}")
+        rendezvous = f"file:///proc/self/fd/{store}"
+        config = self._settings.shard(rank, self.addresses[rank], rendezvous, self._nth)
         job = partial(become_shard, config, os.getpid(), self._entry_point)
-        name, inherited = f"{self._name}-{rank}", (store, *self._held.descriptors)
+        name = f"{self._name}-{rank}"
+        inherited = store, *(each for held in self._held for each in held.descriptors)
         child = await Child.start(name, job, self._logs, environment, inherited)
         log.info("Started %s, process %d", name, child.pid)
         return child

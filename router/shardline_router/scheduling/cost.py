@@ -18,6 +18,7 @@ class StepCost:
     token_seconds: float = 0.0
     pair_seconds: float = 0.0  # for each query and each key that it attends to
     image_token_seconds: float = 0.0  # to encode an image, for each of its embeddings
+    draft: "StepCost | None" = None  # of a draft model
 
     def of_chunk(self, start: int, length: int) -> float:
         return length * (self.token_seconds + (start + length / 2) * self.pair_seconds)
@@ -40,3 +41,16 @@ class StepCost:
     def drafts_are_cheap(self, sequences: int) -> bool:
         """True while a step's time goes mostly to reading weights, which extra tokens share."""
         return sequences == 1 or sequences * self.token_seconds <= self.step_seconds
+
+    def best_draft_count(self, acceptance: float, sequences: int, context: int, most: int) -> int:
+        """The guesses that give the most tokens a second, if all sequences were like this one."""
+        assert self.draft
+        each = sequences * self.of_chunk(context, 1)
+        guess = each + self.draft.step_seconds + sequences * self.draft.of_chunk(context, 1)
+        tokens, seconds = 1.0, self.step_seconds + each
+        for count in range(most):
+            gain = acceptance ** (count + 1)
+            if gain * seconds <= guess * tokens:
+                return count
+            tokens, seconds = tokens + gain, seconds + guess
+        return most

@@ -1,7 +1,11 @@
-"""Guesses at a sequence's next tokens, taken from its own earlier text."""
+"""Guesses at a sequence's next tokens: from its own earlier text, or by a draft model."""
+
+from collections.abc import Callable
 
 MATCH_LENGTHS = (4, 3, 2)
 MOST_SKIPS = 32  # steps
+USUAL_ACCEPTANCE, WEIGHT_OF_USUAL = 0.7, 3  # it counts as so many guesses
+MEMORY = 0.97  # what a guess still counts for a step later
 
 
 class Drafter:
@@ -45,3 +49,33 @@ class Drafter:
 
     def _read(self, tokens: list[int]) -> None:
         self._text += "".join(map(chr, tokens[len(self._text) :]))
+
+
+class ModelDrafter:
+    """Decides only how many tokens the shards' draft model guesses, from how many were right."""
+
+    def __init__(self, best_count: Callable[[float, int], int]) -> None:
+        self._best_count = best_count  # for an acceptance and a context
+        self._right = self._checked = 0.0
+        self._proposed = 0
+
+    def propose(self, tokens: list[int], limit: int) -> list[int]:
+        self._proposed = min(self._count(tokens), limit)
+        self.skip()
+        return [0] * self._proposed
+
+    def may_propose_next(self, tokens: list[int]) -> bool:
+        return self._count(tokens) > 0
+
+    def skip(self) -> None:
+        """It forgets, so that it tries again after a run of misses."""
+        self._right *= MEMORY
+        self._checked *= MEMORY
+
+    def learn(self, accepted: int) -> None:
+        self._right += accepted
+        self._checked += min(accepted + 1, self._proposed)
+
+    def _count(self, tokens: list[int]) -> int:
+        right = self._right + USUAL_ACCEPTANCE * WEIGHT_OF_USUAL
+        return self._best_count(right / (self._checked + WEIGHT_OF_USUAL), len(tokens))

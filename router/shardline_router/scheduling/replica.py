@@ -13,6 +13,7 @@ from shardline_router.scheduling.cache.kv_cache import KvCache
 from shardline_router.scheduling.cache.manager import BlockManager, CacheSpec
 from shardline_router.scheduling.concat_policy import ConcatPolicy
 from shardline_router.scheduling.cost import StepCost
+from shardline_router.scheduling.drafts import ModelDrafter
 from shardline_router.scheduling.plan import Plan
 from shardline_router.scheduling.queue import by_rank
 from shardline_router.scheduling.sequence import PREEMPTED, PREFILLING, Sequence
@@ -203,6 +204,12 @@ class Replica:
     def _attach(self, sequence: Sequence) -> None:
         self.cache.attach(sequence, self.cache.hit(sequence))
         sequence.status = PREFILLING
+        if self.capacity.cost.draft:
+            sequence.drafter = ModelDrafter(self._best_draft_count)
+
+    def _best_draft_count(self, acceptance: float, context: int) -> int:
+        cost, most = self.capacity.cost, self.capacity.speculate
+        return cost.best_draft_count(acceptance, len(self.members), context, most)
 
     def _preempt(self, sequence: Sequence, stage: Stage, now: float) -> None:
         self.cache.detach(sequence)

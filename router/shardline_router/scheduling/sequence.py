@@ -8,7 +8,7 @@ from shardline_router.request import Candidate, Request
 from shardline_router.scheduling.accounts import Key
 from shardline_router.scheduling.cache.manager import BlockTable
 from shardline_router.scheduling.cache.states import StateTable
-from shardline_router.scheduling.drafts import Drafter
+from shardline_router.scheduling.drafts import Drafter, ModelDrafter
 from shardline_router.scheduling.queue import Waiter
 from shardline_router.scheduling.timeline import Stage
 
@@ -58,7 +58,7 @@ class Sequence(Waiter):
         self.max_length = self.prompt_length + candidate.max_new_tokens
         self.cached_tokens: int | None = None  # of the prompt; known once it first runs
         self.mask: bytes | None = None  # under a grammar, what may follow `tokens`
-        self.drafter = Drafter()
+        self.drafter: Drafter | ModelDrafter = Drafter()
 
         self.status = WAITING
         self.on_standby = False  # it was accepted beyond a limit, for its key's share

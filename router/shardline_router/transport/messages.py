@@ -76,7 +76,7 @@ def _states(report: pb.Ready) -> int:
 
 
 def capacity(report: pb.Ready, config: EngineConfig, most_tokens: int) -> Capacity:
-    cost, blocks = report.cost, min(report.block_count, most_tokens // report.block_size)
+    blocks = min(report.block_count, most_tokens // report.block_size)
     paged = (cache for cache in report.caches if not cache.recurrent)
     caches = (CacheSpec(min(c.block_count, blocks), c.window or None) for c in paged)
     return Capacity(
@@ -88,10 +88,13 @@ def capacity(report: pb.Ready, config: EngineConfig, most_tokens: int) -> Capaci
         whole_steps=not (config.steps_in_flight or report.asynchronous),
         share_prefixes=config.prefix_caching,
         speculate=config.speculate,
-        cost=StepCost(
-            cost.step_seconds, cost.token_seconds, cost.pair_seconds, cost.image_token_seconds
-        ),
+        cost=_cost(report.cost),
     )
+
+
+def _cost(cost: pb.StepCost) -> StepCost:
+    seconds = cost.step_seconds, cost.token_seconds, cost.pair_seconds, cost.image_token_seconds
+    return StepCost(*seconds, _cost(cost.draft) if cost.HasField("draft") else None)
 
 
 def shard_facts(reports: list[pb.Ready]) -> dict[str, object]:

@@ -3,6 +3,7 @@
 // A choice is one row's use of one expert. Choices are sorted by expert and taken a wave at a time,
 // which bounds the memory. Each product of a wave is one parallel region over all its experts: a
 // task is some outputs of one expert, computed by the kernel that any other matrix has.
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <new>
@@ -20,6 +21,7 @@ constexpr Index kFewestTaskWeights = 1 << 18;  // each task converts its rows fo
 constexpr Index kTaskValues = 1 << 15;  // to copy or add: fewer are not worth handing over
 
 struct Choice {
+  Index number;  // among all the rows' choices
   Index row;
   float weight;
 };
@@ -35,6 +37,14 @@ Index outputs_of(const Stack& stack) {
   Index outputs = 0;
   for (Index i = 0; i < stack.count; ++i) outputs += stack.parts[i].outputs;
   return stack.gated ? outputs / 2 : outputs;
+}
+
+template <class Body>
+void each_row(Pool& pool, Index rows, Index width, Body body) {
+  const Index task_rows = ceil_div(kTaskValues, width);
+  pool.run(ceil_div(rows, task_rows), 0, [&](Index task, float*) {
+    for (Index row = task * task_rows; row < min(rows, (task + 1) * task_rows); ++row) body(row);
+  });
 }
 
 // At most `count` outputs from `first`, which is a multiple of 32.
@@ -114,56 +124,32 @@ std::vector<Choice> sorted_choices(const Routes& routes, Index rows, std::vector
   }
   std::vector<Choice> choices(start);
   each([&](Index i, Index& end) {
-    choices[end++] = {i / routes.chosen, routes.weights[i]};
+    choices[end++] = {i, i / routes.chosen, routes.weights[i]};
   });
   return choices;
 }
 
-// `outer` is [choices, width] and `inner` [choices, an expert's width].
-void run_wave(Pool& pool, const Experts& experts, const std::vector<Band>& bands,
-              const Choice* choices, const float* x, float* outer, float* inner, float* out) {
-  const Index width = experts.ups->parts->inputs, count = bands.back().first + bands.back().rows;
-  const Index task_rows = ceil_div(kTaskValues, width);
-  pool.run(ceil_div(count, task_rows), 0, [&](Index task, float*) {
-    for (Index i = task * task_rows; i < min(count, (task + 1) * task_rows); ++i) {
-      const float factor = experts.scales_inputs ? choices[i].weight : 1.0f;
-      const float* from = x + choices[i].row * width;
-      for (Index at = 0; at < width; ++at) outer[i * width + at] = from[at] * factor;
-    }
-  });
-  multiply_bands(pool, experts.ups, experts.activation, bands, outer, inner);
-  multiply_bands(pool, experts.downs, Activation::none, bands, inner, outer);
-  const Index columns = ceil_div(kTaskValues, count * kPanelWidth) * kPanelWidth;
-  pool.run(ceil_div(width, columns), 0, [&](Index task, float*) {
-    const Index first = task * columns, end = min(width, first + columns);
-    for (Index i = 0; i < count; ++i) {
-      const float factor = experts.scales_inputs ? 1.0f : choices[i].weight;
-      float* to = out + choices[i].row * width;
-      for (Index at = first; at < end; ++at) to[at] += outer[i * width + at] * factor;
-    }
-  });
-}
-
-}  // namespace
-
-void mix(Pool& pool, const Experts& experts, const Routes& routes, const float* x, float* out,
-         Index rows) {
-  if (rows == 0) return;
-  const Index width = experts.ups->parts->inputs, room = min(rows * routes.chosen, kWaveChoices);
-  std::memset(out, 0, rows * width * sizeof(float));
-  std::vector<Index> ends(experts.count);
+// Multiplies each choice by its expert's matrix, a wave at a time. `fill(choice, inputs)` gives a
+// choice its row, and `use(choices, count, results)` takes a wave's products.
+template <class Fill, class Use>
+void multiply_choices(Pool& pool, const Stack* matrices, Index count, Activation activation,
+                      const Routes& routes, Index rows, Fill fill, Use use) {
+  const Index inputs = matrices->parts->inputs, room = min(rows * routes.chosen, kWaveChoices);
+  std::vector<Index> ends(count);
   const std::vector<Choice> choices = sorted_choices(routes, rows, ends);
-  const std::unique_ptr<float[]> outer(new float[room * width]);
-  const std::unique_ptr<float[]> inner(new float[room * outputs_of(*experts.ups)]);
+  const std::unique_ptr<float[]> x(new float[room * inputs]);
+  const std::unique_ptr<float[]> results(new float[room * outputs_of(*matrices)]);
 
   std::vector<Band> bands;
   Index wave = 0, next = 0;  // the first choice of this wave, and of the next band
   const auto flush = [&] {
-    run_wave(pool, experts, bands, &choices[wave], x, outer.get(), inner.get(), out);
+    each_row(pool, next - wave, inputs, [&](Index i) { fill(choices[wave + i], &x[i * inputs]); });
+    multiply_bands(pool, matrices, activation, bands, x.get(), results.get());
+    use(&choices[wave], next - wave, results.get());
     bands.clear();
     wave = next;
   };
-  for (Index expert = 0; expert < experts.count; ++expert) {
+  for (Index expert = 0; expert < count; ++expert) {
     for (Index left = ceil_div(ends[expert] - next, kMostBandRows); left > 0; --left) {
       const Index height = ceil_div(ends[expert] - next, left);
       if (next + height - wave > room) flush();
@@ -172,6 +158,44 @@ void mix(Pool& pool, const Experts& experts, const Routes& routes, const float* 
     }
   }
   if (!bands.empty()) flush();
+}
+
+}  // namespace
+
+void experts_up(Pool& pool, const Experts& experts, const Routes& routes, const float* x,
+                float* out, Index rows) {
+  const Index width = experts.ups->parts->inputs, inner = outputs_of(*experts.ups);
+  const auto fill = [&](const Choice& choice, float* to) {
+    const float factor = experts.scales_inputs ? choice.weight : 1.0f;
+    for (Index at = 0; at < width; ++at) to[at] = x[choice.row * width + at] * factor;
+  };
+  const auto keep = [&](const Choice* choices, Index count, const float* results) {
+    each_row(pool, count, inner, [&](Index i) {
+      std::memcpy(out + choices[i].number * inner, results + i * inner, inner * sizeof(float));
+    });
+  };
+  multiply_choices(pool, experts.ups, experts.count, experts.activation, routes, rows, fill, keep);
+}
+
+void experts_down(Pool& pool, const Experts& experts, const Routes& routes, const float* x,
+                  float* out, Index rows) {
+  const Index inner = experts.downs->parts->inputs, width = outputs_of(*experts.downs);
+  const auto fill = [&](const Choice& choice, float* to) {
+    std::memcpy(to, x + choice.number * inner, inner * sizeof(float));
+  };
+  const auto add = [&](const Choice* choices, Index count, const float* results) {
+    const Index columns = ceil_div(kTaskValues, count * kPanelWidth) * kPanelWidth;
+    pool.run(ceil_div(width, columns), 0, [&](Index task, float*) {
+      const Index first = task * columns, end = min(width, first + columns);
+      for (Index i = 0; i < count; ++i) {
+        const float factor = experts.scales_inputs ? 1.0f : choices[i].weight;
+        float* to = out + choices[i].row * width;
+        for (Index at = first; at < end; ++at) to[at] += results[i * width + at] * factor;
+      }
+    });
+  };
+  std::fill_n(out, rows * width, 0.0f);
+  multiply_choices(pool, experts.downs, experts.count, Activation::none, routes, rows, fill, add);
 }
 
 void linear_by_head(Pool& pool, const Matrix* matrices, Index heads, const float* x, float* out,
@@ -191,12 +215,9 @@ void linear_by_head(Pool& pool, const Matrix* matrices, Index heads, const float
 }
 
 void add_gated(Pool& pool, Index width, float* x, const float* y, const float* gates, Index rows) {
-  const Index task_rows = ceil_div(kTaskValues, width);
-  pool.run(ceil_div(rows, task_rows), 0, [&](Index task, float*) {
-    for (Index row = task * task_rows; row < min(rows, (task + 1) * task_rows); ++row) {
-      const float factor = gates ? sigmoid(splat(gates[row]))[0] : 1.0f;
-      for (Index at = row * width; at < (row + 1) * width; ++at) x[at] += y[at] * factor;
-    }
+  each_row(pool, rows, width, [&](Index row) {
+    const float factor = gates ? sigmoid(splat(gates[row]))[0] : 1.0f;
+    for (Index at = row * width; at < (row + 1) * width; ++at) x[at] += y[at] * factor;
   });
 }
 

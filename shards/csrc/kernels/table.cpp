@@ -11,8 +11,8 @@ constexpr auto kPackFixed = nullptr;
 #endif
 
 const InstructionSet kernels = {
-    embed,         add_norm,   linear,     attend,        route,         mix,
-    add_gated,     kPackFixed, pack_codes, read_memory,   do_arithmetic, recur,
-    group_squares, gated_norm, add_lora,   multiply_rows, linear_by_head};
+    embed,        add_norm,      linear,     attend,     route,         experts_up,
+    experts_down, add_gated,     kPackFixed, pack_codes, read_memory,   do_arithmetic,
+    recur,        group_squares, gated_norm, add_lora,   multiply_rows, linear_by_head};
 
 }  // namespace shardline::ISA

@@ -12,7 +12,8 @@ void linear(Pool&, const Stack&, Activation, const float* x, float* out, Index r
 void attend(Pool&, const Attention&, const Cache&, const Batch&, float* qkv, float* out,
             Index rows);
 void route(Pool&, const Routing&, const float* logits, const Routes&, Index rows);
-void mix(Pool&, const Experts&, const Routes&, const float* x, float* out, Index rows);
+void experts_up(Pool&, const Experts&, const Routes&, const float* x, float* out, Index rows);
+void experts_down(Pool&, const Experts&, const Routes&, const float* x, float* out, Index rows);
 void add_gated(Pool&, Index width, float* x, const float* y, const float* gates, Index rows);
 void pack_fixed_bfloat16(const uint16_t* rows, Index panels, Index inputs, std::byte* out);
 void pack_codes(const Grouping&, const uint8_t* codes, const uint8_t* high_codes,

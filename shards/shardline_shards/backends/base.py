@@ -95,6 +95,7 @@ class Backend(ABC, Generic[Matrix, Cache]):
     activation_dtype: torch.dtype
     block_size: int = BLOCK_SIZE
     bit_exact: bool = False  # a row's result does not depend on the other rows
+    gathers: bool = False  # its ranks gather activations and do not sum them: see layout.py
 
     @abstractmethod
     def matrix(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:

@@ -1,6 +1,6 @@
 """What the operations of a mixture of experts take and give."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,3 +35,5 @@ class Experts:
     downs: Sequence[Any]
     activation: Activation
     scales_inputs: bool = False  # a weight multiplies an expert's input instead of its result
+    # For a backend that gathers: the downs' inputs, from the ups' results for so many choices.
+    gather: Callable[[Tensor, int], Tensor] | None = None

@@ -1,7 +1,9 @@
 """The contract between the ranks of one replica."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -26,6 +28,18 @@ class Collectives(ABC):
     @abstractmethod
     def broadcast(self, x: Tensor) -> Tensor:
         """Rank 0's `x`, on every rank. It may overwrite `x`."""
+
+    def gather_columns(self, x: Tensor, shares: Sequence[range], groups: int = 1) -> Tensor:
+        """Every rank's share, side by side. Shares may be uneven.
+
+        A row of `x` is so many groups of columns, which each begin with this rank's share.
+        """
+        if self.size == 1:
+            return x
+        own = x.view(len(x), groups, -1)[..., : len(shares[self.rank])]
+        padded = torch.nn.functional.pad(own, (0, max(map(len, shares)) - own.shape[-1]))
+        parts = zip(self.gather(padded).unbind(), shares, strict=True)
+        return torch.cat([part[..., : len(share)] for part, share in parts], -1).flatten(1)
 
 
 class Alone(Collectives):

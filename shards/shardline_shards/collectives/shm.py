@@ -7,6 +7,7 @@ Importing this raises ImportError if the kernels were not built.
 
 import mmap
 import os
+from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
@@ -16,7 +17,7 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.host import spin_seconds
 from shardline_shards import _kernels
-from shardline_shards.backends.cpu.replay import submit
+from shardline_shards.backends.cpu.replay import new_rows, submit
 from shardline_shards.collectives.base import Collectives
 
 
@@ -58,6 +59,15 @@ class SharedMemory(Collectives):
         x = x.contiguous()
         out = x.new_empty(self.size, *x.shape)
         self._exchange.gather(x.data_ptr(), out.data_ptr(), x.nbytes)
+        return out
+
+    def gather_columns(self, x: Tensor, shares: Sequence[range], groups: int = 1) -> Tensor:
+        if x.dtype != torch.float32 or not x.is_contiguous():
+            return super().gather_columns(x, shares, groups)
+        widths = list(map(len, shares))
+        out = new_rows(x, groups * sum(widths))
+        ends = x.data_ptr(), x.shape[1] // groups, out.data_ptr()
+        submit(self._exchange.gather_columns(*ends, widths, groups), x, self)
         return out
 
     def broadcast(self, x: Tensor) -> Tensor:

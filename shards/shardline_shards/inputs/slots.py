@@ -73,6 +73,14 @@ class Slots:
     def end(self, sampled: Sampled) -> None:
         self._unwritten = sampled
 
+    def write_after(self, points: Points, ids: Array) -> None:
+        self._tokens[points.slots, points.positions + 1] = ids
+
+    def guesses(self, chunks: Chunks) -> Array:
+        _, slots, positions = chunks.drafts()
+        ids: Array = self._tokens[slots, positions]
+        return ids
+
     def tokens_at(self, slots: Array, positions: Array | slice) -> Tensor:
         """int32, on the device. Past the end of a sequence the ids are arbitrary."""
         tokens = self.upload(self._tokens[slots, positions])

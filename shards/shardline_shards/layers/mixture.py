@@ -15,7 +15,7 @@ class RoutedExperts:
         self._count, self._width = len(experts.ups), width
 
     def __call__(self, x: Tensor, routes: Routes) -> Tensor:
-        """This rank's term of the result."""
+        """This rank's part of the result."""
         return self._backend.mix(x, self._experts, routes)
 
     def warm_up(self) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from shardline_checkpoint.cache import CacheGroup
-from shardline_shards.inputs.batch import Batch
+from shardline_shards.backends.base import AnyBackend, Forward
+from shardline_shards.inputs.batch import Batch, Padding
 from shardline_shards.weights.adapters import Adapters
 
 
@@ -23,6 +24,7 @@ class Model(ABC):
     replayable: bool
     adapters: Adapters | None = None
     has_encoder = False
+    draft: "Model | None" = None  # its cache is the last paged one of `cache_groups`
 
     @abstractmethod
     def allocate(self, blocks: Sequence[int], max_positions: int) -> None:
@@ -34,6 +36,10 @@ class Model(ABC):
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
         """The final hidden state of each token: [tokens, width], the same on every rank."""
+
+    def accelerated(self, backend: AnyBackend, padding: Padding) -> Forward:
+        """An equivalent of `forward`, once the caches exist."""
+        return backend.accelerate(self.forward, padding) if self.replayable else self.forward
 
     @abstractmethod
     def logits(self, hidden: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from shardline_checkpoint.model_layout import Layout
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.inputs.batch import Batch
 from shardline_shards.layers.cache import Caches
-from shardline_shards.layers.gather import gather_columns
 from shardline_shards.layers.positions import PositionTables
 from shardline_shards.models.base import Model
 from shardline_shards.models.blocks.base import Builder, CachingBlock, RecurrentBlock
@@ -27,14 +26,15 @@ class Decoder(Model):
 
     def __init__(self, spec: DecoderSpec, loader: Loader, collectives: Collectives) -> None:
         self._spec, self._backend, self._collectives = spec, loader.backend, collectives
-        layout = Layout(spec, collectives.rank, collectives.size, loader.format.group_size)
+        ranks = collectives.rank, collectives.size
+        layout = Layout(spec, *ranks, loader.format.group_size, loader.backend.gathers)
         self._vocabulary = layout.vocabulary
         # The largest matrices go first, while there is most room for the copy that loading makes.
         self._embedding, self._head = loader.embedding_and_head(
             layout.embedding, layout.head, spec.tied
         )
         self._positions = loader.matrix(layout.positions) if layout.positions else None
-        top = Builder(spec, loader, collectives, self._embed)
+        top = Builder(spec, loader, collectives, self._embed, layout.stream)
         self._stack = Stack(layout, top)
         self._encoder: Stack | None = None
         if spec.encoder and layout.encoder:
@@ -89,7 +89,7 @@ class Decoder(Model):
 
     def logits(self, hidden: Tensor) -> Tensor:
         own = self._backend.linear(hidden, self._head)
-        logits = gather_columns(own, self._vocabulary, self._collectives).float()
+        logits = self._collectives.gather_columns(own, self._vocabulary).float()
         if (cap := self._spec.logit_cap) is None:
             return logits
         logits = logits / cap

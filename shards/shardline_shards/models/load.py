@@ -7,6 +7,7 @@ from shardline_shards.backends.base import AnyBackend
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.models.base import Model
 from shardline_shards.models.decoder import Decoder
+from shardline_shards.models.draft import Draft
 from shardline_shards.weights.adapters import AdaptingLoader
 from shardline_shards.weights.experts import name_in_expert, separate_experts
 from shardline_shards.weights.leftovers import in_layers, significant
@@ -15,6 +16,15 @@ from shardline_shards.weights.tensors import CheckpointTensors, refuse_leftovers
 
 
 def load_model(config: ModelConfig, backend: AnyBackend, collectives: Collectives) -> Model:
+    model = _load(config, backend, collectives)
+    if config.draft:
+        model.draft = Draft(_load(config.draft, backend, collectives), model)
+        model.cache_groups = model.draft.cache_groups
+        model.weight_bytes += model.draft.weight_bytes
+    return model
+
+
+def _load(config: ModelConfig, backend: AnyBackend, collectives: Collectives) -> Model:
     resolved = resolve(config)
     tensors = CheckpointTensors.open(config.folder)  # every file is checked before any is read
     spec = resolved.spec and separate_experts(tensors, resolved.spec)

@@ -29,7 +29,7 @@ class _Sublayer:
 class Stack:
     def __init__(self, layout: Layout, builder: Builder) -> None:
         spec = builder.spec
-        self._backend, self._collectives = builder.backend, builder.collectives
+        self._backend, self._combine = builder.backend, builder.combine
         self.unit = _unit(spec)
         builders = (replace(builder, prefix=slicer.prefix) for slicer in layout.slicers)
         self._layers = [
@@ -59,7 +59,7 @@ class Stack:
             x = residual = x if residual is None else backend.add_gated(residual, x)
         x = sublayer.block(x, batch)
         if not sublayer.block.is_whole:
-            x = self._collectives.sum(x)
+            x = self._combine(x)
         if sublayer.norm_after is not None:
             x = backend.add_norm(x, None, sublayer.norm_after)[0]
         if sublayer.stream_scale is None:

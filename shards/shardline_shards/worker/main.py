@@ -1,10 +1,13 @@
 """The life of a shard process."""
 
+import os
 from contextlib import closing
+from dataclasses import replace
 
 from shardline_checkpoint.encoders import read_layout
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.fingerprint import Fingerprinting
+from shardline_checkpoint.host import node_cpus
 from shardline_proto import shard_pb2
 from shardline_proto.shard_config import ShardConfig
 from shardline_shards.errors import is_out_of_memory
@@ -13,6 +16,7 @@ from shardline_shards.worker.server import RouterLink
 
 def run(config: ShardConfig) -> None:
     """Serve one router until its stream ends. A failure is sent to the router, then raised."""
+    config = _on_one_node(config)
     with closing(RouterLink(config)) as link:
         try:
             _serve(config, link)
@@ -22,6 +26,17 @@ def run(config: ShardConfig) -> None:
             failure = shard_pb2.Failure(message=message, out_of_memory=is_out_of_memory(error))
             link.send(shard_pb2.Reply(failure=failure))
             raise
+
+
+def _on_one_node(config: ShardConfig) -> ShardConfig:
+    """Before it has other threads. Linux takes a page from the node of the first to touch it."""
+    rank, ranks = config.local
+    cpus = node_cpus(config.replica * ranks + rank, config.num_replicas * ranks)
+    if not cpus or config.device != "cpu" or config.threads:
+        return config
+    counted = replace(config, threads=config.thread_count)
+    os.sched_setaffinity(0, cpus)
+    return counted
 
 
 def _serve(config: ShardConfig, link: RouterLink) -> None:

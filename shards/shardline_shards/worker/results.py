@@ -8,7 +8,7 @@ import numpy as np
 
 from shardline_proto import shard_pb2
 from shardline_shards.hardware.base import Array, Mark
-from shardline_shards.inputs.chunks import Chunks, Points, integers
+from shardline_shards.inputs.chunks import Chunks, Points
 from shardline_shards.sampling.sampler import Picks
 
 NOT_FINITE = "The model gave logits that are not finite. A wider --dtype may avoid the overflow."
@@ -43,6 +43,7 @@ class Launched:
 
     step: shard_pb2.Step
     chunks: Chunks
+    drafts: Array
     sampled: Reading | None
     scored: Reading | None
     began: Mark
@@ -78,7 +79,7 @@ class Launched:
     ) -> Array:
         """Returns which samples stand."""
         chunks, ids = sampled.points.chunks, sampled.picks.ids[:, 0]
-        kept = _accepted(chunks, ids, integers(self.step.draft_ids))
+        kept = _accepted(chunks, ids, self.drafts)
         for chunk, error in sampled.faults(kept):
             details[chunk].error = error
         if failed := [chunk for chunk, detail in details.items() if detail.error]:

@@ -1,4 +1,4 @@
-"""Runs steps: tokens in, forward pass, samples out. A launch does not wait for its own step."""
+"""Runs steps: tokens in, forward pass, samples out. A launch waits only for a draft model."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,12 +11,13 @@ from shardline_shards.backends.base import Forward
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.hardware.base import Array, Hardware
 from shardline_shards.inputs.batch import Batch
-from shardline_shards.inputs.chunks import Chunks, Points
+from shardline_shards.inputs.chunks import Chunks, Points, integers
 from shardline_shards.inputs.slots import Sampled, Slots
 from shardline_shards.models.base import Model
 from shardline_shards.sampling.sampler import Picks, Sampler
 from shardline_shards.sampling.settings import Settings
 from shardline_shards.vision.embeddings import ImageEmbeddings
+from shardline_shards.worker.drafting import Drafting
 from shardline_shards.worker.results import Launched, Reading
 
 Pick = Callable[[Tensor, Points, int], Picks[Tensor]]
@@ -32,8 +33,10 @@ class Runner:
         bounds: shard_pb2.Start,
         block_size: int,
         images: ImageEmbeddings | None = None,
+        drafting: Drafting | None = None,
     ) -> None:
         self._images = images
+        self._drafting = drafting
         self._model = model
         self._forward = forward
         self._hardware = hardware
@@ -54,9 +57,12 @@ class Runner:
         self._slots.begin(step, chunks)
         for join in step.joins:
             self._settings.join(join)
+        drafts = integers(step.draft_ids)
         if not step.slots:
-            return Launched(step, chunks, None, None, began, began, began)
+            return Launched(step, chunks, drafts, None, None, began, began, began)
 
+        if self._drafting:
+            drafts = self._drafting.guess(chunks, self._slots, self._choose_drafts)
         if images := self._images:
             images.update(step)
         hidden = self._forward(
@@ -85,12 +91,26 @@ class Runner:
         return Launched(
             step,
             chunks,
+            drafts,
             self._reading(samples, arrays) if sampled else None,
             self._reading(scores, arrays) if scored else None,
             began,
             forwarded,
             done,
         )
+
+    def _choose_drafts(self, hidden: Tensor, chunks: Chunks) -> Array:
+        """With the request's own settings and draws, so that a seeded guess is often right too."""
+
+        def logits(points: Points) -> Tensor:
+            assert self._model.draft
+            return self._model.draft.logits(self._states(hidden, chunks, points)).contiguous()
+
+        points = chunks.samples()
+        picked = self._pick(points, logits, partial(self._sampler.sample, masks={}))
+        (ids,) = self._hardware.download(self._share(picked, len(points.chunks)))
+        self._hardware.mark().synchronize()
+        return ids
 
     def _states(self, hidden: Tensor, chunks: Chunks, points: Points) -> Tensor:
         if len(points.chunks) == len(hidden):

@@ -40,7 +40,7 @@ class Shard:
     @classmethod
     def load(cls, config: ShardConfig) -> "Shard":
         hardware = choose_hardware(config)
-        facts = describe_model(config.model, config.world_size)
+        facts = describe_model(config.model, 1)
         dtype = getattr(torch, facts.dtype)
         fallbacks: list[str] = []
         ranks = Ranks.join(config, hardware.device, fallbacks)
@@ -81,6 +81,7 @@ class Shard:
         warm_up = WarmUp(self.model, self.backend, self.hardware, collectives, bounds, self.images)
         runner, ready = warm_up.run()
         self.ranks.begin_serving()
+        sums_are_exact = self.backend.gathers or collectives.bit_exact
         facts = shard_pb2.Ready(
             block_size=self.backend.block_size,
             asynchronous=self.hardware.asynchronous,
@@ -91,7 +92,7 @@ class Shard:
             backend=self.backend.name,
             collectives=collectives.name,
             model_impl=self.model.impl,
-            bit_exact=self.model.bit_exact and self.backend.bit_exact and collectives.bit_exact,
+            bit_exact=self.model.bit_exact and self.backend.bit_exact and sums_are_exact,
             weight_bytes=self.model.weight_bytes,
             fallbacks=self.fallbacks,
         )

@@ -20,6 +20,7 @@ from shardline_shards.inputs.batch import Batch
 from shardline_shards.inputs.synthetic import Prompt, synthetic_batch, synthetic_step
 from shardline_shards.models.base import Model
 from shardline_shards.vision.embeddings import ImageEmbeddings
+from shardline_shards.worker.drafting import Drafting
 from shardline_shards.worker.runner import Runner
 
 _TIMINGS = 2  # of each probe; the first also pays for page faults and compilation
@@ -60,6 +61,7 @@ class WarmUp:
     ) -> None:
         self._images = images
         self._model = model
+        self._models = [model, model.draft] if model.draft else [model]
         self._backend = backend
         self._hardware = hardware
         self._collectives = collectives
@@ -72,32 +74,37 @@ class WarmUp:
         with _if_out_of_memory(self._advice()):
             if model.adapters:
                 model.adapters.allocate(self._bounds.adapter_slots, self._bounds.adapter_rank)
-            model.allocate([1] * len(model.cache_groups), longest)
+            for each in self._models:
+                each.allocate([1] * len(model.cache_groups), longest)
             blocks, counts = self._size_cache(self._hardware.spare_bytes(self._rehearse))
         # From here a smaller step would not help: the cache would grow to take what it freed.
         with _if_out_of_memory(
             f"A cache of {blocks * self._backend.block_size} tokens leaves too little memory for "
             "the steps. Set --max-batch-total-tokens below that."
         ):
-            model.allocate([count + 1 for count in counts], longest)
-            forward = self._accelerated(counts)
-            model.warm_up()
+            for each in self._models:
+                each.allocate([count + 1 for count in counts], longest)
+                each.warm_up()
+            forwards = self._accelerated(counts)
             self._hardware.settle(self._largest_step)
-            ready = shard_pb2.Ready(block_count=blocks, cost=self._measure(forward))
+            cost, *others = map(self._measure, map(self._runner, self._models, forwards))
+        ready, drafting = shard_pb2.Ready(block_count=blocks, cost=cost), None
+        if model.draft:
+            ready.cost.draft.CopyFrom(others[0])
+            drafting = Drafting(forwards[1], max(counts), self._step_tokens)
         for group, count in zip(model.cache_groups, counts, strict=True):
             ready.caches.add(block_count=count, window=group.window, recurrent=group.recurrent)
-        return self._runner(forward), ready
+        return self._runner(model, forwards[0], drafting), ready
 
-    def _rehearse(self) -> Forward:
+    def _rehearse(self) -> list[Forward]:
         """All that takes memory besides the cache. The graphs are made again once that exists."""
-        forward = self._accelerated([0] * len(self._model.cache_groups))
+        forwards = self._accelerated([0] * len(self._model.cache_groups))
         self._largest_step()
-        return forward
+        return forwards
 
-    def _accelerated(self, spare_blocks: list[int]) -> Forward:
-        if not self._model.replayable:
-            return self._model.forward
-        return self._backend.accelerate(self._model.forward, partial(self._padding, spare_blocks))
+    def _accelerated(self, spare_blocks: list[int]) -> list[Forward]:
+        padding = partial(self._padding, spare_blocks)
+        return [each.accelerated(self._backend, padding) for each in self._models]
 
     def _padding(self, spare_blocks: list[int], size: int) -> Batch:
         tables = [[block] for block in spare_blocks]
@@ -151,11 +158,10 @@ class WarmUp:
             prompts.append(self._prompt(1 + extra, 1 + extra if index else longest, sampling))
         step = _step_from_zeros(prompts)
         step.joins[0].score_prompt = True
-        self._runner(self._model.forward).launch(step).done.synchronize()
+        self._runner(self._model, self._model.forward).launch(step).done.synchronize()
 
-    def _measure(self, forward: Forward) -> shard_pb2.StepCost:
-        bounds, runner = self._bounds, self._runner(forward)
-        deep = min(self._hardware.probe_context, bounds.max_sequence_tokens)
+    def _measure(self, runner: Runner) -> shard_pb2.StepCost:
+        deep = min(self._hardware.probe_context, self._bounds.max_sequence_tokens)
         tokens = min(self._hardware.probe_tokens, self._step_tokens, max(deep // 2, 1))
         chunk = self._seconds(runner, tokens, tokens)
         deep_chunk = self._seconds(runner, tokens, deep)
@@ -175,15 +181,16 @@ class WarmUp:
             timings.append(time.perf_counter() - began)
         return min(timings)
 
-    def _runner(self, forward: Forward) -> Runner:
+    def _runner(self, model: Model, forward: Forward, drafting: Drafting | None = None) -> Runner:
         return Runner(
-            self._model,
+            model,
             forward,
             self._hardware,
             self._collectives,
             self._bounds,
             self._backend.block_size,
             self._images,
+            drafting,
         )
 
     def _prompt(self, tokens: int, end: int, sampling: Sampling) -> Prompt:

@@ -62,6 +62,7 @@ class History(RuleBasedStateMachine):
         share_prefixes=st.booleans(),
         speculate=st.sampled_from([0, 3]),
         token_seconds=st.sampled_from([0.0, 0.3]),
+        draft=st.sampled_from([None, None, StepCost(0.01)]),
         whole_steps=st.booleans(),
         max_batch_size=st.sampled_from([3, 1, None]),
         max_queued_requests=st.sampled_from([None, 0, 3]),
@@ -77,6 +78,7 @@ class History(RuleBasedStateMachine):
     )
     def start(self, replicas, block_size, spare_blocks, windows, token_seconds, keyed, **options):
         self.adapters = cycle(options.pop("adapters"))
+        draft = options.pop("draft")
         self.keys = KEYS if keyed else [None, None]
         whole = (LONGEST_PROMPT + LONGEST_OUTPUT) // block_size
         step = options["max_batch_prefill_tokens"]
@@ -91,7 +93,7 @@ class History(RuleBasedStateMachine):
             "whole_steps": options.pop("whole_steps"),
             "share_prefixes": options.pop("share_prefixes"),
             "speculate": options.pop("speculate"),
-            "cost": StepCost(token_seconds, token_seconds / 2, token_seconds / 20),
+            "cost": StepCost(token_seconds, token_seconds / 2, token_seconds / 20, 0, draft),
         }
         self.rig = Rig(capacity, replicas, **options)
         self.scheduler = self.rig.scheduler

@@ -132,11 +132,11 @@ def test_a_slot_keeps_nothing_of_its_last_adapter(tiny, trained, backend):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_the_bits_do_not_depend_on_the_batch(tiny, trained, dtype):
+def test_the_bits_depend_on_neither_the_batch_nor_the_shards(tiny, trained, dtype):
     base, folders = tiny("llama")[0], [trained(kind) for kind in KINDS]
     run = functools.partial(serve, base, backend="cpu", dtype=dtype)
     mixed = run((dict(enumerate(folders)), [1, 0, 0, None, 2, 0]))
-    assert [mixed[1], mixed[2], mixed[5]] == run(({2: folders[0]}, [2])) * 3
+    assert [mixed[1], mixed[2], mixed[5]] == run(({2: folders[0]}, [2]), ranks=2) * 3
     assert [mixed[3]] == run(({}, [None]))  # from a model that takes no adapters
 
 

@@ -40,12 +40,11 @@ def test_a_family_gives_transformers_logits(tiny, family, ranks, backend):
 
 
 @pytest.mark.parametrize("family", NATIVE_FAMILIES)
-def test_on_the_cpu_backend_a_row_does_not_depend_on_its_batch(tiny, family):
-    group = Group(tiny(family)[0], 2, "cpu", dtype="bfloat16")
-    assert group.models[0].bit_exact
-    for prompt, mixed in zip(PROMPTS, group.logits(), strict=True):
-        whole = group.logits([prompt], [(len(prompt),)])[0]
-        assert torch.equal(whole, mixed)
+def test_on_the_cpu_backend_a_row_depends_on_neither_its_batch_nor_the_shards(tiny, family):
+    alone, sharded = (Group(tiny(family)[0], n, "cpu", dtype="bfloat16") for n in (1, 3))
+    assert sharded.models[0].bit_exact
+    for prompt, mixed in zip(PROMPTS, sharded.logits(), strict=True):
+        assert torch.equal(alone.logits([prompt], [(len(prompt),)])[0], mixed)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -155,8 +155,11 @@ def check(group, expected):
 @pytest.mark.parametrize("case", NATIVE)
 def test_logprobs_on_one_two_and_three_shards(saved, case, backend):
     folder, expected = saved(case)
-    for ranks in (1, 2, 3):
-        check(Group(folder, ranks, backend), expected)
+    found = [logprobs(Group(folder, ranks, backend).logits(steps=STEPS)) for ranks in (1, 2, 3)]
+    for each in found:
+        assert_close(each, expected, within=1e-3)
+        if backend == "cpu":
+            assert_close(each, found[0], within=0)
 
 
 @pytest.mark.parametrize(
@@ -168,10 +171,9 @@ def test_the_transformers_backend_has_the_formats_too(saved, case):
 
 
 @pytest.mark.parametrize("case", ["awq", "gptq-desc-act", "fp8-ragged-blocks", "nvfp4"])
-def test_load_does_not_change_a_bit_on_cpu(saved, case):
-    group = Group(saved(case)[0], 2, "cpu", dtype="bfloat16")
-    alone = group.logits(PROMPTS[:1], [(45,)])
-    assert torch.equal(alone[0], group.logits()[0])
+def test_neither_load_nor_shards_change_a_bit_on_cpu(saved, case):
+    alone, sharded = (Group(saved(case)[0], n, "cpu", dtype="bfloat16") for n in (1, 2))
+    assert torch.equal(alone.logits(PROMPTS[:1], [(45,)])[0], sharded.logits()[0])
 
 
 @pytest.mark.parametrize("case", NATIVE)

@@ -88,10 +88,9 @@ def test_each_family_gives_transformers_logprobs(mixed, family, ranks):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_load_does_not_change_a_bit(mixed, family):
-    group = Group(mixed(family)[0], 2, "cpu")
-    together = group.logits()[1]
-    alone = group.logits([PROMPTS[1]], [(60,)] + [(1,)] * 10)[0]
+def test_neither_load_nor_shards_change_a_bit(mixed, family):
+    together = Group(mixed(family)[0], 2, "cpu").logits()[1]
+    alone = Group(mixed(family)[0], 1, "cpu").logits([PROMPTS[1]], [(60,)] + [(1,)] * 10)[0]
     assert torch.equal(together, alone)
 
 

@@ -34,6 +34,7 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
     activation_dtype = torch.float32
     block_size = PANEL
     bit_exact = True
+    gathers = True
 
     def __init__(
         self,

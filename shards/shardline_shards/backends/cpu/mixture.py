@@ -15,14 +15,13 @@ from shardline_shards.backends.mixture import Experts, Router, Routes
 @dataclass(frozen=True)
 class BoundExperts:
     handle: _kernels.Experts
-    width: int
     held: Experts  # what the handle points into
 
 
 def bind(experts: Experts) -> BoundExperts:
     ups, downs = experts.ups, experts.downs
-    shapes = {(up.inputs, up.outputs) for up in ups} | {(d.outputs, d.inputs) for d in downs}
-    if len(shapes) != 1 or len(ups) != len(downs):
+    shapes = {(u.inputs, u.outputs, d.inputs, d.outputs) for u, d in zip(ups, downs, strict=True)}
+    if len(shapes) != 1:
         raise ValueError(f"experts must be MLPs of one shape, not of {sorted(shapes)}")
     handle = _kernels.Experts(
         [up.handle for up in ups],
@@ -30,7 +29,7 @@ def bind(experts: Experts) -> BoundExperts:
         describe_activation(experts.activation),
         experts.scales_inputs,
     )
-    return BoundExperts(handle, ups[0].inputs, experts)
+    return BoundExperts(handle, experts)
 
 
 def route(kernels: _kernels.Kernels, logits: Tensor, router: Router) -> Routes:
@@ -55,9 +54,14 @@ def route(kernels: _kernels.Kernels, logits: Tensor, router: Router) -> Routes:
 
 
 def mix(kernels: _kernels.Kernels, x: Tensor, experts: BoundExperts, routes: Routes) -> Tensor:
-    rows, out = x.shape[0], new_rows(x, experts.width)
-    source = checked(x, rows, experts.width)
-    submit(kernels.mix(experts.handle, _describe(routes, rows), source, out.data_ptr()), x, experts)
+    (rows, chosen), up, down = routes.experts.shape, experts.held.ups[0], experts.held.downs[0]
+    which = experts.handle, _describe(routes, x.shape[0])
+    inner = new_rows(x, chosen * up.outputs)
+    submit(kernels.experts_up(*which, checked(x, rows, up.inputs), inner.data_ptr()), x, experts)
+    if gather := experts.held.gather:
+        inner = gather(inner, chosen)
+    source, out = checked(inner, rows, chosen * down.inputs), new_rows(x, down.outputs)
+    submit(kernels.experts_down(*which, source, out.data_ptr()), x, experts)
     return out
 
 

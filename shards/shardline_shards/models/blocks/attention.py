@@ -19,7 +19,7 @@ class AttentionBlock(CachingBlock):
     def __init__(self, layout: AttentionLayout, builder: Builder) -> None:
         self._spec = spec = layout.spec
         self._backend, size = builder.backend, spec.head_size
-        self._qkv, self._out = builder.matrix(layout.qkv), builder.matrix(layout.out)
+        self._qkv, self._out = builder.matrix(layout.qkv), builder.second(layout.out)
         self._gate = builder.matrix(layout.gate) if layout.gate else None
         self._cache: Any = None
         order = spec.rope.order(size) if spec.rope else list(range(size))
@@ -64,7 +64,7 @@ class AttentionBlock(CachingBlock):
         y = backend.attend(backend.linear(x, self._qkv), self._cache, batch, attention)
         if self._gate is not None:
             y = backend.multiply(y, backend.linear(x, self._gate, "sigmoid"))
-        return backend.linear(y, self._out)
+        return self._out(y)
 
 
 def _sees_whole_images(vision: Vision | None, spec: AttentionSpec) -> bool:

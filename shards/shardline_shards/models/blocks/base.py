@@ -19,11 +19,11 @@ from shardline_shards.weights.loader import Loader
 
 
 class Block(ABC):
-    is_whole = False  # its result is the same on every rank, and is not summed
+    is_whole = False  # its result is the same on every rank, and is not combined
 
     @abstractmethod
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        """This rank's term of the result. The decoder normalises `x`, and sums the terms."""
+        """This rank's part of the result. The decoder normalises `x`, and combines the parts."""
 
     def warm_up(self) -> None:  # noqa: B027
         """As a model's."""
@@ -57,6 +57,7 @@ class Builder:
     loader: Loader
     collectives: Collectives
     embed: Callable[[Batch], Tensor]  # this rank's term of a batch's embeddings, unscaled
+    stream: Sequence[range]  # each rank's columns of a block's result, unless results are summed
     prefix: str = ""
 
     @property
@@ -65,6 +66,21 @@ class Builder:
 
     def matrix(self, projection: Projection) -> Any:
         return self.loader.matrix(projection)
+
+    def second(self, projection: Projection) -> Callable[[Tensor], Tensor]:
+        """From this rank's share of the inputs to its part of the result."""
+        matrix, shares = self.matrix(projection), projection.gathered
+
+        def multiply(x: Tensor) -> Tensor:
+            inputs = self.collectives.gather_columns(x, shares) if shares else x
+            return self.backend.linear(inputs, matrix)
+
+        return multiply
+
+    def combine(self, part: Tensor) -> Tensor:
+        if self.stream:
+            return self.collectives.gather_columns(part, self.stream)
+        return self.collectives.sum(part)
 
     def vector(self, name: str, length: int) -> Tensor:
         return self.loader.vector(self.prefix + name, length)

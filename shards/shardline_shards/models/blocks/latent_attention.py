@@ -27,7 +27,7 @@ class LatentAttentionBlock(CachingBlock):
         spec, self._backend, self._rope = layout.spec, builder.backend, layout.spec.rope
         self._queries = list(map(builder.matrix, layout.queries))
         self._query_norm = norm("q_a", spec.query_rank) if spec.query_rank else None
-        self._key, self._out = builder.matrix(layout.key), builder.matrix(layout.out)
+        self._key, self._out = builder.matrix(layout.key), builder.second(layout.out)
         self._into, self._out_of = map(builder.loader.head_matrices, _absorbed(layout, builder))
         self._cache: Any = None
         self.attention = Attention(
@@ -52,7 +52,7 @@ class LatentAttentionBlock(CachingBlock):
             queries = backend.linear(queries, self._queries[1])
         queries = backend.linear_by_head(queries, self._into)
         latents = backend.attend(queries, self._cache, batch, self._reading)
-        return backend.linear(backend.linear_by_head(latents, self._out_of), self._out)
+        return self._out(backend.linear_by_head(latents, self._out_of))
 
 
 def _absorbed(layout: LatentAttentionLayout, builder: Builder) -> tuple[Tensor, Tensor]:

@@ -17,14 +17,20 @@ class MixtureBlock(Block):
         ups, downs = zip(
             *((load(each.up), load(each.down)) for each in layout.experts), strict=True
         )
-        experts = Experts(ups, downs, spec.expert.activation, spec.scales_inputs)
+        shares = layout.experts[0].down.gathered
+
+        def gather(x: Tensor, chosen: int) -> Tensor:
+            return builder.collectives.gather_columns(x, shares, chosen)
+
+        activation = spec.expert.activation
+        experts = Experts(ups, downs, activation, spec.scales_inputs, gather if shares else None)
         self._experts = RoutedExperts(self._backend, experts, layout.experts[0].up.inputs)
         correction, scales = (
             builder.vector(name, spec.routing.count) if name else None
             for name in (spec.correction, spec.expert_scales)
         )
         self._router = Router(load(layout.router), spec.routing, correction, scales)
-        self._latent = [load(projection) for projection in layout.latent]
+        self._latent = layout.latent and (load(layout.latent[0]), builder.second(layout.latent[1]))
         self._shared = MlpBlock(layout.shared, builder) if layout.shared else None
         self._shared_gate = load(layout.shared_gate) if layout.shared_gate else None
 
@@ -33,7 +39,7 @@ class MixtureBlock(Block):
         routes = backend.route(x if routed_by is None else routed_by, self._router)
         if self._latent:
             before, after = self._latent
-            y = backend.linear(self._experts(backend.linear(x, before), routes), after)
+            y = after(self._experts(backend.linear(x, before), routes))
         else:
             y = self._experts(x, routes)
         if self._shared is None:

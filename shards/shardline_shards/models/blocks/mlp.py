@@ -10,7 +10,7 @@ from shardline_shards.models.blocks.base import Block, Builder
 class MlpBlock(Block):
     def __init__(self, layout: MlpLayout, builder: Builder) -> None:
         self._backend, self._activation = builder.backend, layout.spec.activation
-        self._up, self._down = builder.matrix(layout.up), builder.matrix(layout.down)
+        self._up, self._down = builder.matrix(layout.up), builder.second(layout.down)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._backend.linear(self._backend.linear(x, self._up, self._activation), self._down)
+        return self._down(self._backend.linear(x, self._up, self._activation))

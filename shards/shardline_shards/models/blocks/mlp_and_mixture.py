@@ -14,7 +14,7 @@ class MlpAndMixtureBlock(Block):
     is_whole = True
 
     def __init__(self, layout: MlpAndMixtureLayout, builder: Builder) -> None:
-        self._backend, self._collectives, width = builder.backend, builder.collectives, layout.width
+        self._backend, self._combine, width = builder.backend, builder.combine, layout.width
         self._mlp, self._mixture = (
             MlpBlock(layout.mlp, builder),
             MixtureBlock(layout.mixture, builder),
@@ -28,9 +28,9 @@ class MlpAndMixtureBlock(Block):
         def normed(y: Tensor, norm: Norm) -> Tensor:
             return self._backend.add_norm(y, None, norm)[0]
 
-        dense = self._collectives.sum(self._mlp(normed(x, self._before[0]), batch))
+        dense = self._combine(self._mlp(normed(x, self._before[0]), batch))
         routed_by = normed(x, self._before_router)
-        sparse = self._collectives.sum(self._mixture(normed(x, self._before[1]), batch, routed_by))
+        sparse = self._combine(self._mixture(normed(x, self._before[1]), batch, routed_by))
         return self._backend.add_gated(
             normed(dense, self._after[0]), normed(sparse, self._after[1])
         )

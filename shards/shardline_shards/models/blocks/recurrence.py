@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardline_checkpoint.blocks.recurrence import RecurrenceLayout
-from shardline_checkpoint.split import as_slice, scaled
+from shardline_checkpoint.split import as_slice
 from shardline_shards.backends.recurrence import GatedNorm, Recurrence
 from shardline_shards.inputs.batch import Batch
 from shardline_shards.models.blocks.base import Builder, RecurrentBlock
@@ -46,9 +46,11 @@ class RecurrenceBlock(RecurrentBlock):
             weight, group_size = saved("norm.weight", size).repeat(spec.heads), size
         else:
             weight, group_size = saved("norm.weight", width), width // spec.groups
-        self._shares_groups = not spec.delta_rule and builder.collectives.size > spec.groups
+        self._gathered = layout.out.gathered  # before the norm, whose groups may span ranks
+        spans_ranks = not spec.delta_rule and builder.collectives.size > spec.groups
+        self._shares_groups = spans_ranks and not self._gathered
         self._norm = GatedNorm(
-            weight=hold(weight[as_slice(scaled(share.heads, size))]),
+            weight=hold(weight[as_slice(layout.out.columns)]),
             eps=builder.spec.norm_eps,
             group_size=group_size,
             gate_first=not spec.delta_rule,
@@ -63,6 +65,8 @@ class RecurrenceBlock(RecurrentBlock):
         backend, squares = self._backend, None
         inputs = backend.linear(x, self._inputs)
         y = backend.recur(inputs, self._pools, batch, self._cache_group, self._layer)
+        if shares := self._gathered:  # the inputs begin with the gates
+            y, inputs = (self._collectives.gather_columns(each, shares) for each in (y, inputs))
         if self._shares_groups:
             squares = self._collectives.sum(backend.group_squares(y, inputs, self._norm))
         return backend.linear(backend.gated_norm(y, inputs, self._norm, squares), self._out)

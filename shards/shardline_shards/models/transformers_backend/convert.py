@@ -12,7 +12,6 @@ from shardline_checkpoint.layout import Piece, Projection, Role, table
 from shardline_checkpoint.split import shifted, split
 from shardline_shards.backends.mixture import Experts, Routes
 from shardline_shards.collectives.base import Collectives
-from shardline_shards.layers.gather import gather_columns
 from shardline_shards.layers.mixture import RoutedExperts
 from shardline_shards.models.transformers_backend.attention import Unsupported
 from shardline_shards.models.transformers_backend.modules import Call, Lookup, Rowwise, chain
@@ -65,7 +64,7 @@ class Converter:
         names = {module: name for name, module in model.named_modules()}
         if shape := linear_shape(head):
             matrix, shares = self._split_table(head, names[head], "head", *shape)
-            gather = partial(gather_columns, shares=shares, collectives=collectives)
+            gather = partial(collectives.gather_columns, shares=shares)
             product = partial(backend.linear, matrix=matrix)
             model.set_output_embeddings(Rowwise(chain([product, gather]), backend))
         if type(embedding) is nn.Embedding:
@@ -101,7 +100,7 @@ class Converter:
         if cut and cut.axis == "rows":
             rows = cut.shares[self._collectives.rank]
             if not cut.paired:
-                after = [partial(gather_columns, shares=cut.shares, collectives=self._collectives)]
+                after = [partial(self._collectives.gather_columns, shares=cut.shares)]
         elif cut:
             columns, after = cut.shares[self._collectives.rank], [self._collectives.sum]
             if not cut.paired:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from shardline_checkpoint.config import ModelConfig
-from shardline_checkpoint.host import spin_seconds, usable_cores
+from shardline_checkpoint.host import node_cpus, spin_seconds, usable_cores
 from shardline_proto.shard_config import Host, ShardConfig
 
 V1, V2 = "sys/fs/cgroup/cpu/", "sys/fs/cgroup/"
@@ -40,6 +40,17 @@ def eight_processors(monkeypatch):
 def test_usable_cores(tmp_path, groups, files, expected):
     write_files(tmp_path, {"proc/self/cgroup": groups, **files})
     assert usable_cores(tmp_path) == expected
+
+
+def test_ranks_are_dealt_to_numa_nodes_only_if_they_divide_evenly(tmp_path):
+    def cpus_of(ranks):
+        return [node_cpus(rank, ranks, tmp_path) for rank in range(ranks)]
+
+    assert cpus_of(2) == [None, None]
+    nodes = {f"sys/devices/system/node/node{cpu % 2}/cpu{cpu}": "" for cpu in range(16)}
+    write_files(tmp_path, nodes | {"sys/devices/system/node/node2/cpulist": ""})  # memory alone
+    assert cpus_of(4) == [{0, 2, 4, 6}] * 2 + [{1, 3, 5, 7}] * 2
+    assert cpus_of(1) + cpus_of(3) == [None] * 4
 
 
 def test_threads_spin_less_under_a_quota(tmp_path):

@@ -48,6 +48,18 @@ def test_gather_and_broadcast(dtype, shape):
         assert torch.equal(received, parts[0])
 
 
+@pytest.mark.parametrize(("rows", "groups", "width"), [(3, 1, 10), (700, 3, 200), (2, 1, 200_000)])
+def test_uneven_columns_are_gathered_from_the_start_of_each_group(rows, groups, width):
+    whole = torch.randn(rows, groups, width)
+    shares = [range(3), range(3, width - 2), range(width - 2, width)]
+
+    def gather(peer):
+        own = torch.cat([whole[..., shares[peer.rank]], torch.randn(rows, groups, 5)], -1)
+        return peer.gather_columns(own.flatten(1), shares, groups)
+
+    assert all(torch.equal(each, whole.flatten(1)) for each in together(gather, group_of(3)))
+
+
 def test_a_fast_rank_never_overwrites_what_a_slow_one_reads():
     def count(peer):
         sums = (peer.sum(torch.full((1, 900), float(step + peer.rank))) for step in range(1500))

@@ -1,0 +1,72 @@
+"""Runs the draft model before a step, to make the guesses that the step will check.
+
+It reads every prompt, but not the tokens that are decoded with no drafts, as they are under load.
+So it notes how much of each block it has, and catches up when it is next asked to guess.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from shardline_shards.backends.base import Forward
+from shardline_shards.hardware.base import Array
+from shardline_shards.inputs.batch import Batch
+from shardline_shards.inputs.chunks import Chunks
+from shardline_shards.inputs.slots import Slots
+
+# From the draft model's hidden states to the token after each of the chunks' samples.
+Choose = Callable[[Tensor, Chunks], Array]
+
+
+class Drafting:
+    def __init__(self, forward: Forward, blocks: int, most_tokens: int) -> None:
+        self._forward = forward
+        self._most_tokens = most_tokens  # in one pass
+        self._filled = np.zeros(blocks, np.int64)  # the leading positions of each that are right
+
+    def guess(self, chunks: Chunks, slots: Slots, choose: Choose) -> Array:
+        """Writes each chunk's drafts among its tokens, and returns them all."""
+        size, tables = slots.block_size, slots.block_tables[-1]
+        _, owners, places = chunks.tokens()
+        np.minimum.at(self._filled, tables[owners, places // size], places % size)
+
+        counts = np.maximum(chunks.sample_counts - 1, 0)
+        known = chunks.ends - counts  # positions whose tokens are not guesses
+        starts = known.copy()
+        for chunk in np.flatnonzero(chunks.lengths > 1):
+            end = chunks.ends[chunk] - (counts[chunk] > 0)  # nothing follows the last guess
+            lacking = self._claim(tables[chunks.slots[chunk]], end, size)
+            starts[chunk] = min(lacking, chunks.starts[chunk])
+
+        none = chunks.state_reads[:0]
+        own = replace(chunks, sample_counts=counts.clip(max=1), state_reads=none, state_writes=none)
+        passes = list(self._in_passes(own, starts, known))
+        passes += (
+            own.cut(known + n - 1, known + n - (counts <= n)) for n in range(1, counts.max())
+        )
+        for each in passes:
+            hidden = self._forward(Batch.of(each, slots))
+            if each.sample_counts.any():
+                slots.write_after(each.samples(), choose(hidden, each))
+        return slots.guesses(chunks)
+
+    def _claim(self, table: Array, end: int, size: int) -> int:
+        """The first position that it lacks. From now on it counts as having all before `end`."""
+        blocks = table[: -(-end // size)]
+        column = int(np.argmax(self._filled[blocks] < size))
+        start = column * size + int(self._filled[blocks[column]])
+        self._filled[blocks[column:]] = size
+        self._filled[blocks[-1]] = (end - 1) % size + 1
+        return start
+
+    def _in_passes(self, chunks: Chunks, starts: Array, ends: Array) -> Iterator[Chunks]:
+        """In order, since a chunk may read blocks that an earlier one fills."""
+        lengths = ends - starts
+        before = lengths.cumsum() - lengths
+        for done in range(0, lengths.sum(), self._most_tokens):
+            first = starts + (done - before).clip(0, lengths)
+            last = starts + (done + self._most_tokens - before).clip(0, lengths)
+            samples = chunks.sample_counts * (last == ends)
+            yield replace(chunks, sample_counts=samples).cut(first, last)

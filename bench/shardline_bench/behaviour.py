@@ -1,6 +1,6 @@
-"""python -m shardline_bench.behaviour [start_up pause speculation precision]
+"""python -m shardline_bench.behaviour [start_up pause speculation draft_model precision]
 
-What docs/performance.md says of the default model, apart from throughput. One JSON line each.
+What the manual says of SmolLM2, apart from throughput. One JSON line each.
 """
 
 import json
@@ -8,8 +8,9 @@ import random
 import re
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -22,6 +23,17 @@ from shardline_bench.router.target import Target, server
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGE = " ".join(topics["with"].split()[:120])
 COPY = f"Text:\n{PASSAGE}\n\nThe same text again:\n{PASSAGE[:60]}"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+QUESTIONS = (
+    "Explain how a refrigerator works.",
+    "Write a Python function that merges two sorted lists.",
+    "Give me a recipe for pancakes.",
+    "Write an email to a colleague to move a meeting.",
+    "A train goes 120 km in 90 minutes. What is its speed? Think step by step.",
+    "Tell me a story about a lighthouse keeper.",
+    "What were the causes of the French Revolution?",
+    "Compare cats and dogs as pets.",
+)
 PROSE = "Once upon a time, in a small village by the sea,"
 
 
@@ -85,6 +97,38 @@ def speculation() -> dict[str, float]:
         }
 
 
+def draft_model() -> dict[str, float]:
+    """The large model's speed on chats with the small one as its draft, over that without."""
+
+    def ask(target: Target, question: str, heat: float) -> tuple[float, object]:
+        body = {"messages": [{"role": "user", "content": question}], "max_tokens": 96, "seed": 0}
+        data = json.dumps({**body, "temperature": heat, "cache_salt": str(random.random())})
+        began = time.perf_counter()
+        with urlopen(f"http://127.0.0.1:{target.port}/v1/chat/completions", data.encode()) as reply:
+            return time.perf_counter() - began, json.load(reply)["choices"]
+
+    def ratio(questions: Sequence[str], heat: float = 0) -> float:
+        with ThreadPoolExecutor(len(questions)) as pool:
+            (before, expected), (after, found) = (
+                zip(*pool.map(partial(ask, target, heat=heat), questions), strict=True)
+                for target in (plain, guessing)
+            )
+        if found != expected:
+            raise SystemExit("the draft model changed an answer")
+        return float(max(before) / max(after))
+
+    flags = "--model-id", LARGE_MODEL
+    with server(*flags) as plain, server(*flags, "--draft-model-id", MODEL) as guessing:
+        greedy = [ratio([each]) for each in QUESTIONS]
+        return {
+            "greedy": statistics.median(greedy),
+            "least": min(greedy),
+            "most": max(greedy),
+            "sampled": statistics.median(ratio([each], 0.7) for each in QUESTIONS[:3]),
+            "eight_clients": ratio(QUESTIONS),
+        }
+
+
 def precision() -> dict[str, float]:
     """How far the default precision's logprobs of 1,000 tokens are from transformers' float32."""
     import torch
@@ -102,7 +146,8 @@ def precision() -> dict[str, float]:
 
 
 def main() -> None:
-    benchmarks = {each.__name__: each for each in (start_up, pause, speculation, precision)}
+    every = start_up, pause, speculation, draft_model, precision
+    benchmarks = {each.__name__: each for each in every}
     for name in chosen(__doc__, benchmarks):
         report(name, **benchmarks[name]())
 

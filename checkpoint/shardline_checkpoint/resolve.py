@@ -18,7 +18,7 @@ from shardline_checkpoint.formats.base import WeightFormat
 from shardline_checkpoint.images.vision import read_vision
 from shardline_checkpoint.options import Options
 
-_RECURRENT_KEYS = ("mamba", "ssm_", "state_size", "conv_kernel", "lru_width", "linear_conv")
+_RECURRENT_KEYS = ("mamba", "ssm_", "state_size", "conv_", "lru_width", "linear_conv")
 _RECURRENT_LAYERS = ("mamba", "linear_attention", "conv", "recurrent", "hybrid")
 
 

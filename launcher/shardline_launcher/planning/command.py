@@ -59,7 +59,11 @@ def _fit(flags: Flags, gpu_memory: int | None) -> Fit:
         gpus = (hardware.Gpu("", "", gpu_memory),) * world_size * shards.num_replicas
         placement = hardware.Placement("cuda", world_size, shards.num_replicas, gpus)
     folder = Path(flags.model.model_id).expanduser()  # it need not have weights
-    found = Checkpoint(folder.resolve()) if is_on_disk(folder / "config.json") else None
+    found = (
+        Checkpoint(folder.resolve())
+        if is_on_disk(folder) and (folder / "config.json").is_file()
+        else None
+    )
     unchecked = replace(flags, shards=replace(shards, skip_memory_check=True))
     settings = settle_model(unchecked, placement, None, found)
     if not isinstance(settings.router, GeneratorConfig):

@@ -268,7 +268,7 @@ def test_unknown_routes_and_large_bodies_fail_in_anthropics_shape(agent):
         ({"thinking": {"type": "enabled"}}, "`budget_tokens`"),
         ({"tools": [{"type": "web_search_20250305", "name": "a"}]}, '"web_search_20250305"'),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "a"}}, "`tool_choice`"),
-        ({"messages": [user({"type": "image", "source": {"type": "base64"}})]}, '"image"'),
+        ({"messages": [user({"type": "image", "source": {"type": "base64"}})]}, "only text"),
         ({"messages": [user({"type": "document", "source": {"type": "url"}})]}, '"url"'),
         ({"messages": [user({"type": "tool_result"})]}, "needs `tool_use_id`"),
         (

@@ -181,7 +181,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
     [
         (CHAT, {"top_p": 2}, "top_p"),
         (CHAT, {"messages": None}, "messages"),
-        (CHAT, {"messages": IMAGE}, "messages[0].content[0].type"),
+        (CHAT, {"messages": IMAGE}, "messages"),
         (CHAT, {"messages": [{"role": "king", "content": ""}]}, "messages[0].role"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages[0].content"),
         (CHAT, {"messages": HI * 2049}, "messages"),

@@ -402,7 +402,7 @@ def test_a_long_prompt_is_refused_as_chat_refuses_it(agent):
         ({"text": {"format": {"type": "json_schema"}}}, "`schema`"),
         ({"input": [{"type": "compaction", "encrypted_content": "a"}]}, '"compaction"'),
         ({"input": [{"type": "function_call", "name": "a"}]}, "needs `call_id`"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, '"input_image"'),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "`image_url`"),
         ({"input": [{"role": "user"}]}, "needs `content`"),
     ],
 )

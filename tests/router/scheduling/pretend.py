@@ -4,7 +4,7 @@ from zlib import crc32
 
 from shardline_proto.sampling import Sampling
 from shardline_router.config import KeyConfig, Limits
-from shardline_router.request import Candidate, Request
+from shardline_router.request import Candidate, ImageRun, Request
 from shardline_router.scheduling.accounts import Account
 from shardline_router.scheduling.cache.manager import CacheSpec
 from shardline_router.scheduling.replica import Capacity
@@ -44,9 +44,15 @@ class PretendShard:
         self.cache = {}  # (group, block, offset) -> the salt and the text that its key came from
         self.slots = {}
         self.adapters, self.adapter_slots = {}, {}
+        self.images = {}  # the tokens of each, by key
 
     def run(self, plan, failing_chunk=None):
         self.adapters |= plan.adapter_loads
+        for key in plan.dropped_runs:
+            del self.images[key]
+        for run in plan.encodes:
+            assert run.key not in self.images
+            self.images[run.key] = len(run.places)
         for join in plan.joins:
             self.adapter_slots[join.slot] = join.adapter_slot
             self.slots[join.slot] = (join.sequence, list(join.token_ids), {})
@@ -61,6 +67,10 @@ class PretendShard:
         for slot, start, length, samples in chunks:
             sequence, tokens, _ = self.slots[slot]
             assert self.adapters.get(self.adapter_slots[slot]) is sequence.request.adapter
+            for run in sequence.images:
+                if start < run.places.stop and run.places.start < start + length:
+                    assert run.key in self.images
+            assert not any(span.start < start + length < span.stop for span in sequence.spans)
             if samples > 1:
                 tokens[start + 1 :] = [next(drafts) for _ in range(samples - 1)]
             assert length > 0 and start + length <= len(tokens)
@@ -106,7 +116,8 @@ class PretendShard:
 
     def _content(self, slot, length):
         sequence, tokens, _ = self.slots[slot]
-        return sequence.request.cache_salt, sequence.request.adapter, tokens[:length]
+        images = [run.key for run in sequence.images if run.places.start < length]
+        return sequence.request.cache_salt, sequence.request.adapter, tokens[:length], images
 
     def _sample(self, slot, end, samples, mask):
         sequence, tokens, _ = self.slots[slot]
@@ -141,7 +152,14 @@ def account(name, **settings):
 
 
 def sequence(prompt=(1, 2, 3), new=100, seed=0, now=0.0, ends=False, key=None, **fields):
-    candidate = Candidate(prompt_ids=tuple(prompt), max_new_tokens=new, seed=seed)
+    """Each letter of `pictures` is an image of three tokens, as far as the prompt has room."""
+    places = (range(start, start + 3) for start in range(1, len(prompt) - 3, 4))
+    pairs = zip(fields.pop("pictures", ""), places, strict=False)
+    runs = tuple(ImageRun(key=a.encode(), file=b"", index=0, places=own) for a, own in pairs)
+    spans = tuple(run.places for run in runs) if fields.pop("spans", False) else ()
+    candidate = Candidate(
+        prompt_ids=tuple(prompt), max_new_tokens=new, seed=seed, images=runs, spans=spans
+    )
     sampling = Sampling(end_ids=frozenset([END] if ends else []))
     request = Request(candidates=(candidate,), sampling=sampling, **fields)
     return Sequence(request, candidate, now, key)

@@ -38,6 +38,7 @@ requests = st.fixed_dictionaries(
             st.lists(st.integers(0, 3), max_size=2),
         ),
         "new": st.sampled_from([LONGEST_OUTPUT, 1, 2, 7]),
+        "pictures": st.sampled_from(["", "ab", "", "b", "aa", "cb"]),
         "ends": st.booleans(),
         "priority": st.sampled_from([0, 0, -1, 2]),
         "cache_salt": st.sampled_from(["", "", "other"]),
@@ -71,6 +72,8 @@ class History(RuleBasedStateMachine):
         waiting_served_ratio=st.sampled_from([0.0, 1.2]),
         max_waiting_tokens=st.sampled_from([3, 20]),
         max_loras=st.sampled_from([1, 2]),
+        image_cache_tokens=st.sampled_from([3, 7]),
+        spans=st.booleans(),
         keyed=st.booleans(),
         states=st.sampled_from([0, 0, 2, 5, 30]),
         adapters=st.sampled_from([[None], [*ADAPTERS, None]]),
@@ -79,6 +82,7 @@ class History(RuleBasedStateMachine):
     def start(self, replicas, block_size, spare_blocks, windows, token_seconds, keyed, **options):
         self.adapters = cycle(options.pop("adapters"))
         draft = options.pop("draft")
+        self.spans = options.pop("spans") and options["max_batch_prefill_tokens"] >= 3
         self.keys = KEYS if keyed else [None, None]
         whole = (LONGEST_PROMPT + LONGEST_OUTPUT) // block_size
         step = options["max_batch_prefill_tokens"]
@@ -111,7 +115,7 @@ class History(RuleBasedStateMachine):
 
     @rule(request=requests, count=st.integers(1, 4), caller=st.integers(0, 1))
     def submit(self, request, count, caller):
-        key, now = self.keys[caller], self.rig.now
+        key, now, request = self.keys[caller], self.rig.now, request | {"spans": self.spans}
         sequences = [
             sequence(seed=seed, now=now, key=key, adapter=next(self.adapters), **request)
             for seed in range(count)
@@ -174,7 +178,7 @@ class History(RuleBasedStateMachine):
                 self.end(each, finish_reason)
 
     @rule(rounds=st.integers(1, 6), failing_round=st.integers(0, 15))
-    def run(self, rounds, failing_round):
+    def run(self, rounds, failing_round=0):
         for round in range(rounds):
             self.rig.now += 1
             for index in range(len(self.scheduler.replicas)):
@@ -221,6 +225,7 @@ class History(RuleBasedStateMachine):
             assert (
                 len({each.request.adapter for each in replica.members} - {None}) <= limits.max_loras
             )
+            assert sum(self.rig.shards[replica].images.values()) <= limits.image_cache_tokens
             size, running = replica.capacity.block_size, (Status.PREFILLING, Status.DECODING)
             holders = [each for each in replica.members if each.allocation.tables]
             assert holders == [each for each in replica.members if each.status in running]
@@ -274,6 +279,12 @@ def test_random_histories(depth):
     # The histories must have reached the hard cases, or their passing shows little.
     assert seen >= {
         *("length", "eos_token", "cancelled", "failed", "refused", f"{depth} in flight"),
-        *("preemptions", "cached_tokens", "accepted_drafts", "window moved"),
+        *(
+            "preemptions",
+            "cached_tokens",
+            "accepted_drafts",
+            "window moved",
+            "encoded_image_tokens",
+        ),
         *("standby", "queue_adapter", "queue_paused", "queue_state_memory"),
     }

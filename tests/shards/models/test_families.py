@@ -111,6 +111,7 @@ def test_only_a_replayable_model_keeps_its_hands_off_the_activations(tiny, famil
         setattr(group.backends[0], operation, lambda *_, **__: Opaque())
     group.collectives[0].sum = lambda _: Opaque()
     batch = type("OpaqueBatch", (), dict.fromkeys(Batch.__slots__, Opaque()))
+    batch.images = batch.halves = None  # only a plain batch is replayed
     try:
         model.forward(batch)
         touched = False

@@ -81,7 +81,7 @@ def test_native_is_refused_where_there_is_none(tiny):
 @pytest.mark.parametrize(
     ("family", "reason"),
     [
-        ("t5", "encoder-decoder"),
+        ("bart", "encoder-decoder"),
         ("llava", "images"),
         ("mamba", "recurrent state"),
         ("jamba", "recurrent state"),

@@ -126,7 +126,7 @@ def attend(
     )
     if batch.max_query_length > 1:
         if not exact:
-            height = min(32768 // head_bytes, 128)
+            height = min(32768 // head_bytes, 64 if cache.keys.itemsize == 1 else 128)
             shape = replace(shape, keys_at_once=min(shape.keys_at_once, 32))  # or registers spill
             options |= {"num_warps": 8 if height * padded_size > 8192 else 4, "num_stages": 2}
         grid = len(queries) * group // height + sequences, shape.kv_heads

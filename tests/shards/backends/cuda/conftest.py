@@ -3,6 +3,7 @@
 import functools
 import threading
 
+import numpy as np
 import pytest
 import torch
 import triton.language as tl
@@ -10,6 +11,13 @@ from triton.runtime import interpreter as simulation
 from triton.runtime.jit import JITFunction
 
 from shardline_shards.backends.cuda import rowwise
+
+
+def dot(a, b, sums, *_):
+    """The interpreter's own calls BLAS, which rounds a row by its place in the tile."""
+    first, second = (np.ascontiguousarray(each.data, sums.data.dtype) for each in (a, b))
+    product = np.einsum("ik,kj->ij", first, second)
+    return simulation.TensorHandle(product + sums.data, sums.dtype.scalar)
 
 
 @pytest.fixture
@@ -33,6 +41,7 @@ def interpreter(monkeypatch):
     monkeypatch.setattr(simulation, "_patch_lang", lambda _: simulation._LangPatchScope())
     options = simulation.InterpreterOptions(sanitize_overflow=False)
     monkeypatch.setattr(simulation.interpreter_builder, "options", options)
+    monkeypatch.setattr(simulation.interpreter_builder, "create_dot", dot)
     yield torch.device("cpu")
     for patch in reversed(patches):
         patch.restore()

@@ -12,6 +12,7 @@ import openai
 import pytest
 import torch
 from PIL import Image, ImageDraw
+from safetensors.torch import load_file, save_file
 from servers import Server, wait_until
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -23,8 +24,8 @@ from tests.vision_checkpoints import (
     saved,
 )
 
-FIRST, SECOND, *OTHERS = VISION_FAMILIES
-FAMILIES = [SECOND, *(pytest.param(each, marks=pytest.mark.long) for each in OTHERS), FIRST]
+FIRST, *OTHERS = VISION_FAMILIES
+FAMILIES = [*(pytest.param(each, marks=pytest.mark.long) for each in OTHERS), FIRST]
 FLAGS = (
     "--dtype float32 --num-shard 2 --threads 1 --max-batch-total-tokens 512 "
     "--max-batch-prefill-tokens 75 --image-cache-tokens 150 --waiting-served-ratio 0 --max-images 3"
@@ -144,6 +145,7 @@ def test_caches_are_keyed_on_pixels(server):
     assert again.json()["usage"]["prompt_tokens_details"]["cached_tokens"] >= 32
     assert ask(server, [user("Elsewhere: ", same)], "pixels") != ask(server, [user("Elsewhere: ")])
     assert server.metrics()[ENCODED] == before
+    assert "image_encoding" in post(server, [user(image)], "other", 1).headers["server-timing"]
     changed = [user(other, "What is it?")]
     assert ask(server, changed, "pixels") == ask(server, changed, "afresh")
 
@@ -204,6 +206,7 @@ def test_what_cannot_be_served_is_a_400(server, parts, fields, complaint):
     assert (reply.status_code, complaint in reply.json()["error"]["message"]) == (400, True)
 
 
+@pytest.mark.long
 def test_smolvlm_gives_transformers_tokens():
     model_id, question = "HuggingFaceTB/SmolVLM-256M-Instruct", "What colour is the circle?"
     picture = Image.new("RGB", (800, 200), "white")
@@ -217,3 +220,29 @@ def test_smolvlm_gives_transformers_tokens():
     with Server("--model-id", model_id, "--dtype", "float32") as server:
         found = ask(server, [user(picture, question)], new=12)
     assert found == (length, ids, pytest.approx(logprobs, abs=1e-3))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("fault", "complaint"), [("no Pillow", "shardline[images]"), ("no tower", "did not load")]
+)
+def test_without_a_tower_text_is_still_served(tmp_path, monkeypatch, fault, complaint):
+    make_vision_checkpoint(tmp_path, FIRST)
+    if fault == "no Pillow":
+        (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['PIL'] = None")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    else:
+        tensors = load_file(path := tmp_path / "model.safetensors")
+        save_file({k: v.clone() for k, v in tensors.items() if "patch_embed" not in k}, path)
+    with Server("--model-id", tmp_path) as server:
+        assert post(server, CHATS[-1], new=2).status_code == 200
+        reply = post(server, CHATS[2])
+    assert (reply.status_code, complaint in reply.text) == (400, True)
+
+
+@pytest.mark.long
+def test_a_large_image_is_scaled_down(tmp_path):
+    make_vision_checkpoint(tmp_path, FIRST)
+    with Server("--model-id", tmp_path, "--max-image-tokens", 9) as server:
+        ask(server, [user(noise(800, 800))], new=1)
+        assert server.metrics()[ENCODED] == 9

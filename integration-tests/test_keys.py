@@ -116,7 +116,7 @@ def test_a_private_cache_is_shared_with_no_other_key(server):
 
 
 def test_tokens_a_minute(server):
-    assert ask(server, "metered", prompt=[5] * 90, tokens=20).status_code == 200
+    assert ask(server, "metered", prompt=[5] * 90, tokens=10, n=2).status_code == 200
     refusal = ask(server, "metered", prompt=[5] * 90)
     assert (refusal.status_code, "tokens-per-minute" in refusal.text) == (429, True)
     assert 1 < int(refusal.headers["retry-after"]) <= 60
@@ -126,10 +126,10 @@ def test_key_files_are_watched(server):
     folder = server.config.parent
     assert ask(server, "spare").status_code == 200
     mount(folder, "2", plain="", metered="metered-secret")
-    server.wait_for_log("Nothing was reloaded: --api-key-file .* holds no key")
-    assert ask(server, "spare").status_code == 200
-    mount(folder, "3", plain="plain-secret", metered="metered-secret\r\nrotated-secret\r\n")
     wait_until(lambda: ask(server, "spare").status_code == 401)
+    mount(folder, "3", plain="plain-secret", metered="metered-secret\r\nrotated-secret\r\n")
+    wait_until(lambda: ask(server, "plain").status_code == 200)
+    assert ask(server, "spare").status_code == 401
     assert [each["name"] for each in get(server, "rotated", "/debug/status").json()["keys"]] == [
         "metered"
     ]
@@ -150,6 +150,9 @@ def test_sighup_takes_in_keys_and_limits_and_drops_nothing(server):
 
     assert "not valid TOML" in reload(server, server.original + "[keys")
     assert "weight: it must be" in reload(server, server.original + "weight = 0")
+    for path in ("~nobody-here/key", "a\\u0000"):
+        key = f'\n[keys.typo]\nsecret-file = "{path}"'
+        assert "Nothing was reloaded" in reload(server, server.original + key)
     assert (limit(), ask(server, "new").status_code) == (4, 200)
 
     said = reload(server, "port = 1\ndtype = 'float32'\n" + server.original.replace("= 16", "= 99"))

@@ -11,7 +11,7 @@ from tests.checkpoints import make_checkpoint
 
 def test_weights_and_cache_are_within_5_percent(tmp_path):
     shape = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "num_hidden_layers": 8}
-    folder = make_checkpoint(tmp_path, **shape, max_position_embeddings=65536)
+    folder = make_checkpoint(tmp_path, **shape, vocab_size=512, max_position_embeddings=65536)
     flags = ["--model-id", folder, "--device", "cpu", "--dtype", "float32", "--num-shard", "2"]
     made = json.loads(subprocess.check_output([BIN / "shardline", "plan", *flags, "--json"]))
     with Server(*flags) as server:

@@ -83,4 +83,6 @@ def test_load_preemption_and_a_shards_death_change_no_answer(server, clients):
 
 def test_what_an_encoder_cannot_do_is_refused(server):
     assert "has no logprobs" in server.post_completion("a", 1, echo=True, logprobs=1).text
+    reply = server.post_completion("a", 4, guided_choice=["yes", "no"])
+    assert reply.status_code == 400, reply.text
     assert "--max-batch-prefill-tokens is 170" in server.post_completion("a " * 100, 1).text

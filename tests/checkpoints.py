@@ -176,6 +176,7 @@ NATIVE_FAMILIES = {
     },
     "granite": _GRANITE,
     "granitemoe": {**_GRANITE, "num_local_experts": 4},
+    "granitemoeshared": {**_GRANITE, "num_local_experts": 4, "shared_intermediate_size": 48},
     "granitemoehybrid": {
         **_GRANITE,
         "layer_types": ["linear_attention", "full_attention"],

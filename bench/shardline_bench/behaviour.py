@@ -138,11 +138,22 @@ def precision() -> dict[str, float]:
     with server() as target:
         (event,) = events(target, ids, 0, echo=True, logprobs=0)
     served = torch.tensor(event["choices"][0]["logprobs"]["token_logprobs"][1:])
-    with torch.no_grad():
-        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-        logprobs = model(torch.tensor([ids])).logits[0].log_softmax(-1)
-    errors = (served - logprobs[range(len(ids) - 1), ids[1:]]).abs()
-    return {"mean_error": float(errors.mean()), "largest_error": float(errors.max())}
+
+    @torch.no_grad()
+    def by_transformers(dtype: torch.dtype) -> torch.Tensor:
+        logits = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)(
+            torch.tensor([ids])
+        ).logits
+        return torch.log_softmax(logits[0].float(), -1)[range(len(ids) - 1), ids[1:]]
+
+    exact = by_transformers(torch.float32)
+    errors, theirs = (served - exact).abs(), (by_transformers(torch.bfloat16) - exact).abs()
+    return {
+        "mean_error": float(errors.mean()),
+        "largest_error": float(errors.max()),
+        "transformers_bfloat16_mean_error": float(theirs.mean()),
+        "transformers_bfloat16_largest_error": float(theirs.max()),
+    }
 
 
 def main() -> None:

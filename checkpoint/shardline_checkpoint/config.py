@@ -28,4 +28,5 @@ class ModelConfig:
     trust_remote_code: bool = False
     takes_adapters: bool = False
     takes_images: bool = True  # if it can
+    max_image_tokens: int = 4096
     draft: "ModelConfig | None" = None  # a smaller model that guesses its tokens

@@ -8,6 +8,12 @@ class SetupError(Exception):
     """
 
 
+class RefusedOption(SetupError):
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 def first_line(error: Exception) -> str:
     """A library's complaint, short enough to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__

@@ -130,3 +130,8 @@ def _indexed(index: Path, available: Collection[str]) -> list[str]:
             f"such as {missing[0]}. Download the checkpoint again."
         )
     return names
+
+
+def from_home(path: str | Path) -> Path:
+    """With a leading ~ expanded. `Path.expanduser` would raise for a user who does not exist."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

@@ -18,6 +18,7 @@ from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-def
 from shardline_checkpoint.errors import SetupError, first_line
 from shardline_checkpoint.files import (
     MODULE_FILE,
+    from_home,
     is_small,
     local_names,
     passed_over,
@@ -71,7 +72,7 @@ class Checkpoint:
 def locate(model_id: str, revision: str | None, cache_dir: Path | None) -> Checkpoint:
     """`model_id` may end in a tag, such as `:Q4_K_M`, that chooses a GGUF or ONNX file."""
     model_id, tag = _split_tag(model_id)
-    path = Path(model_id).expanduser()
+    path = from_home(model_id)
     if is_on_disk(path):
         if revision is not None:
             kind = "folder" if path.is_dir() else "file"
@@ -124,7 +125,7 @@ def is_on_disk(model_id: Path) -> bool:
 def _split_tag(model_id: str) -> tuple[str, str | None]:
     """A path may have a colon of its own."""
     place, _, tag = model_id.rpartition(":")
-    if not (place and tag) or Path(model_id).expanduser().exists():
+    if not (place and tag) or from_home(model_id).exists():
         return model_id, None
     return place, tag
 

@@ -11,7 +11,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
 
 from shardline_checkpoint.errors import SetupError
-from shardline_checkpoint.files import MODULE_FILE, local_names, local_weight_files
+from shardline_checkpoint.files import MODULE_FILE, from_home, local_names, local_weight_files
 from shardline_checkpoint.gguf.locate import files_in, wants_gguf
 from shardline_checkpoint.gguf.names import choose
 from shardline_checkpoint.onnx.locate import choose_graph, graphs_in
@@ -20,8 +20,10 @@ from shardline_checkpoint.onnx.locate import choose_graph, graphs_in
 _NEEDED = re.compile(
     r"(generation_|tokenizer_|sentence_bert_)?config\.json|config_sentence_transformers\.json"
     r"|modules\.json|chat_template\.(jinja|json)|additional_chat_templates/.*\.jinja"
+    r"|(hf_quant|quantize|quant)_config\.json"
 )
 _VOCABULARIES = ("tokenizer.json", "tekken.json", "tokenizer.model")  # only the first is read
+_OLDER_TOKENIZER = ("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json")
 
 
 class HubCache:
@@ -33,7 +35,7 @@ class HubCache:
         self._model_id = model_id
         self._tag = tag
         self._revision = revision or "main"
-        self._root = Path(cache_dir or constants.HF_HUB_CACHE).expanduser().resolve()
+        self._root = from_home(cache_dir or constants.HF_HUB_CACHE).resolve()
         self._repository = self._root / repo_folder_name(repo_id=model_id, repo_type="model")
         # The Hub's client moves a revision's ref before it downloads. This moves afterwards.
         self._last_complete = self._repository / "complete" / quote(self._revision, safe="")
@@ -89,6 +91,8 @@ class HubCache:
             return ["weights"]
         listing = self._listing(folder) or ["config.json"]
         needed = [name for name in _VOCABULARIES if name in listing][:1]
+        if "tokenizer.json" not in listing:
+            needed += (name for name in _OLDER_TOKENIZER if name in listing)
         needed += filter(_NEEDED.fullmatch, listing)
         needed += (name for name in listing if MODULE_FILE.fullmatch(name) and ".bin" not in name)
         return [name for name in needed if not (folder / name).is_file()]

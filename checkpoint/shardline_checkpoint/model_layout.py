@@ -29,7 +29,8 @@ class Layout:
             [sublayer.block.layout(slicer) for sublayer in layer]
             for layer, slicer in zip(spec.layers, self.slicers, strict=True)
         ]
-        self.encoder = spec.encoder and Layout(spec.encoder, rank, ranks, group_size, gathers)
+        cuts = rank, ranks, group_size, gathers
+        self.encoder = Layout(spec.encoder, *cuts) if spec.encoder else None
         # Of every rank: its columns of a block's result, unless results are summed.
         self.stream = self.slicers[0].shares(spec.width) if gathers else []
         layers = [*(self.encoder.layers if self.encoder else ()), *self.layers]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.errors import RefusedOption, SetupError
 
 T = TypeVar("T")
 
@@ -86,7 +86,7 @@ class Options:
 
     def refuse(self, key: str, reason: str) -> NoReturn:
         shown = json.dumps(self.values.get(key))[:80]
-        raise SetupError(f"{self.where} sets `{key}` to {shown}, but {reason}.")
+        raise RefusedOption(f"{self.where} sets `{key}` to {shown}, but {reason}.", key)
 
     def unread(self) -> dict[str, Any]:
         """The options that are set, that nothing has asked for, and that could have an effect."""

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from shardline_checkpoint.config import DType, ModelConfig
-from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.errors import RefusedOption, SetupError
 from shardline_checkpoint.families.rope import with_scaling
 from shardline_checkpoint.families.spec import DecoderSpec
-from shardline_checkpoint.families.unread import ignore_unread
+from shardline_checkpoint.families.unread import ignore_unread, transformers_reads
 from shardline_checkpoint.families.vendors import FAMILIES
 from shardline_checkpoint.families.wrappers import text_half
 from shardline_checkpoint.files import GGUF_INDEX
@@ -78,13 +78,15 @@ def _native_spec(config: ModelConfig, options: Options) -> DecoderSpec | None:
     values = {**FAMILIES[family].defaults, **values}
     try:
         spec = _read_spec(family, values, config.folder)
-    except SetupError:
-        unwrapped = family == options.get("model_type", str)
-        if config.impl == "auto" and FAMILIES[family].falls_back and unwrapped:
+    except RefusedOption as error:
+        falls_back = FAMILIES[family].falls_back and family == options.get("model_type", str)
+        if config.impl == "auto" and falls_back and transformers_reads(error.key):
             return None
         raise
     pairs = next((len(each.rope.speeds) for each in spec.attentions if each.rope), 0)
-    vision = read_vision(options, values, pairs, config.folder) if config.takes_images else None
+    vision = None
+    if config.takes_images:
+        vision = read_vision(options, values, pairs, config.folder, config.max_image_tokens)
     if (override := rope_override(config)) is None:
         return replace(spec, vision=vision)
     if not any(attention.rope for attention in spec.attentions):

@@ -53,7 +53,8 @@ class Client:
         if info.failure or not isinstance(info.body, dict):
             raise Error(f"{self.url}/info: {info.failure or 'this is not a Shardline server'}")
         cards = info.body["models"].values() if "models" in info.body else [info.body]
-        self._capacity = capacity or min(map(_capacity, cards))
+        limits = *map(_capacity, cards), info.body.get("key_max_concurrent_requests")
+        self._capacity = capacity or min(filter(None, limits))
         self._places = asyncio.Semaphore(self._capacity)
 
     async def post(self, path: str, body: Json) -> Reply:
@@ -114,7 +115,7 @@ class Client:
             delay = _RETRY_SECONDS
             try:
                 async with self._session.request(method, self.url + path, json=body) as response:
-                    if response.status not in (429, 503):
+                    if response.status not in (429, 503, 529):  # the last is Anthropic's
                         return await read(response)
                     wait, deadline = response.headers.get("retry-after", ""), None
                     delay = int(wait) if wait.isdecimal() else delay

@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from ipaddress import ip_address
-from pathlib import Path
 from typing import Any
+
+from shardline_checkpoint.files import from_home
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ _TRUTH |= dict.fromkeys(("false", "0", "no", "off"), False)
 _LEVELS = ("debug", "info", "warning", "error")
 
 TEXT = Kind("TEXT", "some text", str, bool)
-PATH = Kind("PATH", "a path", lambda text: Path(text).expanduser())
+PATH = Kind("PATH", "a path", from_home)
 BOOLEAN = Kind("true|false", "true or false", lambda text: _TRUTH[text.strip().lower()])
 SWITCH = Kind("", BOOLEAN.expected, BOOLEAN.convert)  # takes no value on the command line
 IP_ADDRESS = Kind("IP", "an IP address", lambda text: str(ip_address(text)))

@@ -151,6 +151,9 @@ class ModelFlags:
         TEXT, "LoRA adapters: `id`, `id@revision` or `name=path`, with commas between", of=ROUTING
     )
     enable_lora: bool = switch("Take adapters, though none is listed")
+    max_image_tokens: int = flag(
+        whole(4), "An image whose tokens follow its size is scaled down to so many", 4096
+    )
     onnx_provider: tuple[str, ...] = repeated(
         TEXT, "An execution provider, as `cuda` or `tensorrt:OPTION=VALUE,...`", of=SERVE
     )

@@ -1,4 +1,4 @@
-"""Takes in new keys and limits while the server runs. No open request is ended by either."""
+"""Takes in new keys and limits while the server runs. No fault in a file ends a request."""
 
 import asyncio
 import logging
@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from shardline_checkpoint.errors import SetupError
 from shardline_router.catalog import Catalog
 from shardline_router.config import ConfigSource
 
@@ -42,7 +41,7 @@ class Reloads:
     async def _reload(self) -> None:
         try:
             found = await asyncio.to_thread(self._source.read)
-        except SetupError as error:
+        except Exception as error:
             self._refuse(error)
             return
         self._configure(found.api)
@@ -55,7 +54,7 @@ class Reloads:
     async def _reload_keys(self) -> None:
         try:
             keys = await asyncio.to_thread(self._source.read_keys)
-        except SetupError as error:
+        except Exception as error:
             if self._key_fault != str(error):
                 self._key_fault = str(error)
                 self._refuse(error)
@@ -70,6 +69,6 @@ class Reloads:
         registry.configure(replace(registry.api, **values))
         self._counts["success"].value += 1
 
-    def _refuse(self, error: SetupError) -> None:
+    def _refuse(self, error: Exception) -> None:
         self._counts["failure"].value += 1
         log.error("Nothing was reloaded: %s", error)

@@ -1,7 +1,10 @@
+import sys
+
 import pytest
 
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.hub import locate
+from shardline_checkpoint.onnx.graph import read_graph
 from shardline_checkpoint.onnx.locate import choose_graph
 from shardline_shards.programs.onnx_session import OnnxSession
 from tests.onnx_files import write_graph
@@ -75,3 +78,9 @@ def test_a_provider_that_is_missing_is_an_error(tmp_path):
     assert model.providers == (("tensorrt", {"trt_fp16_enable": "1"}), ("cpu", {}))
     with pytest.raises(SetupError, match=r"tensorrt is not in this onnxruntime, which has .*CPU"):
         OnnxSession(model, tmp_path, threads=1)
+
+
+def test_without_the_extra_the_error_names_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(SetupError, match=r"shardline\[onnx\]"):
+        read_graph(tmp_path / "model.onnx")

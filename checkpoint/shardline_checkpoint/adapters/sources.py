@@ -6,6 +6,7 @@ from pathlib import Path
 from shardline_checkpoint.adapters.peft_config import CONFIG
 from shardline_checkpoint.adapters.saved import WEIGHTS
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.files import from_home
 from shardline_checkpoint.hub import fetch_files
 
 LONGEST_NAME = 256
@@ -30,7 +31,7 @@ def with_folders_beside(text: str, beside: Callable[[Path], Path]) -> str:
     """The same list, where relative folders are those beside a config file."""
     entries = []
     for name, source in parse_sources(text).items():
-        folder = beside(Path(source).expanduser())
+        folder = beside(from_home(source))
         entries.append(f"{name}={folder if source[0] == '.' or folder.is_dir() else source}")
     return ",".join(entries) or text
 
@@ -49,7 +50,7 @@ def locate_adapter(source: str, cache_dir: Path | None) -> Path:
 
 
 def _locate(place: str, revision: str | None, cache_dir: Path | None) -> Path:
-    path = Path(place).expanduser()
+    path = from_home(place)
     if path.is_dir() and revision is None:
         return path.resolve()
     if path.is_dir():
@@ -62,6 +63,6 @@ def _locate(place: str, revision: str | None, cache_dir: Path | None) -> Path:
 def _split_revision(source: str) -> tuple[str, str | None]:
     """A path may have an @ of its own."""
     place, _, revision = source.rpartition("@")
-    if not (place and revision) or Path(source).expanduser().exists():
+    if not (place and revision) or from_home(source).exists():
         return source, None
     return place, revision

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.options import Options
 
 
@@ -71,7 +72,13 @@ def with_scaling(parameters: Mapping[str, Any], scaling: Mapping[str, Any]) -> d
     if "full_attention" in parameters:
         full = with_scaling(parameters["full_attention"] or {}, scaling)
         return {**parameters, "full_attention": full}
+    if parameters.get("rope_type") == "proportional":
+        if scaling["rope_type"] != "linear":
+            raise SetupError("This model's positions take only --rope-scaling linear.")
+        return {**parameters, "factor": scaling["factor"]}
     kept = parameters.keys() & {"rope_theta", "partial_rotary_factor"}
+    if "llama_4_scaling_beta" in parameters:  # it scales queries, and is no rotation
+        kept |= parameters.keys() & {"llama_4_scaling_beta", "original_max_position_embeddings"}
     return {**{key: parameters[key] for key in kept}, **scaling}
 
 

@@ -76,4 +76,4 @@ class Family:
     defaults: Mapping[str, object]  # transformers'; published configs leave such values out
     wrappers: tuple[str, ...] = ()  # model types that hold this one beside a tower
     needs_bfloat16: bool = False  # its activations can pass float16's limit
-    falls_back: bool = False  # transformers runs a config that `read` refuses
+    falls_back: bool = False  # to transformers, for an option that only that implements

@@ -58,6 +58,7 @@ _READ_ELSEWHERE: Mapping[str, object] = {  # by other families, or by other serv
     "residual_multiplier": 1,
     "rope_interleaved": False,
     "rope_ratio": 1,
+    "rope_scaling": None,
     "rotary_pct": 1,
     "scale_depth": None,
     "scale_emb": 1,
@@ -69,6 +70,10 @@ _READ_ELSEWHERE: Mapping[str, object] = {  # by other families, or by other serv
     "use_qk_norm": False,
 }
 _OFF = {**_READ_BY_TRANSFORMERS, **_READ_ELSEWHERE}
+
+
+def transformers_reads(key: str) -> bool:
+    return key in _READ_BY_TRANSFORMERS or key in ("hidden_act", "kv_lora_rank")
 
 
 def ignore_unread(options: Options, folder: Path, positions: int | None) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """How a checkpoint's vision tower joins its decoder."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -25,6 +25,18 @@ class Vision:
     axes: tuple[int, ...]  # for each rotary pair: time, height or width. Empty for plain positions
     bidirectional: Bidirectional  # the layers in which an image's tokens see all of it
     levels: int  # an embedding has further ones, which the first layers add
+    most_tokens: int  # of a grid
+
+    def bound(self, processor: Any) -> Any:
+        """Has transformers' image processor scale a grid down to that."""
+        if self.tiling == "grid":
+            most = self.most_tokens * (processor.patch_size * processor.merge_size) ** 2
+            processor.size = replace(
+                processor.size,
+                shortest_edge=min(processor.size.shortest_edge, most),  # both are areas
+                longest_edge=min(processor.size.longest_edge, most),
+            )
+        return processor
 
 
 class _Kind(NamedTuple):
@@ -65,7 +77,7 @@ def has_extra() -> bool:
 
 
 def read_vision(
-    options: Options, text: Mapping[str, Any], pairs: int, folder: Path
+    options: Options, text: Mapping[str, Any], pairs: int, folder: Path, most_tokens: int
 ) -> Vision | None:
     """`text` is the decoder's config, and `pairs` how many values of a head it rotates."""
     family, tower = options.get("model_type", str), options.optional("vision_config", dict)
@@ -89,6 +101,7 @@ def read_vision(
         axes=_axes(sections, kind.interleaved, pairs) if kind.sections else (),
         bidirectional=bidirectional,
         levels=1 + len(added),
+        most_tokens=most_tokens,
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from shardline_checkpoint.adapters.sources import with_folders_beside
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.files import from_home
 from shardline_checkpoint.hub import is_on_disk
 from shardline_launcher.config.chat_template import is_template
 from shardline_launcher.config.files import read_text
@@ -104,7 +105,7 @@ class ConfigFile:
 
     def beside(self, path: Path) -> Path:
         """A relative path starts at the file, wherever the server is started."""
-        return self.path.absolute().parent / path.expanduser()
+        return self.path.absolute().parent / from_home(path)
 
     @contextmanager
     def at(self, place: Place) -> Iterator[None]:

@@ -31,13 +31,13 @@ def read_text(flag: str, path: Path) -> str:
         raise SetupError(f"{flag} {path} is neither UTF-8 nor UTF-16") from None
 
 
-def read_keys(flag: str, path: Path | None) -> tuple[str, ...]:
+def read_keys(flag: str, path: Path | None, may_be_empty: bool = False) -> tuple[str, ...]:
     """One a line, without blank lines and comments."""
     if path is None:
         return ()
     lines = map(str.strip, read_text(flag, path).splitlines())
     keys = tuple(line for line in lines if line and not line.startswith("#"))
-    if not keys:  # an empty file must not leave the server open
+    if not (keys or may_be_empty):  # an empty file must not leave the server open
         raise SetupError(f"{flag} {path} holds no key")
     return keys
 

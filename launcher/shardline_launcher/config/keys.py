@@ -40,16 +40,18 @@ class KeySources:
         named = [_named(file, name, models) for name in file.key_names] if file else []
         return cls(flags, tuple(named))
 
-    def read(self) -> Mapping[str, Any]:
-        """The keys' fields of ApiConfig."""
-        plain = self.flags.api_key + read_keys("--api-key-file", self.flags.api_key_file)
+    def read(self, is_locked: bool = False) -> Mapping[str, Any]:
+        """The keys' fields of ApiConfig. Once a server has keys, emptying a file revokes its."""
+        plain = self.flags.api_key + read_keys("--api-key-file", self.flags.api_key_file, is_locked)
         owners, named = dict.fromkeys(map(digest_of, plain), "a plain key"), []
         for key, path in self.named:
-            secrets = read_keys(f"the secret-file of the key {key.name},", path)
+            secrets = read_keys(f"the secret-file of the key {key.name},", path, is_locked)
             named.append(replace(key, digests=key.digests.union(map(digest_of, secrets))))
             for digest in named[-1].digests:
                 if (owner := owners.setdefault(digest, key.name)) != key.name:
                     raise SetupError(f"the key {key.name} has the same secret as {owner}")
+        if is_locked and not owners:
+            raise SetupError("no key would be left, and only a restart can open the server to all")
         return {"api_keys": plain, "named_keys": tuple(named)}
 
 

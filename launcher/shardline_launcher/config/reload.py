@@ -40,14 +40,12 @@ class Reloader:
         self._is_locked = bool(started.api.api_keys or started.api.named_keys)
 
     def read_keys(self) -> Mapping[str, Any]:
-        return self._keys.read()
+        return self._keys.read(self._is_locked)
 
     def read(self) -> Reload:
         started, (flags, file) = self._started, read_command(self._arguments)
         sources = KeySources.of(flags.server, file, [*started.models, *started.pipelines])
-        keys = sources.read()
-        if self._is_locked and not any(keys.values()):
-            raise SetupError("no key would be left, and only a restart can open the server to all")
+        keys = sources.read(self._is_locked)
         models, pipelines = self._tables(flags, file)
         stale = [*_changed(started.flags, flags, ("server", "logs"))]
         listed = {*started.models, *started.pipelines} ^ {*models, *pipelines}

@@ -6,9 +6,9 @@ import math
 import os
 import re
 from dataclasses import asdict, replace
-from pathlib import Path
 
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.files import from_home
 from shardline_checkpoint.host import total_memory
 from shardline_checkpoint.hub import Checkpoint, is_on_disk
 from shardline_launcher.config import hardware
@@ -58,7 +58,7 @@ def _fit(flags: Flags, gpu_memory: int | None) -> Fit:
         world_size = shards.num_shard or 1
         gpus = (hardware.Gpu("", "", gpu_memory),) * world_size * shards.num_replicas
         placement = hardware.Placement("cuda", world_size, shards.num_replicas, gpus)
-    folder = Path(flags.model.model_id).expanduser()  # it need not have weights
+    folder = from_home(flags.model.model_id)  # it need not have weights
     found = (
         Checkpoint(folder.resolve())
         if is_on_disk(folder) and (folder / "config.json").is_file()

@@ -21,6 +21,7 @@ import uvloop
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.hub import Checkpoint, download_weights
+from shardline_checkpoint.options import read_json
 from shardline_launcher import entry_points
 from shardline_launcher.config import hardware
 from shardline_launcher.config.files import read_keys, read_pem
@@ -137,7 +138,8 @@ def _handshake(settings: ModelSettings, world_size: int) -> Handshake:
     config = json.loads((model.folder / "config.json").read_bytes())
     weights = [settings.checkpoint.sha, facts.dtype, facts.quantize, model.quantize_head]
     identity = [config, weights, model.rope_scaling, model.rope_factor, model.kv_cache_dtype]
-    identity += model.takes_adapters, model.takes_images, settings.flags.model.draft_model_id
+    identity += model.takes_adapters, model.takes_images, model.max_image_tokens
+    identity.append(model.draft and read_json(model.draft.folder / "config.json"))
     digest = sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return Handshake(_secret(settings.flags.hosts), digest, world_size)
 

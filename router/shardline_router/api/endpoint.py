@@ -37,7 +37,7 @@ class Call:
         """Of the generating model or adapter that the body names, or else of the first model."""
         options = self.data.get("parameters")
         adapter = options.get("adapter_id") if isinstance(options, dict) else None
-        return self.registry.context(self.data.get("model"), adapter)
+        return self.registry.context(self.data.get("model"), adapter or self.data.get("adapter_id"))
 
     @property
     def size(self) -> int:

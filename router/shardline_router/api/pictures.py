@@ -1,6 +1,7 @@
 """The images of one request: loaded once its body has shown their URLs, and put in its prompt."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate, groupby
 from typing import TYPE_CHECKING
 
@@ -55,11 +56,11 @@ async def load(context: "Context", urls: Sequence[str]) -> dict[str, "Picture"]:
         except ValueError as error:
             raise InvalidRequest(f"image {urls.index(url) + 1} {error}") from None
 
-    # With the large bodies, since a small file may have many pixels.
-    distinct = dict.fromkeys(urls)
-    return await context.off_loop(
-        lambda: {url: read(url) for url in distinct}, size=LARGE_BYTES + 1
-    )
+    # A small file may have many pixels, so each takes its turn among the large bodies.
+    return {
+        url: await context.off_loop(partial(read, url), size=LARGE_BYTES + 1)
+        for url in dict.fromkeys(urls)
+    }
 
 
 def expanded(prompt: str, marker: str, pictures: Sequence["Picture"], param: str) -> str:

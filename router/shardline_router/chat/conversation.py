@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from secrets import token_hex
 from typing import Any, Literal, Protocol
 
 from pydantic_core import from_json
@@ -11,7 +12,8 @@ Json = dict[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 INPUT = "input"  # a model sees a custom tool as a function with this one parameter
-_BEGIN, _END = "\ufdd0image:", ":image\ufdd1"  # Unicode keeps these two for a program's own use
+# Unicode keeps these two for a program's own use, and no client's text has the random part.
+_BEGIN, _END = f"\ufdd0image {token_hex(8)}:", ":image\ufdd1"
 
 
 class OutputFormat(Protocol):

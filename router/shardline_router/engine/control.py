@@ -61,7 +61,7 @@ class Control:
     async def update(
         self, source: str, revision: str | None, label: str | None, beside: bool | None
     ) -> None:
-        """Raises SetupError, and then the old weights serve on. It must not be cancelled."""
+        """Raises SetupError; `weights` then says which serve. It must not be cancelled."""
         if self._scheduler.is_frozen and self._has_decided_work():
             raise SetupError(
                 "requests are paused in mid-reply, and must end on the weights that began them: "

@@ -163,8 +163,10 @@ class Dispatcher(Lifecycle[RequestState]):
         now = monotonic()
         sequences = [Sequence(request, candidate, now, key) for candidate in request.candidates]
         self._release(state)
+        # The samples of one prompt share its ids, and it is paid for once.
+        prompts = {id(each.prompt_ids): len(each.prompt_ids) for each in request.candidates}
         try:
-            with charging(state.identity, sum(each.prompt_length for each in sequences)):
+            with charging(state.identity, sum(prompts.values())):
                 self._scheduler.submit(sequences, now)
             self._accept(state, sequences, texts)
         finally:

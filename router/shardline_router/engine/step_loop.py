@@ -63,7 +63,7 @@ class StepLoop(ShardLoop):
             *(self._scheduler, self._dispatcher, self._recovery, self._metrics, self._config),
             *(weights, self._outages, self._on_ready),
         )
-        loop._longest, loop._is_successor = self._longest, True
+        loop._longest, loop._patience, loop._is_successor = self._longest, self._patience, True
         return loop
 
     def _bounds(self) -> pb.Start:

@@ -43,7 +43,7 @@ class ApiKeys:
         scheme, _, token = authorization.partition(" ")
         for secret in filter(None, (token if scheme.lower() == "bearer" else "", api_key)):
             # Only digests are compared, so the time taken tells nothing of a secret.
-            digest = sha256(secret.strip().encode("latin-1", "replace")).digest()
+            digest = sha256(secret.encode("latin-1", "replace").strip()).digest()
             if identity := self._identities.get(digest):
                 return identity
         message = "missing or wrong API key: send `Authorization: Bearer <key>` or `x-api-key`"

@@ -5,7 +5,6 @@ It follows from the image's size alone. The pixels are left to the shards.
 
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -29,7 +28,9 @@ class Placeholders:
     def __init__(self, model: ServedModel, vision: Vision, tokenizer: Tokenizer) -> None:
         from transformers import AutoImageProcessor  # slow, so not at import
 
-        self._processor: Any = AutoImageProcessor.from_pretrained(model.folder, backend="pil")
+        self._processor = vision.bound(
+            AutoImageProcessor.from_pretrained(model.folder, backend="pil")
+        )
         self._vision = vision
         ids = vision.image_id, vision.opening_id, vision.closing_id
         self._token, self._opening, self._closing = (

@@ -1,6 +1,6 @@
 """One candidate's tokens, and how far the shards have got with them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from shardline_router.events import FinishReason
@@ -54,6 +54,9 @@ class Sequence(Waiter):
         if candidate.start_id is not None:  # the last token is never cached, so there is room
             self.tokens.append(candidate.start_id)
         self.images, self.spans = candidate.images, candidate.spans
+        if self.images:  # or the time taken would tell that someone else has sent one
+            salt = request.cache_salt.encode(errors="surrogatepass")
+            self.images = tuple(replace(run, key=salt + run.key) for run in self.images)
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + candidate.max_new_tokens
         self.cached_tokens: int | None = None  # of the prompt; known once it first runs

@@ -39,6 +39,7 @@ class ShardLoop(ABC):
         self.has_served = asyncio.Event()
         self._index = index
         self._is_successor = False  # then even its first shards are probed
+        self._patience = math.inf  # seconds for a start, once one has been timed
         self._outages = outages
         self._step_timeout = step_timeout
         self._recovery = recovery
@@ -50,18 +51,17 @@ class ShardLoop(ABC):
 
     async def run(self, addresses: tuple[str, ...], supervisor: Supervisor) -> None:
         """Ends only by raising CannotServe."""
-        patience = math.inf
         while True:
             link = ShardLink(addresses, supervisor, self._step_timeout, self.wake)
             try:
                 async with link:
                     link.send(pb.Command(start=self._bounds()))
                     began = monotonic()
-                    reports = await self._warm_up(link, patience + supervisor.start_seconds)
+                    reports = await self._warm_up(link, self._patience + supervisor.start_seconds)
                     self._weights.check(reports, restarted=self.has_served.is_set())
                     if not self.has_served.is_set():
                         took = monotonic() - began
-                        patience = max(RESTART_SECONDS, RESTART_OVER_FIRST_START * took)
+                        self._patience = max(RESTART_SECONDS, RESTART_OVER_FIRST_START * took)
                     if self.has_served.is_set() or self._is_successor:
                         await self._probe(reports, partial(self._ask, link))
                         self.note_return()

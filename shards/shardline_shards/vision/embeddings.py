@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_PROBE_SIDE = 256  # pixels
+_PROBE_SIDE, _LARGE_SIDE = 256, 4096  # pixels
 
 
 class ImageEmbeddings:
@@ -63,6 +63,13 @@ class ImageEmbeddings:
     def gather(self, pieces: list[Piece]) -> Tensor:
         values = torch.cat([self._held[key][:, rows] for key, rows in pieces], 1)
         return values.to(self._like.device, non_blocking=True)
+
+    def rehearse(self) -> None:
+        """Takes the memory that the largest image would."""
+        from PIL import Image
+
+        if self._tower:
+            self._tower.encode(self._tower.prepare(Image.new("RGB", (_LARGE_SIDE,) * 2)), 0)
 
     def _encode(self, file: bytes, run: int) -> Tensor:
         from shardline_checkpoint.images.pixels import read_pixels

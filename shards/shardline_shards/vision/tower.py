@@ -25,7 +25,8 @@ class Tower:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self._vision, self._device = vision, device
-        self._processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+        processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+        self._processor = vision.bound(processor)
         self._model = _load(folder, dtype).to(device).eval()
         for tensor in (*self._model.parameters(), *self._model.buffers()):
             tensor.data = tensor.data.clone()  # or a write to the file would change it

@@ -16,6 +16,8 @@ from shardline_shards.inputs.batch import Batch
 from shardline_shards.inputs.chunks import Chunks
 from shardline_shards.inputs.slots import Slots
 
+CATCH_UP_TOKENS = 128  # in a step, since every stream waits for them
+
 # From the draft model's hidden states to the token after each of the chunks' samples.
 Choose = Callable[[Tensor, Chunks], Array]
 
@@ -33,12 +35,17 @@ class Drafting:
         np.minimum.at(self._filled, tables[owners, places // size], places % size)
 
         counts = np.maximum(chunks.sample_counts - 1, 0)
-        known = chunks.ends - counts  # positions whose tokens are not guesses
-        starts = known.copy()
+        known = chunks.ends - counts  # it reads real tokens up to here
+        starts, spare = known.copy(), CATCH_UP_TOKENS
         for chunk in np.flatnonzero(chunks.lengths > 1):
-            end = chunks.ends[chunk] - (counts[chunk] > 0)  # nothing follows the last guess
-            lacking = self._claim(tables[chunks.slots[chunk]], end, size)
-            starts[chunk] = min(lacking, chunks.starts[chunk])
+            table = tables[chunks.slots[chunk]]
+            starts[chunk] = self._first_lacking(table, chunks.starts[chunk], size)
+            # One is no debt: it never reads the last of its own guesses.
+            debt = max(chunks.starts[chunk] - starts[chunk] - 1, 0)
+            if debt > spare:  # its guesses stay as they came, and will miss
+                known[chunk], counts[chunk] = known[chunk] - (debt - spare), 0
+            spare = max(spare - debt, 0)
+            self._claim(table, starts[chunk], known[chunk] + max(counts[chunk] - 1, 0), size)
 
         none = chunks.state_reads[:0]
         own = replace(chunks, sample_counts=counts.clip(max=1), state_reads=none, state_writes=none)
@@ -52,14 +59,15 @@ class Drafting:
                 slots.write_after(each.samples(), choose(hidden, each))
         return slots.guesses(chunks)
 
-    def _claim(self, table: Array, end: int, size: int) -> int:
-        """The first position that it lacks. From now on it counts as having all before `end`."""
-        blocks = table[: -(-end // size)]
-        column = int(np.argmax(self._filled[blocks] < size))
-        start = column * size + int(self._filled[blocks[column]])
-        self._filled[blocks[column:]] = size
-        self._filled[blocks[-1]] = (end - 1) % size + 1
-        return start
+    def _first_lacking(self, table: Array, at_most: int, size: int) -> int:
+        filled = self._filled[table[: at_most // size + 1]]
+        column = int(np.argmax(filled < size))
+        return min(column * size + int(filled[column]), at_most)
+
+    def _claim(self, table: Array, start: int, end: int, size: int) -> None:
+        """From now on it counts as having those positions."""
+        columns = np.arange(start // size, -(-end // size))
+        np.maximum.at(self._filled, table[columns], np.minimum(end - columns * size, size))
 
     def _in_passes(self, chunks: Chunks, starts: Array, ends: Array) -> Iterator[Chunks]:
         """In order, since a chunk may read blocks that an earlier one fills."""

@@ -100,6 +100,8 @@ class WarmUp:
         """All that takes memory besides the cache. The graphs are made again once that exists."""
         forwards = self._accelerated([0] * len(self._model.cache_groups))
         self._largest_step()
+        if self._images:
+            self._images.rehearse()
         return forwards
 
     def _accelerated(self, spare_blocks: list[int]) -> list[Forward]:

@@ -1,6 +1,7 @@
 """What every family must do. A new one needs only an entry in NATIVE_FAMILIES."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
+from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.families.vendors import FAMILIES
 from shardline_checkpoint.resolve import resolve
 from shardline_shards.backends.base import Backend
@@ -64,6 +66,39 @@ def test_on_the_cpu_backend_a_row_depends_on_neither_its_batch_nor_the_shards(ti
 def test_uneven_shapes_and_rare_options(tmp_path, family, ranks, options, backend):
     folder = make_checkpoint(tmp_path, family, **options)
     assert_close(Group(folder, ranks, backend).logits(), expected_logits(oracle(folder)))
+
+
+def relabelled(folder, copy, change):
+    shutil.copytree(folder, copy, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    (copy / "config.json").write_text(json.dumps(change(config)))
+    return copy
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda config: config | {"model_type": "kimi_k2"},
+        lambda config: {
+            "model_type": "kimi_k25",
+            "text_config": config | {"model_type": "kimi_k2"},
+        },
+    ],
+)
+def test_kimi_is_deepseek_under_another_name(tiny, tmp_path, change):
+    folder, expected = tiny("deepseek_v3")
+    assert_close(Group(relabelled(folder, tmp_path, change)).logits(), expected)
+
+
+def test_transformers_takes_over_only_for_an_option_that_it_implements(tiny, tmp_path):
+    def spec(**options):
+        folder = relabelled(tiny("deepseek_v3")[0], tmp_path, lambda config: config | options)
+        return resolve(ModelConfig(folder=folder)).spec
+
+    assert spec(hidden_act="mish") is None
+    for key, value in {"scoring_func": "softmax", "clip_qkv": 8}.items():
+        with pytest.raises(SetupError, match=key):
+            spec(**{key: value})
 
 
 # The defaults of glm4_moe are no model: they rotate 21 channels, which do not pair up.

@@ -102,3 +102,13 @@ def test_the_flags_act_as_the_config_would(editable, family, kind, impl):
 def test_flags_that_cannot_apply_are_refused(tiny, family, flags, complaint):
     with pytest.raises(SetupError, match=complaint):
         describe_model(ModelConfig(folder=tiny(family)[0], **flags), 1)
+
+
+def test_the_flags_keep_what_else_a_models_rotary_parameters_hold(tiny):
+    def last(family, **flags):
+        return describe_model(ModelConfig(folder=tiny(family)[0], **flags), 1).spec.attentions[-1]
+
+    assert (temperature := last("ministral3").temperature)
+    assert last("ministral3", rope_factor=2).temperature == temperature
+    halved = [speed / 2 for speed in last("gemma4_text").rope.speeds]
+    assert last("gemma4_text", rope_factor=2).rope.speeds == pytest.approx(halved)

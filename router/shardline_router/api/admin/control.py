@@ -89,12 +89,14 @@ async def update_weights(call: Call) -> Response:
 
     async def update() -> Response:
         async with call.registry.changing_weights:
+            before = control.weights
             try:
                 await control.update(
                     body.model_path, body.revision, body.weight_version, body.load_beside
                 )
             except SetupError as error:
-                message = f"The weights are unchanged: {error}"
+                state = "unchanged" if control.weights is before else "new on only some replicas"
+                message = f"The weights are {state}: {error}"
                 return json_response({"success": False, "message": message}, 400)
             fingerprint = {"weights_fingerprint": control.weights.fingerprint}
             return json_response(

@@ -61,7 +61,7 @@ def _card(registry: ModelRegistry, name: str) -> dict[str, object]:
 
 async def info(call: Call) -> Response:
     """TGI's fields describe the first model that generates, or else the first model."""
-    registry, api = call.registry, call.registry.api
+    registry, api, key = call.registry, call.registry.api, call.trace.identity.key
     cards = {name: _card(registry, name) for name in registry.models}
     return json_response(
         {
@@ -71,6 +71,7 @@ async def info(call: Call) -> Response:
             "max_top_n_tokens": api.max_top_n_tokens,
             "max_client_batch_size": api.max_client_batch_size,
             "validation_workers": api.validation_workers,
+            "key_max_concurrent_requests": key and key.config.max_concurrent_requests,
             "router": "shardline",
             "version": VERSION,
             "sha": None,

@@ -37,17 +37,18 @@ def to_conversation(body: CountTokensBody) -> Conversation:
     requires_call = choice.type in ("any", "tool")
     rule = "cannot end with an assistant's text if an output format or a tool call is required"
     refuse_if(is_prefilled and (chat.format or requires_call), "messages", rule)
+    takes_one_call = choice.disable_parallel_tool_use or choice.type == "tool"
     budget = body.thinking.budget_tokens if body.thinking else None
     return replace(
         chat,
         tools=[] if choice.type == "none" else [tool.to_tool() for tool in body.tools],
         allowed_tools=frozenset({choice.name}) if choice.type == "tool" else None,
         requires_call=requires_call,
-        parallel_calls=not choice.disable_parallel_tool_use and choice.type != "tool",
+        parallel_calls=chat.parallel_calls and not takes_one_call,
         reasoning_effort=_effort(body, chat),
         thinking_budget=chat.thinking_budget if budget is None else budget,
         separates_reasoning=chat.separates_reasoning is not False,
-        continue_final_message=bool(is_prefilled),
+        continue_final_message=chat.continue_final_message or bool(is_prefilled),
     )
 
 

@@ -114,7 +114,7 @@ def make_vision_checkpoint(folder, family):
 
 def by_transformers(model, processor, prompt, images, count):
     """The prompt's length, and the greedy tokens with their logprobs."""
-    inputs = processor(text=[prompt], images=[images], return_tensors="pt")
+    inputs = processor(text=[prompt], images=[images], padding=False, return_tensors="pt")
     output = model.generate(
         **inputs,
         max_new_tokens=count,

@@ -4,8 +4,9 @@ import argparse
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, get_args
@@ -32,7 +33,7 @@ _CHOICES = (
     *("int8", "fp8", "int4", "int4+int8", "int4+int4"),
     *("bitsandbytes", "bitsandbytes-nf4", "bitsandbytes-fp4"),
 )
-_CONTEXT, _STEPS = 128, 128  # of the stream that is timed
+_CONTEXT, _STEPS, _TURN = 128, 128, 8  # of the streams that are timed
 
 
 def measure(config: ModelConfig, windows: Tensor) -> tuple[float, int]:
@@ -49,8 +50,18 @@ def measure(config: ModelConfig, windows: Tensor) -> tuple[float, int]:
     return math.exp(loss / len(windows)), model.weight_bytes
 
 
-def _tokens_per_second(config: ModelConfig) -> float:
-    """From the median step, sampling included."""
+def _tokens_per_second(configs: Sequence[ModelConfig]) -> list[float]:
+    """From each one's median step, sampling included. They take turns, since a host is noisy."""
+    streams = list(map(_stream, configs))
+    seconds: list[list[float]] = [[] for _ in streams]
+    for _ in range(_STEPS // _TURN):
+        for own, stream in zip(seconds, streams, strict=True):
+            own += islice(stream, _TURN)
+    return [1 / statistics.median(own) for own in seconds]
+
+
+def _stream(config: ModelConfig) -> Iterator[float]:
+    """The seconds of each step."""
     shard = Shard.load(ShardConfig.alone(config, "cpu"))
     length = _CONTEXT + _STEPS + shard.backend.block_size
     runner, _ = shard.start(
@@ -63,13 +74,11 @@ def _tokens_per_second(config: ModelConfig) -> float:
     )
     groups, blocks = shard.model.cache_groups, range(length // shard.backend.block_size)
     runner.launch(synthetic_step([Prompt.held_in(groups, blocks, range(_CONTEXT), 0)])).result()
-    seconds = []
     for position in range(_CONTEXT, _CONTEXT + _STEPS):
         step = synthetic_decodes(groups, 1, position)
         began = time.perf_counter()
         runner.launch(step).result()
-        seconds.append(time.perf_counter() - began)
-    return 1 / statistics.median(seconds)
+        yield time.perf_counter() - began
 
 
 def _choice(text: str) -> tuple[str, dict[str, Any]]:
@@ -88,8 +97,8 @@ def _fetch(model_id: str) -> ModelConfig:
 @torch.inference_mode()
 def _report(rows: Sequence[tuple[str, ModelConfig]], windows: Tensor, speed: bool) -> None:
     width, plain = max(18, *(len(name) + 2 for name, _ in rows)), None
-    heading = f"{'--quantize':<{width}}{'perplexity':>11}{'change':>9}{'weights':>12}"
-    print(heading + f"{'tokens/s':>10}" * speed)
+    print(f"{'--quantize':<{width}}{'perplexity':>11}{'change':>9}{'weights':>12}")
+    loaded = {}
     for name, config in rows:
         try:
             found, size = measure(config, windows)
@@ -100,7 +109,11 @@ def _report(rows: Sequence[tuple[str, ModelConfig]], windows: Tensor, speed: boo
             continue
         plain = plain or found
         line = f"{name:<{width}}{found:>11.2f}{found / plain - 1:>+9.1%}{size / 1e6:>9.0f} MB"
-        print(line + (f"{_tokens_per_second(config):>10.0f}" if speed else ""), flush=True)
+        print(line, flush=True)
+        loaded[name] = config
+    if speed:
+        for name, rate in zip(loaded, _tokens_per_second([*loaded.values()]), strict=True):
+            print(f"{name:<{width}}{rate:>11.0f} tokens/s")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -27,10 +27,11 @@ def test_one_table_has_choices_and_checkpoints(tmp_path, capsys, monkeypatch):
         ]
     )
     torch.set_num_threads(threads)
-    rows = {name: rest for name, *rest in map(str.split, capsys.readouterr().out.splitlines())}
+    lines = list(map(str.split, capsys.readouterr().out.splitlines()))
+    rows, speeds = ({name: rest for name, *rest in part} for part in (lines[:-3], lines[-3:]))
     assert list(rows) == ["--quantize", "none", "int4+int8", "gptq", "saved-awq"]
     assert "not quantised" in " ".join(rows["gptq"])
-    assert int(rows["int4+int8"][-1]) > 0
+    assert int(speeds["int4+int8"][0]) > 0
 
     ids = torch.tensor([Tokenizer.from_file(str(plain / "tokenizer.json")).encode(TEXT).ids[:48]])
     for name, folder in [("none", plain), ("saved-awq", tmp_path / "unpacked")]:

@@ -60,16 +60,17 @@ struct IntegerCodes {
   }
 };
 
-// A codebook of small multiples of a half, such as FP4's, turns codes into other integers.
+// A codebook of small multiples of 1 / kDivisor turns codes into other integers.
+template <int kBits, int kDivisor>
 struct SmallCodebook {
   static constexpr Index kStepBytes = step_bytes_of(4);
-  static constexpr int kZero = 15, kLargest = 31;
-  static constexpr float kUnit = 0.5f;
+  static constexpr int kLargest = (1 << kBits) - 1, kZero = kLargest / 2;
+  static constexpr float kUnit = 1.0f / kDivisor;
 
   static bool holds(const float* values) {
     for (int code = 0; code < 16; ++code) {
       const float entry = values[code] / kUnit;
-      if (!(__builtin_fabsf(entry) <= kZero) || entry != static_cast<int>(entry)) return false;
+      if (!(-kZero <= entry && entry <= kZero + 1) || entry != static_cast<int>(entry)) return false;
     }
     return true;
   }
@@ -86,6 +87,9 @@ struct SmallCodebook {
 
   Bytes table{};
 };
+
+using Fp4Codebook = SmallCodebook<5, 2>;  // FP4's
+using Int4Codebook = SmallCodebook<6, 32>;  // that of --quantize int4
 
 // A reader gives the strip of each input of a step's quads.
 template <class Codes>
@@ -189,16 +193,16 @@ void with_reader(const Matrix& matrix, [[maybe_unused]] bool fixed, [[maybe_unus
 #endif
     use(AsFloats<decltype(codes)>{codes}, meaning);
   };
+  const auto use_small = [&](auto codes) { use_integers(codes, {codes.kZero, codes.kUnit}); };
   switch (grouping.values) {
     case Values::float8_e4m3fn:
       return use(Float8Codes<Float8E4M3>{}, Meaning{0, Float8E4M3::kUnit});
     case Values::float8_e5m2:
       return use(Float8Codes<Float8E5M2>{}, Meaning{0, Float8E5M2::kUnit});
     case Values::codebook:
-      if (!SmallCodebook::holds(matrix.codebook))
-        return use(AnyCodebook{matrix.codebook}, Meaning{0, 1});
-      return use_integers(SmallCodebook(matrix.codebook),
-                          {SmallCodebook::kZero, SmallCodebook::kUnit});
+      if (Fp4Codebook::holds(matrix.codebook)) return use_small(Fp4Codebook(matrix.codebook));
+      if (Int4Codebook::holds(matrix.codebook)) return use_small(Int4Codebook(matrix.codebook));
+      return use(AnyCodebook{matrix.codebook}, Meaning{0, 1});
     case Values::integer:
       const Meaning meaning{grouping.zero, 1};
       if (grouping.bits == 2) return use_integers(IntegerCodes<2>{}, meaning);

@@ -76,6 +76,8 @@ def _random_tensor(
     if name == "codebook":
         if layout.scale_type.startswith("float8"):
             return torch.tensor(E2M1)
+        if layout == rounded.INT4.layout:
+            return torch.tensor(rounded.INT4_CODEBOOK)
         spread = torch.linspace(-1, 1, shape[0])[torch.randperm(shape[0], generator=generator)]
         return spread * (1 - torch.rand(shape, generator=generator) / 10)
     if name == "group_index":

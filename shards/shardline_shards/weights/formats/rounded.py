@@ -4,17 +4,11 @@ neither the shard count nor the thread count changes a weight."""
 import torch
 from torch import Tensor
 
-from shardline_checkpoint.formats.rounded import Rounded, Searched
+from shardline_checkpoint.formats.rounded import INT4_CODEBOOK, Rounded, Searched
 from shardline_checkpoint.split import as_slice
 from shardline_shards.backends.base import AnyBackend
 from shardline_shards.backends.packed import Packed
 
-# Lloyd's algorithm on groups of 16 normal values, each divided by the one furthest from 0. A scale
-# has that value's sign, so only one end needs to reach 1.
-_CODEBOOK = (
-    *(-0.8931, -0.7219, -0.5745, -0.4433, -0.3246, -0.2129, -0.1050, 0.0),
-    *(0.0934, 0.1905, 0.2925, 0.4019, 0.5227, 0.6576, 0.8129, 1.0),
-)
 _STRETCHES = (1.0, 0.95, 1.05, 0.9, 1.1)  # of a group's peak: the scales that are tried
 _STEPS = 512  # from 0 to 1, in the table of nearest codes
 _TINY = 1e-30
@@ -35,7 +29,7 @@ def to_eight_bits(form: Rounded, rows: Tensor, columns: range, backend: AnyBacke
 def to_four_bits(form: Searched, rows: Tensor, columns: range, backend: AnyBackend) -> Packed:
     (height, inputs), size = rows.shape, form.group_size
     groups = rows.to(backend.device).float().reshape(-1, size).T.contiguous()  # [size, groups]
-    codebook = torch.tensor(_CODEBOOK, device=groups.device)
+    codebook = torch.tensor(INT4_CODEBOOK, device=groups.device)
     centres = (torch.arange(-_STEPS, _STEPS + 1, device=groups.device) + 0.5) / _STEPS
     nearest = torch.bucketize(centres, (codebook[1:] + codebook[:-1]) / 2)
 

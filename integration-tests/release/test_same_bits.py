@@ -102,7 +102,9 @@ def leaves(value, path):
 
 @pytest.mark.parametrize("flags", ["--num-shard 1", "--num-shard 2", "--quantize bitsandbytes-nf4"])
 def test_tokens_and_logprobs_equal_the_release(released, flags):
-    then, now = answers(released, flags), answers(BIN / "shardline", flags)
+    # The release's results changed with the number of shards. Now all give those of one.
+    then = answers(released, flags.replace("--num-shard 2", "--num-shard 1"))
+    now = answers(BIN / "shardline", flags)
     assert sum(isinstance(value, float) for value in then.values()) > 2000
     changed = [
         f"{path}: {value!r}, now {now.get(path, 'missing')!r}"

@@ -23,7 +23,7 @@ class Searched(PackedFormat):
 INT8 = Rounded(name="int8", layout=PackedLayout(bits=8, zero=128))
 FP8 = Rounded(name="fp8", layout=PackedLayout(bits=8, values="float8_e4m3fn"))
 # Lloyd's algorithm on groups of 16 normal values, each divided by the one furthest from 0. A scale
-# has that value's sign, so only one end needs to reach 1. In 32nds, a CPU can multiply them as bytes.
+# has that value's sign, so only one end needs to reach 1. In 32nds, CPUs multiply them as bytes.
 INT4_CODEBOOK = tuple(
     n / 32 for n in (-29, -23, -18, -14, -10, -7, -3, 0, 3, 6, 9, 13, 17, 21, 26, 32)
 )

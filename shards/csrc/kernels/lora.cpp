@@ -58,19 +58,6 @@ INLINE void multiply(const Layout& layout, const std::byte* panel, const float* 
   }
 }
 
-// Up to a vector of the `count` floats that are left.
-INLINE Floats load_some(const float* from, Index count) {
-  if (count >= kLanes) return load<Floats>(from);
-  Floats values{};
-  std::memcpy(&values, from, count * sizeof(float));
-  return values;
-}
-
-INLINE void store_some(float* to, Floats values, Index count) {
-  if (count >= kLanes) return store(to, values);
-  std::memcpy(to, &values, count * sizeof(float));
-}
-
 // y += scale * x @ a.T @ b.T, for some rows and one piece. `shrunk` is scratch.
 template <int kRows, class Layout>
 void add_piece(const Layout& layout, const Lora& lora, Index slot, Index piece, const float* x,

@@ -17,19 +17,6 @@ constexpr Index kTaskChannels = 512;
 constexpr int kChains = 4;
 constexpr float kLengthEps = 1e-6f;
 
-// The first `count` lanes, or all if there are no more. The others are 0.
-INLINE Floats load_some(const float* from, Index count) {
-  if (count >= kLanes) return load<Floats>(from);
-  Floats value{};
-  std::memcpy(&value, from, count * sizeof(float));
-  return value;
-}
-
-INLINE void store_some(float* to, Floats value, Index count) {
-  if (count >= kLanes) return store(to, value);
-  std::memcpy(to, &value, count * sizeof(float));
-}
-
 void copy_rows(float* to, Index to_stride, const float* from, Index from_stride, Index rows,
                Index count) {
   for (Index row = 0; row < rows; ++row) {

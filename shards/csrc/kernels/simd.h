@@ -65,6 +65,19 @@ INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// The first `count` lanes, or all if there are no more. The others are 0.
+INLINE Floats load_some(const float* from, Index count) {
+  if (count >= kLanes) return load<Floats>(from);
+  Floats value{};
+  std::memcpy(&value, from, count * sizeof(float));
+  return value;
+}
+
+INLINE void store_some(float* to, Floats value, Index count) {
+  if (count >= kLanes) return store(to, value);
+  std::memcpy(to, &value, count * sizeof(float));
+}
+
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Floats factor_at(const float* x) { return splat(*x); }
 

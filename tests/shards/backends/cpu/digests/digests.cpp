@@ -70,6 +70,9 @@ class Digests {
       for (const bool indexed : {false, true}) grouped_products(layout, indexed);
     }
     recurrences();
+    attention_options();
+    mixtures();
+    adapters();
     for (const auto& [name, digest] : digests_) std::printf("%016llx %s\n", digest, name.c_str());
   }
 
@@ -359,6 +362,108 @@ class Digests {
         read = 0;
       }
     }
+  }
+
+  // One sequence, as a prompt in two chunks and then a decode.
+  void attention_options() {
+    constexpr Index kHeads = 5, kSize = 40, kHalf = 4, kBlocks = 3, kTokens = kBlocks * kPanelWidth;
+    constexpr Index kFarthest = 9;
+    constexpr int32_t kTable[kBlocks] = {2, 0, 1};
+    const Floats cos = floats(kTokens * kHalf), sin = floats(kTokens * kHalf);
+    const Floats weight = floats(kSize, 3), sinks = floats(kHeads, 3), gains = floats(kTokens, 2);
+    const Floats distance_bias = floats(kHeads * (2 * kFarthest + 1), 3);
+    const Attention plain{kHeads, 0.3f, 0, 0, {cos.data(), sin.data(), kTokens, kHalf}, {}, {}};
+    std::map<std::string, Attention> cases;
+    const auto with = [&](const char* name) -> Attention& { return cases[name] = plain; };
+    with("a latent").latent = kSize - 2 * kHalf;
+    with("sinks").sinks = sinks.data();
+    with("a norm of values").value_norm = {weight.data(), nullptr, 1e-6f, false};
+    with("spans").sees = Attention::span;
+    Attention &chunks = with("chunks"), &gained = with("gains"), &biased = with("a distance bias");
+    chunks.chunked = true, chunks.window = 12;
+    gained.gains = gains.data(), gained.gain_count = kTokens;
+    biased.distance_bias = distance_bias.data(), biased.farthest = kFarthest;
+
+    for (const auto& [name, settings] : cases) {
+      std::vector<std::byte> data(kTokens * (2 * kSize + kPanelWidth) * 2, std::byte{0xff});
+      const Cache cache{Format::bfloat16, kBlocks, 1, kSize, data.data()};
+      int32_t context = 0;
+      for (const int32_t rows : {21, 13, 1}) {
+        std::vector<int32_t> positions, slots, span_ends(rows, context + rows / 2);
+        for (int32_t row = 0; row < rows; ++row, ++context) {
+          positions.push_back(context);
+          slots.push_back(kTable[context / kPanelWidth] * kPanelWidth + context % kPanelWidth);
+        }
+        const int32_t starts[] = {0, rows};
+        const Batch batch{1,      kBlocks,  positions.data(), slots.data(),
+                          starts, &context, kTable,           span_ends.data()};
+        Floats qkv = floats(rows * (kHeads + (settings.latent ? 1 : 2)) * kSize, 4);
+        Floats out(rows * kHeads * (settings.latent ? settings.latent : kSize));
+        kernels_.attend(pool_, settings, cache, batch, qkv.data(), out.data(), rows);
+        record("attend with " + name, out);
+      }
+    }
+  }
+
+  void mixtures() {
+    constexpr Index kCount = 6, kChosen = 2, kWidth = 64, kInner = 21;
+    const Floats up_weights = floats(kCount * 4 * kPanelWidth * kWidth);
+    const Floats down_weights = floats(kCount * kWidth * kInner);
+    const auto matrix = [&](const Floats& all, Index i, Index outputs, Index inputs, bool gated) {
+      const auto* panels = reinterpret_cast<const std::byte*>(&all[i * all.size() / kCount]);
+      return Matrix{Format::float32, outputs, inputs, gated, panels, nullptr, nullptr, nullptr};
+    };
+    Matrix up_matrices[kCount], down_matrices[kCount];
+    Stack ups[kCount], downs[kCount];
+    for (Index i = 0; i < kCount; ++i) {
+      up_matrices[i] = matrix(up_weights, i, kInner, kWidth, true);
+      down_matrices[i] = matrix(down_weights, i, kWidth, kInner, false);
+      ups[i] = {&up_matrices[i], 1, false}, downs[i] = {&down_matrices[i], 1, false};
+    }
+    const Floats correction = floats(kCount), scales = floats(kCount);
+    const std::pair<Routing, Activation> cases[] = {
+        {{kCount, kChosen, 1, 1, true, false, 1, nullptr, scales.data()}, Activation::relu2},
+        {{kCount, kChosen, 3, 2, false, true, 2.5f, correction.data(), nullptr},
+         {Activation::clamped_swiglu, 1.702f, 2}}};
+    for (const auto& [routing, activation] : cases) {
+      for (const Index rows : {1, 3, 50}) {
+        const Floats logits = floats(rows * kCount, 5), gates = floats(rows, 5);
+        Floats x = floats(rows * kWidth), weights(rows * kChosen);
+        Floats inner(rows * kChosen * kInner), out(rows * kWidth);
+        std::vector<int32_t> chosen(rows * kChosen);
+        const Routes routes{kChosen, chosen.data(), weights.data()};
+        kernels_.route(pool_, routing, logits.data(), routes, rows);
+        record("route", chosen.data(), chosen.size() * sizeof(int32_t));
+        record("route", weights);
+        const Experts experts{ups, downs, kCount, activation, routing.sigmoid};
+        kernels_.experts_up(pool_, experts, routes, x.data(), inner.data(), rows);
+        kernels_.experts_down(pool_, experts, routes, inner.data(), out.data(), rows);
+        record("experts", out);
+        kernels_.add_gated(pool_, kWidth, x.data(), out.data(), gates.data(), rows);
+        kernels_.multiply_rows(pool_, kWidth, x.data(), out.data(), 1, rows);
+        record("add_gated and multiply_rows", x);
+        out.resize(rows * kChosen * kWidth);
+        kernels_.linear_by_head(pool_, down_matrices, kChosen, inner.data(), out.data(), rows);
+        record("linear_by_head", out);
+      }
+    }
+  }
+
+  // Two adapters of a gated matrix, one of which leaves the gates alone.
+  void adapters() {
+    constexpr Index kInputs = 37, kOutputs = 21, kRank = 32, kRows = 12;
+    constexpr Index kPieceBytes = kRank * (kInputs + 2 * kPanelWidth) * sizeof(uint16_t);
+    constexpr LoraPiece kPieces[] = {{0, kOutputs, 0}, {kOutputs, kOutputs, kPieceBytes}};
+    constexpr int32_t kRanks[] = {32, 5, 0, 17};
+    constexpr int32_t kSlots[kRows] = {1, -1, 0, 0, 0, 0, 0, 0, 0, 1, 1, 0};
+    const Floats scales = floats(4), x = floats(kRows * kInputs);
+    const auto weights = bfloat16s(4 * kPieceBytes / sizeof(uint16_t));
+    const auto* data = reinterpret_cast<const std::byte*>(weights.data());
+    const Lora lora{Format::bfloat16, kInputs, true,          2,   2 * kPieceBytes, kRank, 2,
+                    kPieces,          kRanks,  scales.data(), data};
+    Floats y = floats(kRows * 2 * kOutputs), out(kRows * kOutputs);
+    kernels_.add_lora(pool_, lora, Activation::silu, kSlots, x.data(), y.data(), out.data(), kRows);
+    record("add_lora", out);
   }
 
   const InstructionSet& kernels_;

@@ -17,6 +17,8 @@ from pathlib import Path
 from threading import Condition, Lock, Thread
 from time import monotonic
 
+from shardline_checkpoint.memory_file import memory_file
+
 log = logging.getLogger(__name__)
 
 BACKLOG_BYTES = 1 << 20  # for each stream
@@ -39,7 +41,7 @@ class SharedCount:
 
 class OutputRelay:
     def __init__(self) -> None:
-        self.dropped = SharedCount(os.memfd_create("dropped-lines"))
+        self.dropped = SharedCount(memory_file("dropped-lines"))
         self._reported = 0
         self._counting = Lock()
         self._streams: list[Stream] = []

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from shardline_checkpoint.memory_file import memory_file
 from shardline_launcher.config.parsing import without_secrets
 from shardline_launcher.config.settings import Settings
 from shardline_launcher.processes.control import Message
@@ -91,7 +92,7 @@ class ReplicaProcesses:
             for leftover in self._folder.glob(f"{self._index}-*"):
                 leftover.unlink(missing_ok=True)
             # The ranks meet through a file in memory, which a full disk cannot keep from growing.
-            with os.fdopen(os.memfd_create("rendezvous")) as store:
+            with os.fdopen(memory_file("rendezvous")) as store:
                 for rank in range(len(self.addresses)):
                     children.append(await self._start(rank, store.fileno()))
         except OSError as error:

@@ -18,6 +18,7 @@ from subprocess import DEVNULL, PIPE
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from shardline_checkpoint.memory_file import memory_file
 from shardline_router.workers import stop_if_abandoned
 
 CPU_SECONDS = 2
@@ -84,7 +85,7 @@ def _fault_elsewhere(lark: str) -> str:
 
 def _run(command: list[str], text: bytes) -> subprocess.CompletedProcess[bytes]:
     """As `subprocess.run`, but the process is killed if the work is abandoned."""
-    with os.fdopen(os.memfd_create("grammar"), "w+b") as source:  # a pipe could keep us waiting
+    with os.fdopen(memory_file("grammar"), "w+b") as source:  # a pipe could keep us waiting
         source.write(text)
         source.seek(0)
         process = subprocess.Popen(command, stdin=source, stdout=PIPE, stderr=DEVNULL)

@@ -16,6 +16,7 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.host import spin_seconds
+from shardline_checkpoint.memory_file import memory_file
 from shardline_shards import _kernels
 from shardline_shards.backends.cpu.replay import new_rows, submit
 from shardline_shards.collectives.base import Collectives
@@ -80,11 +81,9 @@ _KEY = "shared memory"
 
 
 def _create(store: Store, length: int) -> int:
-    if not hasattr(os, "memfd_create"):
-        raise SetupError("Collectives over shared memory need Linux. Use --collectives gloo.")
     # On another host or in another container, the same path may lead to some other file.
     name = f"shardline-{os.urandom(16).hex()}"
-    file = os.memfd_create(name)
+    file = memory_file(name)
     os.fchmod(file, 0o600)
     os.ftruncate(file, length)
     store.set(_KEY, f"/proc/{os.getpid()}/fd/{file} {name}")

@@ -1,14 +1,14 @@
 """What this machine's CPUs can do at best, and the least that a workload asks of them."""
 
-import json
 import math
 import timeit
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from shardline_bench.workloads import Workload
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.host import spin_seconds, usable_cores
+from shardline_checkpoint.model_layout import Layout
 from shardline_shards import _kernels
 from shardline_shards.backends.cpu.memory import untouched
 
@@ -43,7 +43,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class ModelSize:
-    """Of a dense model. Attention and its cache are left out, so shares come out a little low."""
+    """Attention, its cache and all but one token's experts are left out, so shares are low."""
 
     step_bytes: float  # the weights that every step reads
     layer_weights: float  # multiplied for every token
@@ -52,18 +52,12 @@ class ModelSize:
     @classmethod
     def of(cls, model: ModelConfig, held_bytes: int) -> "ModelSize | None":
         """None for a model whose size is not known without building it."""
-        plain = describe_model(replace(model, dtype="float32", quantize=None), 1)
-        if plain.weight_bytes is None:
+        facts = describe_model(model, 1)
+        if not (facts.spec and facts.weight_bytes):
             return None
-        config = json.loads((model.folder / "config.json").read_text())
-        config = config.get("text_config", config)
-        table = plain.vocab_size * (config.get("hidden_size") or config["n_embd"])
-        looked_up = 0 if config.get("tie_word_embeddings", True) else table
-        return cls(
-            held_bytes - looked_up * (4 if model.dtype == "float32" else 2),
-            plain.weight_bytes[0] / 4 - looked_up - table,
-            table,
-        )
+        matrices = Layout(facts.spec, 0, 1).decode_projections()
+        head, *layers = (matrix.rows * matrix.inputs for matrix in matrices)
+        return cls(held_bytes * facts.decode_bytes[0] / facts.weight_bytes[0], sum(layers), head)
 
     def least_work(self, workload: Workload) -> Work:
         """With every client in every step, and a shared prefix computed once."""

@@ -29,7 +29,8 @@ def measure(url: str, workload: Workload) -> Measurement:
 async def _measure(url: str, workload: Workload) -> Measurement:
     rng = random.Random()
     warm_up = replace(workload, requests=1, prompt_tokens=8, prefix_tokens=0, reply_tokens=4)
-    async with connect(url) as client:
+    # llama.cpp may close a connection after a stream, just as the next request is written to it.
+    async with connect(url, keep_alive=False) as client:
         api = Completions(client, Asking())
         await api.discover()
         for each in (warm_up, workload):

@@ -12,6 +12,9 @@ from shardline_bench.limits import ModelSize, Work
 from shardline_bench.load import Measurement, measure
 from shardline_bench.traffic.sample import LoadError
 from shardline_bench.workloads import WORKLOADS, Workload
+from shardline_checkpoint.config import ModelConfig
+from tests.checkpoints import make_checkpoint, oracle
+from tests.quantized import fp8_blocks, save_quantized
 
 SMALL = Workload(name="small", clients=2, requests=4, prompt_tokens=9, reply_tokens=6)
 
@@ -22,6 +25,7 @@ class Completions(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.closing.add(self.headers["Connection"])
         self.server.prompts.append(tuple(body["prompt"]))
         count = min(body["max_tokens"], self.server.most_tokens)
         usage = {"prompt_tokens": len(body["prompt"]), "completion_tokens": count}
@@ -39,6 +43,7 @@ class Completions(BaseHTTPRequestHandler):
 def peer():
     with ThreadingHTTPServer(("127.0.0.1", 0), Completions) as server:
         server.prompts, server.most_tokens, server.status = [], 100, 200
+        server.closing = set()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -49,6 +54,7 @@ def test_every_run_sends_new_prompts_and_counts_the_replies(peer):
     runs = [measure(peer.url, SMALL) for _ in range(2)]
     assert len({prompt for prompt in peer.prompts if len(prompt) == 9}) == 8
     assert all(run.tokens_per_second * run.seconds == pytest.approx(24) for run in runs)
+    assert peer.closing == {"close"}
 
 
 @pytest.mark.parametrize(
@@ -70,6 +76,16 @@ def test_prefix_prompts_share_their_start_only():
 def test_least_work():
     work = ModelSize(step_bytes=1000, layer_weights=100, head_weights=10).least_work(SMALL)
     assert work == Work(bytes_read=2 * 6 * 1000, operations=2 * (4 * 14 * 100 + 24 * 10))
+
+
+def test_weights_are_counted_alike_however_they_are_packed(tmp_path):
+    plain = make_checkpoint(tmp_path / "plain")
+    packed = save_quantized(plain, tmp_path / "packed", fp8_blocks)
+    model = oracle(plain)
+    layers = sum(each.numel() for each in model.model.layers.parameters() if each.ndim == 2)
+    for folder in (plain, packed):
+        size = ModelSize.of(ModelConfig(folder=folder), held_bytes=1000)
+        assert (size.layer_weights, size.head_weights) == (layers, model.lm_head.weight.numel())
 
 
 def test_ratios_pair_each_run_with_its_neighbour():

@@ -101,11 +101,13 @@ class Api(ABC):
 
 
 @asynccontextmanager
-async def connect(url: str, key: str | None = None, patience: float = 600) -> AsyncIterator[Client]:
+async def connect(
+    url: str, key: str | None = None, patience: float = 600, keep_alive: bool = True
+) -> AsyncIterator[Client]:
     """A proxy would be timed too, so none is used."""
     headers = {"content-type": "application/json", "prefer": "server-timing"}
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
+        connector=aiohttp.TCPConnector(limit=0, force_close=not keep_alive),
         headers=headers | ({"authorization": f"Bearer {key}"} if key else {}),
         timeout=aiohttp.ClientTimeout(total=patience),
     ) as session:

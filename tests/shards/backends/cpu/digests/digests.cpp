@@ -293,7 +293,30 @@ class Digests {
     }
   }
 
-  // One sequence, in chunks of many lengths.
+  // One sequence, through a cache of that shape which starts out full of NaNs.
+  void attend_in_chunks(const std::string& name, const Attention& settings, Cache cache,
+                        const int32_t* table, const std::vector<int32_t>& chunks) {
+    const Index kv_heads = cache.kv_heads, size = cache.head_size;
+    const Index floats_of_block = kPanelWidth * kv_heads * (2 * size + kPanelWidth);
+    std::vector<std::byte> data(cache.blocks * floats_of_block * sizeof(float), std::byte{0xff});
+    cache.data = data.data();
+    int32_t context = 0;
+    for (const int32_t rows : chunks) {
+      std::vector<int32_t> positions, slots, span_ends(rows, context + rows / 2);
+      for (int32_t row = 0; row < rows; ++row, ++context) {
+        positions.push_back(context);
+        slots.push_back(table[context / kPanelWidth] * kPanelWidth + context % kPanelWidth);
+      }
+      const int32_t starts[] = {0, rows};
+      const Batch batch{1,      cache.blocks, positions.data(), slots.data(),
+                        starts, &context,     table,            span_ends.data()};
+      Floats qkv = floats(rows * (settings.heads + (settings.latent ? 1 : 2) * kv_heads) * size, 4);
+      Floats out(rows * settings.heads * (settings.latent ? settings.latent : size));
+      kernels_.attend(pool_, settings, cache, batch, qkv.data(), out.data(), rows);
+      record(name, out);
+    }
+  }
+
   void attention(const Layout& layout) {
     struct Shape {
       Index heads, kv_heads, size, half, window;
@@ -313,23 +336,9 @@ class Digests {
       const Norm norm{shape.normed ? weight.data() : nullptr, nullptr, 1e-6f, false};
       const Rotary rotary{cos.data(), sin.data(), kTokens, shape.half};
       const Attention settings{shape.heads, 0.3f, shape.window, shape.soft_cap, rotary, norm, norm};
-      const Index floats_of_token = shape.kv_heads * (2 * shape.size + kPanelWidth);
-      std::vector<std::byte> data(kTokens * floats_of_token * sizeof(float), std::byte{0xff});
-      const Cache cache{layout.format, kBlocks, shape.kv_heads, shape.size, data.data()};
-      int32_t context = 0;
-      for (const int32_t rows : {1, 37, 2, 3, 1, 4, 5, 6, 7, 8, 1, 9, 10, 11, 12, 30, 1}) {
-        std::vector<int32_t> positions, slots;
-        for (int32_t row = 0; row < rows; ++row, ++context) {
-          positions.push_back(context);
-          slots.push_back(kTable[context / kPanelWidth] * kPanelWidth + context % kPanelWidth);
-        }
-        const int32_t starts[] = {0, rows};
-        const Batch batch{1, kBlocks, positions.data(), slots.data(), starts, &context, kTable};
-        Floats qkv = floats(rows * (shape.heads + 2 * shape.kv_heads) * shape.size, 4);
-        Floats out(rows * shape.heads * shape.size);
-        kernels_.attend(pool_, settings, cache, batch, qkv.data(), out.data(), rows);
-        record(std::string("attend ") + layout.name, out);
-      }
+      attend_in_chunks(std::string("attend ") + layout.name, settings,
+                       {layout.format, kBlocks, shape.kv_heads, shape.size, nullptr}, kTable,
+                       {1, 37, 2, 3, 1, 4, 5, 6, 7, 8, 1, 9, 10, 11, 12, 30, 1});
     }
   }
 
@@ -385,23 +394,8 @@ class Digests {
     biased.distance_bias = distance_bias.data(), biased.farthest = kFarthest;
 
     for (const auto& [name, settings] : cases) {
-      std::vector<std::byte> data(kTokens * (2 * kSize + kPanelWidth) * 2, std::byte{0xff});
-      const Cache cache{Format::bfloat16, kBlocks, 1, kSize, data.data()};
-      int32_t context = 0;
-      for (const int32_t rows : {21, 13, 1}) {
-        std::vector<int32_t> positions, slots, span_ends(rows, context + rows / 2);
-        for (int32_t row = 0; row < rows; ++row, ++context) {
-          positions.push_back(context);
-          slots.push_back(kTable[context / kPanelWidth] * kPanelWidth + context % kPanelWidth);
-        }
-        const int32_t starts[] = {0, rows};
-        const Batch batch{1,      kBlocks,  positions.data(), slots.data(),
-                          starts, &context, kTable,           span_ends.data()};
-        Floats qkv = floats(rows * (kHeads + (settings.latent ? 1 : 2)) * kSize, 4);
-        Floats out(rows * kHeads * (settings.latent ? settings.latent : kSize));
-        kernels_.attend(pool_, settings, cache, batch, qkv.data(), out.data(), rows);
-        record("attend with " + name, out);
-      }
+      attend_in_chunks("attend with " + name, settings,
+                       {Format::bfloat16, kBlocks, 1, kSize, nullptr}, kTable, {21, 13, 1});
     }
   }
 

@@ -98,7 +98,7 @@ def _fetch(model_id: str) -> ModelConfig:
 def _report(rows: Sequence[tuple[str, ModelConfig]], windows: Tensor, speed: bool) -> None:
     width, plain = max(18, *(len(name) + 2 for name, _ in rows)), None
     print(f"{'--quantize':<{width}}{'perplexity':>11}{'change':>9}{'weights':>12}")
-    loaded = {}
+    names, configs = [], []  # of the rows that load
     for name, config in rows:
         try:
             found, size = measure(config, windows)
@@ -110,9 +110,10 @@ def _report(rows: Sequence[tuple[str, ModelConfig]], windows: Tensor, speed: boo
         plain = plain or found
         line = f"{name:<{width}}{found:>11.2f}{found / plain - 1:>+9.1%}{size / 1e6:>9.0f} MB"
         print(line, flush=True)
-        loaded[name] = config
+        names.append(name)
+        configs.append(config)
     if speed:
-        for name, rate in zip(loaded, _tokens_per_second([*loaded.values()]), strict=True):
+        for name, rate in zip(names, _tokens_per_second(configs), strict=True):
             print(f"{name:<{width}}{rate:>11.0f} tokens/s")
 
 

@@ -14,7 +14,7 @@ endif()
 # Compiles kernels/ once more, into the namespace shardline::${name}.
 function(add_instruction_set target name)
   set(sources attention.cpp codes.cpp fixed_point.cpp grouped.cpp linear.cpp probes.cpp rows.cpp
-    stack.cpp recurrence.cpp mixture.cpp routing.cpp lora.cpp table.cpp)
+    stack.cpp recurrence.cpp mixture.cpp routing.cpp lora.cpp logits.cpp table.cpp)
   list(TRANSFORM sources PREPEND ${csrc}/kernels/)
   add_library(${name} OBJECT ${sources})
   set_target_properties(${name} PROPERTIES

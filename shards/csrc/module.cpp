@@ -162,6 +162,31 @@ class Kernels {
     }};
   }
 
+  Operation soft_cap(Index width, float cap, uintptr_t x) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->soft_cap(*pool_, width, cap, at(x), rows);
+    }};
+  }
+
+  Operation softmax(Index width, bool log, uintptr_t x, uintptr_t out) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->softmax(*pool_, width, log, at(x), at(out), rows);
+    }};
+  }
+
+  Operation total(Index width, uintptr_t x, uintptr_t out) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->total(*pool_, width, at(x), at(out), rows);
+    }};
+  }
+
+  Operation threshold(Index width, uintptr_t merits, uintptr_t weights, uintptr_t shares,
+                      uintptr_t out) const {
+    return {[=, *this](Index rows, const Batch*) {
+      set_->threshold(*pool_, width, at(merits), at(weights), at(shares), at(out), rows);
+    }};
+  }
+
   bool has_fixed_point() const { return set_->pack_fixed_bfloat16; }
   void pack_fixed_bfloat16(uintptr_t rows, Index panels, Index inputs, uintptr_t out) const {
     if (!has_fixed_point()) throw std::invalid_argument("these kernels have no fixed point");
@@ -352,6 +377,10 @@ void bind_kernels(nb::module_& m) {
       .def("add_lora", &Kernels::add_lora)
       .def("multiply_rows", &Kernels::multiply_rows)
       .def("linear_by_head", &Kernels::linear_by_head)
+      .def("soft_cap", &Kernels::soft_cap)
+      .def("softmax", &Kernels::softmax)
+      .def("total", &Kernels::total)
+      .def("threshold", &Kernels::threshold)
       .def_prop_ro("has_fixed_point", &Kernels::has_fixed_point)
       .def("pack_fixed_bfloat16", &Kernels::pack_fixed_bfloat16)
       .def("pack_codes", &Kernels::pack_codes)

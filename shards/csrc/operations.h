@@ -263,6 +263,13 @@ struct InstructionSet {
                         Index rows);
   void (*linear_by_head)(Pool&, const Matrix* matrices, Index heads, const float* x, float* out,
                          Index rows);
+
+  void (*soft_cap)(Pool&, Index width, float cap, float* x, Index rows);
+  // backends/reductions.py says what these compute. `out` is never an input.
+  void (*softmax)(Pool&, Index width, bool log, const float* x, float* out, Index rows);
+  void (*total)(Pool&, Index width, const float* x, float* out, Index rows);
+  void (*threshold)(Pool&, Index width, const float* merits, const float* weights,
+                    const float* shares, float* out, Index rows);
 };
 
 }  // namespace shardline

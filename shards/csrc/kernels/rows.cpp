@@ -8,15 +8,6 @@
 namespace shardline::ISA {
 namespace {
 
-template <class Body>
-void for_each_row(Pool& pool, Index rows, Index width, Body body) {
-  const Index rows_per_task = ceil_div(2048, width);  // less is not worth handing over
-  pool.run(ceil_div(rows, rows_per_task), 0, [&](Index task, float*) {
-    const Index end = min(rows, (task + 1) * rows_per_task);
-    for (Index row = task * rows_per_task; row < end; ++row) body(row);
-  });
-}
-
 template <class Layout>
 void read_output(Layout layout, const Matrix& matrix, Index output, float* out) {
   const std::byte* from = matrix.panels + output / kPanelWidth * bytes_of<Layout>(matrix.inputs);

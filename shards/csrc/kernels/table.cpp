@@ -13,6 +13,7 @@ constexpr auto kPackFixed = nullptr;
 const InstructionSet kernels = {
     embed,        add_norm,      linear,     attend,     route,         experts_up,
     experts_down, add_gated,     kPackFixed, pack_codes, read_memory,   do_arithmetic,
-    recur,        group_squares, gated_norm, add_lora,   multiply_rows, linear_by_head};
+    recur,        group_squares, gated_norm, add_lora,   multiply_rows, linear_by_head,
+    soft_cap,     softmax,       total,      threshold};
 
 }  // namespace shardline::ISA

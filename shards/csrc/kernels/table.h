@@ -31,6 +31,12 @@ void add_lora(Pool&, const Lora&, Activation, const int32_t* slots, const float*
 void multiply_rows(Pool&, Index width, float* x, const float* factors, float factor, Index rows);
 void linear_by_head(Pool&, const Matrix*, Index heads, const float* x, float* out, Index rows);
 
+void soft_cap(Pool&, Index width, float cap, float* x, Index rows);
+void softmax(Pool&, Index width, bool log, const float* x, float* out, Index rows);
+void total(Pool&, Index width, const float* x, float* out, Index rows);
+void threshold(Pool&, Index width, const float* merits, const float* weights, const float* shares,
+               float* out, Index rows);
+
 extern const InstructionSet kernels;
 
 // The products with one matrix, into rows that lie `stride` floats apart.

@@ -15,6 +15,7 @@ from shardline_shards.backends.lora import Lora, LoraShape
 from shardline_shards.backends.mixture import Experts, Router, Routes
 from shardline_shards.backends.packed import Weight
 from shardline_shards.backends.recurrence import GatedNorm, Recurrence
+from shardline_shards.backends.reductions import Reductions
 from shardline_shards.inputs.batch import Batch, Padding
 
 Forward = Callable[[Batch], Tensor]
@@ -96,6 +97,7 @@ class Backend(ABC, Generic[Matrix, Cache]):
     block_size: int = BLOCK_SIZE
     bit_exact: bool = False  # a row's result does not depend on the other rows
     gathers: bool = False  # its ranks gather activations and do not sum them: see layout.py
+    reductions: Reductions = Reductions()
 
     @abstractmethod
     def matrix(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
@@ -135,6 +137,10 @@ class Backend(ABC, Generic[Matrix, Cache]):
     @abstractmethod
     def multiply(self, x: Tensor, by: Tensor | float) -> Tensor:
         """By a number, or by a tensor of its shape. It may overwrite `x`."""
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(x / cap)`, in float32. It may overwrite `x`."""
 
     @abstractmethod
     def head_matrices(self, weights: Tensor) -> Any:

@@ -115,6 +115,9 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
     def multiply(self, x: Tensor, by: Tensor | float) -> Tensor:
         return x * by
 
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return (x / cap).tanh_().mul_(cap)
+
     def head_matrices(self, weights: Tensor) -> Tensor:
         return weights.to(self.device, self.dtype).contiguous()
 

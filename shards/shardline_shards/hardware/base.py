@@ -8,8 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shardline_shards.hardware.sums import Sums
-
 Array = NDArray[Any]
 
 
@@ -40,7 +38,6 @@ class Hardware(ABC):
     # Of the memory that is free once the model is loaded, what the cache takes by default.
     cache_share: float
     restart_margin_bytes: int = 0  # what a default cache leaves besides
-    sums: Sums = Sums()
 
     @abstractmethod
     def upload(self, array: Array) -> Tensor:
@@ -65,7 +62,7 @@ class Hardware(ABC):
     def settle(self, largest_step: Callable[[], object]) -> None:
         """With the cache in place, make sure that steps will find the memory that they need."""
 
-    # Selection, over the rows of a float32 or int64 matrix. Each result is uniquely defined.
+    # Selection, over the rows of a float32 matrix. Each result is uniquely defined.
 
     def argmax(self, x: Tensor) -> Tensor:
         """[rows, 1]: where each row first has NaN, or else its largest value."""
@@ -76,7 +73,3 @@ class Hardware(ABC):
         if 8 * count < x.shape[-1]:
             return x.topk(count).values
         return x.sort(descending=True).values[:, :count]
-
-    def most_at_least(self, x: Tensor, floors: Tensor) -> int:
-        """A positive upper bound on how many values of any row reach that row's floor."""
-        return x.shape[-1]

@@ -75,10 +75,6 @@ class Cpu(Hardware):
         values.sort()
         return torch.from_numpy(-values[:, :count])
 
-    def most_at_least(self, x: Tensor, floors: Tensor) -> int:
-        reached = np.packbits(x.numpy() >= floors.numpy(), axis=-1)
-        return max(int(np.bitwise_count(reached).sum(-1).max()), 1)
-
 
 def _processor_name() -> str:
     info = Path("/proc/cpuinfo")

@@ -9,7 +9,6 @@ from torch import Tensor
 from shardline_checkpoint import gpu_memory
 from shardline_checkpoint.errors import SetupError
 from shardline_shards.hardware.base import Array, Hardware, Mark
-from shardline_shards.hardware.sums import ExactSums, RepeatableSums
 
 
 class Cuda(Hardware):
@@ -19,11 +18,8 @@ class Cuda(Hardware):
     probe_context = 8192
     cache_share = 1.0
     restart_margin_bytes = gpu_memory.RESTART_MARGIN_BYTES
-    sums = RepeatableSums()
 
-    def __init__(
-        self, rank: int, world_size: int, memory_fraction: float, exact: bool = False
-    ) -> None:
+    def __init__(self, rank: int, world_size: int, memory_fraction: float) -> None:
         if not torch.cuda.is_available():
             raise SetupError(
                 f"torch {torch.__version__} cannot use a GPU here. Install a CUDA build of torch "
@@ -33,8 +29,6 @@ class Cuda(Hardware):
         self.device = torch.device("cuda", rank % gpus)
         self._tenants = len(range(rank % gpus, world_size, gpus))  # over gloo, ranks can share one
         self.name = torch.cuda.get_device_name(self.device)
-        if exact:
-            self.sums = ExactSums()
         torch.cuda.set_device(self.device)
         # The fraction bounds this replica's own use, so that models can divide a card.
         total = torch.cuda.mem_get_info(self.device)[1]

@@ -90,13 +90,8 @@ class Decoder(Model):
     def logits(self, hidden: Tensor) -> Tensor:
         own = self._backend.linear(hidden, self._head)
         logits = self._collectives.gather_columns(own, self._vocabulary).float()
-        if (cap := self._spec.logit_cap) is None:
-            return logits
-        logits = logits / cap
-        # torch may round an element by where it lies in a tensor; alone, a row lies the same way.
-        for rows in logits.split(1) if self._backend.bit_exact else [logits]:
-            rows.tanh_()
-        return logits.mul_(cap)
+        cap = self._spec.logit_cap
+        return logits if cap is None else self._backend.soft_cap(logits.contiguous(), cap)
 
     def _run(self, stack: Stack, batch: Batch) -> Tensor:
         backend, residual = self._backend, None

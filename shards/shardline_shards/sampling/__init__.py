@@ -1,13 +1,10 @@
 """From logits to tokens and logprobs, for a whole batch at once and without waiting for the device.
 
-On a CPU, a row's result does not depend on its neighbours or on the thread count, because:
+On the `cpu` and `cuda` backends a row's result does not depend on its neighbours, and on `cpu` not
+on the thread count or the processor either, because:
 
 - a stage touches only the rows that ask for it;
-- elementwise work is the four exactly rounded operations, which give the same bits in torch's
-  vector loops and in their scalar tails;
-- exponentials and logarithms come from softmax and log_softmax, which work row by row;
-- a sum over the vocabulary goes group by group, where a plain one would be shared among threads;
+- torch's elementwise work is the four exactly rounded operations, each in a call of its own;
+- exponentials, logarithms and sums come from the backend's reductions, which work row by row;
 - selection has one right answer, ties included.
-
-On a GPU torch orders its sums by the shape of the batch, so their rounding may differ.
 """

@@ -9,15 +9,18 @@ answer when rounding moves the weights, as it may with the batch on a GPU.
 import numpy as np
 from torch import Tensor
 
+from shardline_shards.backends.reductions import Reductions
 from shardline_shards.hardware.base import Array, Hardware
 from shardline_shards.sampling.groups import GROUP, grouped, members
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
-def draw(hardware: Hardware, weights: Tensor, seeds: Array, positions: Array) -> Tensor:
+def draw(
+    hardware: Hardware, reductions: Reductions, weights: Tensor, seeds: Array, positions: Array
+) -> Tensor:
     """[rows, 1]: a token for each row of `weights`, which are whole groups."""
-    masses = hardware.sums.total(grouped(weights))
+    masses = reductions.total(grouped(weights))
     variates = hardware.upload(exponentials(seeds, positions, GROUP + masses.shape[-1]))
     group = hardware.argmax(masses / variates[:, GROUP:])
     member = hardware.argmax(members(weights, group) / variates[:, :GROUP])
@@ -29,6 +32,7 @@ def exponentials(seeds: Array, positions: Array, count: int) -> Array:
     streams = _splitmix(_splitmix(seeds, np.zeros_like(seeds)), positions.astype(np.uint64))
     bits = _splitmix(streams[:, None], np.arange(count, dtype=np.uint64))
     uniforms = ((bits >> 12).view(np.int64) + 0.5) * 2.0**-52
+    # Processors may differ in this logarithm's last bit, which turns about one race in 10**16.
     variates: Array = -np.log(uniforms).astype(np.float32)
     return variates
 

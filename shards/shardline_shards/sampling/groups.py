@@ -5,8 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-from shardline_shards.hardware.sums import Sums
-
 GROUP = 256
 
 
@@ -24,11 +22,6 @@ def grouped(x: Tensor) -> Tensor:
 def members(x: Tensor, groups: Tensor) -> Tensor:
     """The values of each row's chosen groups, end to end: [rows, chosen * GROUP]."""
     return grouped(x).gather(1, groups[:, :, None].expand(-1, -1, GROUP)).flatten(1)
-
-
-def total(sums: Sums, x: Tensor) -> Tensor:
-    """[rows, 1]: each row's sum, added in one order however many rows and threads there are."""
-    return sums.running(sums.total(grouped(x)))[:, -1:]
 
 
 def top(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:

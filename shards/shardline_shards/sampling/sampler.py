@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from shardline_shards.backends.reductions import Reductions
 from shardline_shards.hardware.base import Array, Hardware
 from shardline_shards.inputs.chunks import Points
 from shardline_shards.inputs.slots import Slots
@@ -32,9 +33,12 @@ class Picks(NamedTuple, Generic[Table]):
 
 
 class Sampler:
-    def __init__(self, hardware: Hardware, settings: Settings, slots: Slots) -> None:
+    def __init__(
+        self, hardware: Hardware, reductions: Reductions, settings: Settings, slots: Slots
+    ) -> None:
         self._hardware = hardware
-        self._log_softmax = hardware.sums.log_softmax
+        self._reductions = reductions
+        self._log_softmax = reductions.log_softmax
         self._settings = settings
         self._slots = slots
         self._adjuster = Adjuster(hardware, settings, slots)
@@ -62,9 +66,9 @@ class Sampler:
         if rows := Subset(self._hardware, random):
             own, own_records = groups.padded(rows.take(logits)), records[rows.indices]
             scores = (own - rows.take(allowed_peaks)).div_(rows.column(records["temperature"]))
-            weights = filtered(self._hardware, own, scores, own_records)
+            weights = filtered(self._hardware, self._reductions, own, scores, own_records)
             positions = points.positions[rows.indices]
-            drawn = draw(self._hardware, weights, own_records["seed"], positions)
+            drawn = draw(self._hardware, self._reductions, weights, own_records["seed"], positions)
             ids = rows.put(ids, drawn.clamp_(max=logits.shape[-1] - 1))  # NaN may draw padding
             if some := Subset(self._hardware, processed[rows.indices]):
                 logprobs = self._log_softmax(surviving(some.take(scores), some.take(weights)))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardline_proto import shard_pb2
-from shardline_shards.backends.base import Forward
+from shardline_shards.backends.base import AnyBackend, Forward
 from shardline_shards.collectives.base import Collectives
 from shardline_shards.hardware.base import Array, Hardware
 from shardline_shards.inputs.batch import Batch
@@ -31,7 +31,7 @@ class Runner:
         hardware: Hardware,
         collectives: Collectives,
         bounds: shard_pb2.Start,
-        block_size: int,
+        backend: AnyBackend,
         images: ImageEmbeddings | None = None,
         drafting: Drafting | None = None,
     ) -> None:
@@ -45,11 +45,11 @@ class Runner:
             hardware.upload,
             bounds.max_sequences,
             bounds.max_sequence_tokens,
-            block_size,
+            backend.block_size,
             sum(not group.recurrent for group in model.cache_groups),
         )
         self._settings = Settings(bounds.max_sequences, model.vocab_size)
-        self._sampler = Sampler(hardware, self._settings, self._slots)
+        self._sampler = Sampler(hardware, backend.reductions, self._settings, self._slots)
 
     def launch(self, step: shard_pb2.Step) -> Launched:
         began = self._hardware.mark()

@@ -31,9 +31,7 @@ _PLAIN = "The model runs in plain torch, several times slower."
 
 def choose_hardware(config: ShardConfig) -> Hardware:
     if config.device == "cuda":
-        return Cuda(
-            config.local.rank, config.local.ranks, config.cuda_memory_fraction, config.exact
-        )
+        return Cuda(config.local.rank, config.local.ranks, config.cuda_memory_fraction)
     return Cpu(config.local.ranks * config.num_replicas)
 
 

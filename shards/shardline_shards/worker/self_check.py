@@ -207,6 +207,19 @@ class _Bench:
         y = backend.multiply(backend.linear_by_head(self._activations(5, 192), matrices), 1.5)
         return [backend.multiply(y, self._activations(5, 120))]
 
+    def soft_cap(self) -> list[Tensor]:
+        return [self._backend.soft_cap(self._random(2, 37).to(self._backend.device) * 30, 30.0)]
+
+    def reduce(self) -> list[Tensor]:
+        """The weights of the threshold add up exactly, so no rounding can move it."""
+        reductions, device = self._backend.reductions, self._backend.device
+        x, shares = (self._random(2, 5000) * 3).to(device), torch.tensor([[0.1], [0.9]])
+        weights = x.abs().round() / 2**14
+        return [
+            *(each(x) for each in (reductions.softmax, reductions.log_softmax, reductions.total)),
+            reductions.threshold(x, weights, shares.to(device)),
+        ]
+
     def _attend(
         self, attention: Attention, steps: Sequence[tuple[range, range]] = _STEPS, span_end: int = 0
     ) -> list[Tensor]:
@@ -319,6 +332,8 @@ _OPERATIONS: Operations = {
     "products by head": _Bench.by_head,
     "gated delta-net": partial(_Bench.recur, delta_rule=True),
     "Mamba-2": partial(_Bench.recur, delta_rule=False),
+    "soft cap": _Bench.soft_cap,
+    "sampling": _Bench.reduce,
 }
 _OTHER_SAMPLES: Mapping[str, Callable[..., list[Tensor]]] = {  # by a finding's last word
     "product": _Bench.linear,
@@ -336,6 +351,8 @@ _METHODS: Mapping[Callable[..., list[Tensor]], tuple[str, ...]] = {
     _Bench.attend_to_spans: ("attend",),
     _Bench.by_head: ("linear_by_head", "multiply"),
     _Bench.recur: ("recur", "group_squares", "gated_norm"),
+    _Bench.soft_cap: ("soft_cap",),
+    _Bench.reduce: ("reductions",),
     _Bench.add_lora: ("lora",),
     _Bench.route: ("route",),
     _Bench.mix: ("experts", "mix", "add_gated"),

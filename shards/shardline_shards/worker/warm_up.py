@@ -190,7 +190,7 @@ class WarmUp:
             self._hardware,
             self._collectives,
             self._bounds,
-            self._backend.block_size,
+            self._backend,
             self._images,
             drafting,
         )

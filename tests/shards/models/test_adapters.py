@@ -22,7 +22,7 @@ from tests.checkpoints import (
     with_dequantized_weights,
 )
 from tests.shards.models.harness import BACKENDS, PROMPTS, Group
-from tests.shards.worker.harness import BLOCK, Steps, accelerated, bounds, by_row
+from tests.shards.worker.harness import Steps, accelerated, bounds, by_row
 
 PROMPT, NEW = PROMPTS[0][:19], 3
 SLOTS, RANK, BLOCKS = 3, 21, 64
@@ -51,7 +51,9 @@ def serve(base, *rounds, **options):
         if adapted:
             model.adapters.allocate(SLOTS, RANK)
         forward = accelerated(model, group.backends[rank], BLOCKS, 64)
-        runner = Runner(model, forward, Cpu(), group.collectives[rank], bounds(), BLOCK)
+        runner = Runner(
+            model, forward, Cpu(), group.collectives[rank], bounds(), group.backends[rank]
+        )
         steps = Steps(BLOCKS, len(model.cache_groups))
         for loads, slots in rounds:
             for slot, folder in loads.items():

@@ -1,8 +1,12 @@
+import math
+
 import pytest
+import torch
 
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.errors import SetupError
+from shardline_shards.layers.positions import cos_and_sin
 from tests.checkpoints import edit_config, oracle, oracle_logits
 from tests.shards.models.harness import PROMPTS, Group, assert_close, expected_logits
 
@@ -112,3 +116,12 @@ def test_the_flags_keep_what_else_a_models_rotary_parameters_hold(tiny):
     assert last("ministral3", rope_factor=2).temperature == temperature
     halved = [speed / 2 for speed in last("gemma4_text").rope.speeds]
     assert last("gemma4_text", rope_factor=2).rope.speeds == pytest.approx(halved)
+
+
+def test_the_tables_are_rounded_as_the_c_librarys_are():
+    sizes = 10 ** torch.linspace(-6, 8, 20_000)
+    angles = torch.cat([sizes, torch.arange(5000.0), torch.arange(5000) * (math.pi / 2)])
+    for found, function in zip(cos_and_sin(angles), (math.cos, math.sin), strict=True):
+        expected = torch.tensor([function(angle) for angle in angles.tolist()])
+        torch.testing.assert_close(found, expected, atol=1e-12, rtol=2**-23)
+        assert (found == expected).float().mean() > 0.9

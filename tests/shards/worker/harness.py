@@ -10,6 +10,8 @@ from shardline_checkpoint.config import ModelConfig
 from shardline_proto import shard_pb2 as pb
 from shardline_proto.sampling import Sampling
 from shardline_proto.shard_config import ShardConfig
+from shardline_shards.backends.cpu import CpuBackend
+from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.collectives.base import Alone
 from shardline_shards.hardware.base import Hardware
 from shardline_shards.hardware.cpu import Cpu, Moment
@@ -81,7 +83,7 @@ class LateDevice(Cpu):
     """Like a GPU: it selects with torch, and a download holds rubbish until it is waited for."""
 
     asynchronous = True
-    argmax, largest, most_at_least = Hardware.argmax, Hardware.largest, Hardware.most_at_least
+    argmax, largest = Hardware.argmax, Hardware.largest
 
     def __init__(self):
         super().__init__()
@@ -99,8 +101,12 @@ class LateDevice(Cpu):
         return LateMark(copies)
 
 
-def runner_for(model, hardware=None, collectives=None, **fields):
-    parts = hardware or Cpu(), collectives or Alone(), bounds(**fields), BLOCK
+def runner_for(model, hardware=None, collectives=None, threads=1, **fields):
+    """It samples with the CPU's kernels, and on a `LateDevice` with the reference's."""
+    backend = CpuBackend(torch.float32, threads)
+    if isinstance(hardware, LateDevice):
+        backend = ReferenceBackend(hardware.device, torch.float32)
+    parts = hardware or Cpu(), collectives or Alone(), bounds(**fields), backend
     return Runner(model, model.forward, *parts)
 
 

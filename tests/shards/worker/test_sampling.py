@@ -259,7 +259,8 @@ def threads():
 def test_a_row_is_bit_identical_in_any_batch_at_any_thread_count(vocab, rounding, threads):
     rng = random.Random(vocab)
     requests = [random_request(rng, vocab) for _ in range(40)] + [{"tokens": [1]}]
-    runner = runner_for(TableModel(random_table(37, vocab).to(rounding).float()))
+    model = TableModel(random_table(37, vocab).to(rounding).float())
+    runner = runner_for(model)
 
     def run(indices):
         steps = Steps()
@@ -271,6 +272,7 @@ def test_a_row_is_bit_identical_in_any_batch_at_any_thread_count(vocab, rounding
     alone = [run([index])[0] for index in range(len(requests))]
     for count, size in [(1, 41), (3, 41), (2, 1), (3, 1), (3, 2), (2, 7)]:
         threads(count)
+        runner = runner_for(model, threads=count)
         order = rng.sample(range(len(requests)), len(requests))
         for start in range(0, min(len(order), 14 * size), size):
             indices = order[start : start + size]

@@ -20,6 +20,7 @@ from shardline_shards.backends.cpu.memory import Arena
 from shardline_shards.backends.cpu.packing import PackedMatrix, pack
 from shardline_shards.backends.cpu.panels import PANEL, checked
 from shardline_shards.backends.cpu.recurrence import describe_layer, describe_norm, describe_states
+from shardline_shards.backends.cpu.reductions import CpuReductions
 from shardline_shards.backends.cpu.replay import new_rows, replaying, submit
 from shardline_shards.backends.lora import LoraShape
 from shardline_shards.backends.mixture import Experts, Router, Routes
@@ -49,6 +50,7 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         self.instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self._kernels = _kernels.Kernels(self.instruction_set, self.threads, spin_seconds())
         self._arena = Arena()
+        self.reductions = CpuReductions(self._kernels)
 
     def matrix(
         self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False
@@ -111,6 +113,11 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         rows, width = x.shape
         factors, factor = (checked(by, rows, width), 1.0) if isinstance(by, Tensor) else (0, by)
         submit(self._kernels.multiply_rows(width, checked(x, rows, width), factors, factor), x, ())
+        return x
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        rows, width = x.shape
+        submit(self._kernels.soft_cap(width, cap, checked(x, rows, width)), x, ())
         return x
 
     def head_matrices(self, weights: Tensor) -> list[PackedMatrix]:

@@ -11,6 +11,7 @@ from shardline_shards.backends.cuda import matmul, mixture, recurrence, routing,
 from shardline_shards.backends.cuda.attention import attend
 from shardline_shards.backends.cuda.graphs import CudaGraphs, Record, RecordedDecodes
 from shardline_shards.backends.cuda.lora import CudaLora
+from shardline_shards.backends.cuda.reductions import CudaReductions
 from shardline_shards.backends.lora import LoraShape
 from shardline_shards.backends.mixture import Experts, Router, Routes
 from shardline_shards.backends.packed import Weight
@@ -20,7 +21,7 @@ from shardline_shards.inputs.batch import Batch, Padding
 
 # The reference's other operations take memory by the longest context, or by all the experts.
 _CHEAP_TO_CAPTURE = frozenset(
-    {"embed", "add_norm", "linear", "linear_by_head", "multiply", "route"}
+    {"embed", "add_norm", "linear", "linear_by_head", "multiply", "route", "reductions", "soft_cap"}
 )
 
 
@@ -28,6 +29,7 @@ class CudaBackend(ReferenceBackend):
     """Keeps the reference's layouts, and replaces its operations."""
 
     name = "cuda"
+    reductions = CudaReductions()
 
     def __init__(
         self,

@@ -35,7 +35,8 @@ class RecurrenceBlock(RecurrentBlock):
             value_size=spec.value_size,
             filter=hold(saved("conv1d.weight", count, 1, spec.taps)[channels, 0].T),
             filter_bias=hold(saved("conv1d.bias", count, is_there=spec.filter_bias)[channels]),
-            rate=hold(-saved("A_log", spec.heads)[heads].exp()),
+            # In float32, exp would round differently on each processor.
+            rate=hold(-saved("A_log", spec.heads)[heads].double().exp().float()),
             step_bias=hold(saved("dt_bias", spec.heads)[heads]),
             skip=hold(saved("D", spec.heads, is_there=not spec.delta_rule)[heads]),
             step_limits=spec.step_limits,

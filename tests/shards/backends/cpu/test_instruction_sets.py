@@ -1,8 +1,12 @@
 """Every build of the kernels gives the same bits. digests/check.sh does this for Arm, emulated."""
 
 import itertools
+import os
 import platform
 import random
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -166,3 +170,43 @@ def test_whole_models(family, tmp_path, monkeypatch):
                 yield logits
 
     assert_builds_agree(results)
+
+
+# What torch, MKL, oneDNN, numpy and glibc would choose on an x86-64 from 2010.
+OLD_PROCESSOR = {
+    "ATEN_CPU_CAPABILITY": "default",
+    "MKL_ENABLE_INSTRUCTIONS": "SSE4_2",
+    "ONEDNN_MAX_CPU_ISA": "SSE41",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V3 X86_V4 AVX512_ICL AVX512_SPR",
+    "GLIBC_TUNABLES": "glibc.cpu.hwcaps=-AVX2,-FMA,-AVX512F",
+}
+
+
+def checkpoints_to_digest(folder):
+    cases = [str(make_checkpoint(folder / family, family)) for family in NATIVE_FAMILIES]
+    others = "float32", "float16", "bfloat16:int4", "bfloat16:int8", "bfloat16:fp8"
+    return cases + [f"{folder / 'llama'}:{each}" for each in others]
+
+
+def digests_of(cases, root, build, python=(sys.executable,), **variables):
+    command = [*python, "-m", "tests.shards.backends.cpu.digests.replies", build, *cases]
+    output = subprocess.check_output(command, cwd=root, env=os.environ | variables, text=True)
+    assert len(set(output.split()[::2])) == len(cases)
+    return output.splitlines()
+
+
+@pytest.mark.skipif(not SAME_BITS, reason="this processor has no FMA")
+def test_replies_do_not_depend_on_what_the_libraries_run(tmp_path, pytestconfig):
+    cases, root = checkpoints_to_digest(tmp_path), pytestconfig.rootpath
+    cases += [f"{tmp_path / 'llama'}:bfloat16:bitsandbytes{each}" for each in ("", "-nf4", "-fp4")]
+    expected = digests_of(cases, root, SAME_BITS[0])
+    assert digests_of(cases, root, SAME_BITS[-1], **OLD_PROCESSOR) == expected
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+@pytest.mark.skipif("ARM_PYTHON" not in os.environ, reason="it needs an Arm Python, in ARM_PYTHON")
+def test_replies_are_the_same_on_arm(tmp_path, pytestconfig):
+    cases, root = checkpoints_to_digest(tmp_path), pytestconfig.rootpath
+    arm = digests_of(cases, root, "portable", shlex.split(os.environ["ARM_PYTHON"]))
+    assert arm == digests_of(cases, root, SAME_BITS[0])

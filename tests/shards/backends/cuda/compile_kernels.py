@@ -137,6 +137,14 @@ def run_mixture(name, dtype):
         backend.mix(x, experts, backend.route(x, router))
 
 
+def run_sampler(name, dtype):
+    reductions = CudaBackend.reductions
+    for rows in (1, 16, 99):
+        x = torch.zeros(rows, 128_256)
+        reductions.total(reductions.softmax(x).view(rows, -1, 256))
+        reductions.threshold(reductions.log_softmax(x), x, reductions.total(x)[:, None])
+
+
 def resources(binary):
     """Registers for each thread, and the bytes of its stack, where spilled registers go."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -157,7 +165,7 @@ def compile_case(name, dtype, capability, *options):
     triton.runtime.driver.set_active(AbsentGpu(capability))
     JITFunction.run = compile_only
     runs = dict.fromkeys(LAYERS, run_layer) | dict.fromkeys(RECURRENCES, run_recurrence)
-    runs |= dict.fromkeys(MIXTURES, run_mixture)
+    runs |= dict.fromkeys(MIXTURES, run_mixture) | {"sampler": run_sampler}
     runs.get(name, run_layout)(name, getattr(torch, dtype), *options)
     JITFunction.run = run
     return list(compiled.values())

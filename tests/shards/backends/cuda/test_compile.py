@@ -32,6 +32,7 @@ LAYOUT_CASES = [
 ]
 RECURRENCE_CASES = [("Qwen3.5-27B", "bfloat16", 90), ("Granite-4", "float16", 80)]
 MIXTURE_CASES = [("gpt-oss experts", "bfloat16", 80), ("DeepSeek experts", "bfloat16", 90)]
+SAMPLER_CASE = "sampler", "bfloat16", 90
 
 
 def compile_all(cases, root):
@@ -47,7 +48,7 @@ def compile_all(cases, root):
 
 @pytest.fixture(scope="module")
 def compiled(pytestconfig):
-    cases = CASES + LAYOUT_CASES + RECURRENCE_CASES + MIXTURE_CASES
+    cases = CASES + LAYOUT_CASES + RECURRENCE_CASES + MIXTURE_CASES + [SAMPLER_CASE]
     return compile_all(cases, pytestconfig.rootpath)
 
 
@@ -86,6 +87,12 @@ def test_a_mixture_compiles_once_for_each_of_its_matrices(compiled, case):
         assert binary["shared"] <= min(SHARED_BYTES.values())
         assert binary["stack"] == 0
         assert binary["tensor_cores"] == binary["name"].endswith("_product")
+
+
+def test_the_sampler_compiles_once_for_a_vocabulary(compiled):
+    counts = Counter(binary["name"] for binary in compiled[SAMPLER_CASE])
+    assert counts == {"_softmax": 2, "_total": 2, "_threshold": 1}
+    assert {binary["stack"] for binary in compiled[SAMPLER_CASE]} == {0}
 
 
 def check_layout(case, binaries):

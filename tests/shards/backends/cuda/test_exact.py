@@ -11,7 +11,6 @@ from shardline_checkpoint.errors import SetupError
 from shardline_shards.backends.cuda import attention as launches
 from shardline_shards.backends.cuda.backend import CudaBackend
 from shardline_shards.collectives.distributed import Distributed
-from shardline_shards.hardware.sums import ExactSums, RepeatableSums
 from shardline_shards.worker.shard import Shard
 from tests.checkpoints import NATIVE_FAMILIES, make_checkpoint
 from tests.shards.backends.cpu.cases import batch_of, qkv_width, random_attention
@@ -50,18 +49,6 @@ def test_a_family_has_the_same_bits_in_any_batch(device, family, tmp_path):
     alone = group.logits(prompts[:1], [(6,)])[0]
     assert torch.equal(group.logits(prompts, [(5, 1), (1, 2)])[0], alone)
     assert_close(alone.cpu(), Group(folder).logits(prompts[:1], [(6,)])[0])
-
-
-def test_sums_do_not_depend_on_their_order(device):
-    logits = torch.randn(3, 50_257, generator=torch.Generator().manual_seed(0)).to(device) * 4
-    order = torch.randperm(50_257, generator=torch.Generator().manual_seed(1)).to(device)
-    sums, weights = ExactSums(), logits.softmax(-1)
-    assert not torch.equal(weights.cumsum(-1)[:, -1], weights[:, order].sum(-1))
-    assert torch.equal(sums.total(weights), sums.total(weights[:, order]))
-    assert torch.equal(sums.total(weights), RepeatableSums().running(weights[:, order])[:, -1])
-    for name in ("softmax", "log_softmax"):
-        expected = getattr(logits.double(), name)(-1).float()
-        torch.testing.assert_close(getattr(sums, name)(logits), expected)
 
 
 def test_ranks_add_in_their_order():

@@ -57,7 +57,7 @@ def generate(runner):
 def generate_on(folder, backend, hardware, collectives, **flags):
     model = load_model(ModelConfig(folder=folder, dtype="float32", **flags), backend, collectives)
     forward = accelerated(model, backend, BLOCKS, 64)
-    return generate(Runner(model, forward, hardware, collectives, BOUNDS, backend.block_size))
+    return generate(Runner(model, forward, hardware, collectives, BOUNDS, backend))
 
 
 def assert_as_reference(folder, found, **flags):

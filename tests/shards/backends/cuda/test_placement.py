@@ -89,7 +89,7 @@ def fake_runner(folder):
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         model = load_model(ModelConfig(folder=folder, dtype="float16"), backend, Alone())
         forward = accelerated(model, backend, 64, 2048)
-        yield Runner(model, forward, hardware, Alone(), bounds(), backend.block_size)
+        yield Runner(model, forward, hardware, Alone(), bounds(), backend)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
@@ -113,6 +113,9 @@ def test_a_step_meets_the_host_only_in_uploads_and_one_copy_back(family, tmp_pat
         "decodes",
         "merge",
         "prompts",
+        "_softmax",
+        "_total",
+        "_threshold",
     }
 
 

@@ -73,6 +73,7 @@ class Digests {
     attention_options();
     mixtures();
     adapters();
+    logits();
     for (const auto& [name, digest] : digests_) std::printf("%016llx %s\n", digest, name.c_str());
   }
 
@@ -458,6 +459,25 @@ class Digests {
     Floats y = floats(kRows * 2 * kOutputs), out(kRows * kOutputs);
     kernels_.add_lora(pool_, lora, Activation::silu, kSlots, x.data(), y.data(), out.data(), kRows);
     record("add_lora", out);
+  }
+
+  void logits() {
+    constexpr Index kRows = 3;
+    constexpr float kShares[kRows] = {0, 0.5f, 0.99f};
+    for (const Index width : {1, 7, 16, 300, 5003}) {
+      Floats x = floats(kRows * width, 60), out(x.size()), each(kRows);
+      kernels_.soft_cap(pool_, width, 30, x.data(), kRows);
+      record("soft_cap", x);
+      if (width > 1) x[1] = -kInfinity;
+      for (const bool log : {true, false}) {
+        kernels_.softmax(pool_, width, log, x.data(), out.data(), kRows);
+        record("softmax", out);
+      }
+      kernels_.total(pool_, width, out.data(), each.data(), kRows);
+      record("total", each);
+      kernels_.threshold(pool_, width, x.data(), out.data(), kShares, each.data(), kRows);
+      record("threshold", each);
+    }
   }
 
   const InstructionSet& kernels_;

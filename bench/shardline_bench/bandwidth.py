@@ -7,27 +7,19 @@ near the step is to its limit. Steps go straight to the shard's runner, with no 
 """
 
 import argparse
-import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import get_args
 
 import torch
 
+from shardline_bench.direct import DirectShard
 from shardline_bench.random_llama import SHAPES, write_random_llama
-from shardline_checkpoint.cache import CacheGroup
 from shardline_checkpoint.config import DType, ModelConfig, Quantize
 from shardline_checkpoint.hub import download_weights, locate
-from shardline_proto import shard_pb2
-from shardline_proto.shard_config import ShardConfig
 from shardline_shards.backends.base import AnyBackend
 from shardline_shards.hardware.base import Hardware
-from shardline_shards.inputs.synthetic import Prompt, synthetic_decodes, synthetic_step
-from shardline_shards.worker.results import Launched
-from shardline_shards.worker.runner import Runner
-from shardline_shards.worker.shard import Shard
 
 _LLAMA_3_8B = SHAPES["llama-3-8b"]
 _UNTIMED_STEPS = 4
@@ -58,30 +50,20 @@ def main(argv: Sequence[str] | None = None) -> None:
 @torch.inference_mode()
 def _report(model: ModelConfig, options: argparse.Namespace) -> None:
     threads = torch.get_num_threads()
-    shard = Shard.load(ShardConfig.alone(model, "cuda" if torch.cuda.is_available() else "cpu"))
+    length = options.context + _UNTIMED_STEPS + options.steps
+    direct = DirectShard(model, max(options.batch_sizes), options.context, length - options.context)
+    shard, ready = direct.shard, direct.ready
     bandwidth = options.bandwidth or _read_speed(shard.hardware, threads) / 1e9
-    most, length = max(options.batch_sizes), options.context + _UNTIMED_STEPS + options.steps
-    blocks = -(-length // shard.backend.block_size)
-    runner, ready = shard.start(
-        shard_pb2.Start(
-            max_sequences=most,
-            max_sequence_tokens=length,
-            max_step_tokens=most * blocks * shard.backend.block_size,  # so no window is cut short
-            withheld_tokens=most * blocks * shard.backend.block_size - max(most, options.context),
-            max_cache_tokens=most * blocks * shard.backend.block_size,
-            max_states=most,
-        )
-    )
     weights = ready.weight_bytes - _lookup_bytes(model.folder, shard.backend)
     print(f"{ready.device_name}, {bandwidth:.0f} GB/s; {ready.backend} backend, {ready.dtype}")
     print(f"A step reads {weights / 1e9:.2f} GB of weights; prompts have {options.context} tokens")
-    depth, groups = 1 + ready.asynchronous, shard.model.cache_groups
-    _run(runner, _prompts(most, options.context, blocks, groups), depth)
+    groups = shard.model.cache_groups
+    direct.run(direct.prompts())
     print(f"{'batch':>5} {'ms/step':>8} {'tokens/s':>9} {'GB/s':>7} {'share':>6}")
     for size in options.batch_sizes:
-        steps = [synthetic_decodes(groups, size, at) for at in range(options.context, length)]
-        _run(runner, steps[:_UNTIMED_STEPS], depth)
-        seconds = _run(runner, steps[_UNTIMED_STEPS:], depth) / options.steps
+        steps = direct.decodes(size, _UNTIMED_STEPS + options.steps)
+        direct.run(steps[:_UNTIMED_STEPS])
+        seconds = direct.run(steps[_UNTIMED_STEPS:]) / options.steps
         keys = length - options.steps / 2
         cached = size * sum(
             min(keys, window or keys) * each + state for window, each, state in groups
@@ -89,27 +71,10 @@ def _report(model: ModelConfig, options: argparse.Namespace) -> None:
         speed = (weights + cached) / seconds / 1e9
         figures = f"{seconds * 1000:8.2f} {size / seconds:9.0f} {speed:7.1f}"
         print(f"{size:5} {figures} {speed / bandwidth:6.0%}", flush=True)
-
-
-def _prompts(
-    count: int, context: int, blocks: int, groups: Sequence[CacheGroup]
-) -> Iterator[shard_pb2.Step]:
-    for slot in range(count):
-        ids = [(slot + position) % 256 for position in range(context)]
-        table = range(slot, count * blocks, count)  # interleaved, as in a busy server
-        yield synthetic_step([Prompt.held_in(groups, table, ids, 0)], slot)
-
-
-def _run(runner: Runner, steps: Iterable[shard_pb2.Step], depth: int) -> float:
-    """Seconds until the last result, with `depth` steps in flight."""
-    began, flying = time.perf_counter(), deque[Launched]()
-    for step in steps:
-        flying.append(runner.launch(step))
-        if len(flying) == depth:
-            flying.popleft().result()
-    for launched in flying:
-        launched.result()
-    return time.perf_counter() - began
+        if size == 1:
+            alone = speed / bandwidth
+    if ready.device == "cuda" and 1 in options.batch_sizes:
+        print(f"One stream has {alone:.0%}, and the target for Llama-3-8B on an H100 is 80%")
 
 
 def _read_speed(hardware: Hardware, threads: int) -> float:

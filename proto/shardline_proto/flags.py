@@ -185,7 +185,10 @@ class ShardFlags:
     collectives: CollectivesName = flag(one_of(CollectivesName), "How ranks talk", "auto")
     exact: bool = switch("Give a request the same bits under any load, or else do not start")
     threads: int | None = flag(whole(1, 1024), "For each CPU rank; by default its share of cores")
-    cuda_graphs: tuple[int, ...] | None = flag(SIZES, "Batch sizes to capture; 0 for none")
+    cuda_graphs: tuple[int, ...] | None = flag(SIZES, "Steps to capture, by tokens; 0 for none")
+    fp8_activations: bool = flag(
+        BOOLEAN, "Round activations to use FP8 weights on FP8 tensor cores, if there are any", True
+    )
     cuda_memory_fraction: float = flag(FRACTION, "The share of each GPU's memory to use", 1.0)
     skip_memory_check: bool = switch("Load a model that the launcher expects not to fit")
     steps_in_flight: int | None = flag(

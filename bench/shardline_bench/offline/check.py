@@ -28,15 +28,17 @@ _TORCH_ON_THE_GPU = (
     "import torch; x = torch.ones(1, device='cuda'); "
     "print(torch.__version__, torch.cuda.get_device_properties(x.device))"
 )
-# For each of random_llama's shapes: the flags of `shardline bench`, and of the bandwidth benchmark.
+# For each of random_llama's shapes: the flags of `shardline bench`, and of the two benchmarks.
 _LOADS = {
     "llama-3-8b": (
         "--concurrency 1,16,128 --prompt-tokens 512 --max-tokens 128",
         "--batch-sizes 1 8 32 128 256",
+        "--sequences 384 --tokens 1000",
     ),
     "small": (
         "--concurrency 1,8 --prompt-tokens 64 --max-tokens 16",
         "--batch-sizes 1 8 --context 64 --steps 16",
+        "--sequences 8 --tokens 32",
     ),
 }
 # A failure is printed at once, since a run that is cut short has no summary.
@@ -44,7 +46,7 @@ _PYTEST = (
     "-m pytest -m gpu -p pytest_instafail -p pytest_timeout -p xdist.plugin -p no:cacheprovider "
     "--instafail --tb=short --continue-on-collection-errors"
 )
-_CHECKS = ("doctor", "tests", "serve", "bandwidth")
+_CHECKS = ("doctor", "tests", "serve", "bandwidth", "targets")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -139,13 +141,13 @@ def _installation(device: str) -> Iterator[Step]:
 
 
 def _checks(options: argparse.Namespace, model: str) -> Iterator[Step]:
-    module, (load, batches) = (str(_PYTHON), "-m"), _LOADS[options.shape]
+    module, (load, batches, replies) = (str(_PYTHON), "-m"), _LOADS[options.shape]
     tuned = f"{options.device} backend"  # both tools also succeed on another device
     if "doctor" in options.only:
         yield Step("doctor", 140, [_VENV / "bin/shardline", "doctor"], ("install",), tuned)
     if "tests" in options.only:
         yield from _gpu_tests(options.device)
-    if {"serve", "bandwidth"} & {*options.only}:
+    if {"serve", "bandwidth", "targets"} & {*options.only}:
         writing = [*module, "shardline_bench.random_llama", options.shape, model]
         yield Step("weights", 60, writing, ("install",))
     if "serve" in options.only:
@@ -154,6 +156,12 @@ def _checks(options: argparse.Namespace, model: str) -> Iterator[Step]:
     if "bandwidth" in options.only:
         measuring = [*module, "shardline_bench.bandwidth", "--model-id", model, *batches.split()]
         yield Step("bandwidth", 70, measuring, ("weights",), tuned)
+    if "targets" in options.only:
+        targets = [*module, "shardline_bench.targets"]
+        if options.device == "cuda":
+            yield Step("no waits", 60, [*targets, "synchronisation"], ("install",), tuned)
+        measuring = [*targets, "throughput", model, *replies.split()]
+        yield Step("FP8 throughput", 130, measuring, ("weights",), tuned)
 
 
 def _gpu_tests(device: str) -> Iterator[Step]:

@@ -46,7 +46,7 @@ _REFUSED_FOR_ENCODERS = (
 _IDLE_FOR_ENCODERS = (
     *("--model-impl", "--tokenizer-config-path", "--collectives", "--cuda-graphs"),
     *("--steps-in-flight", "--prefix-caching", "--speculate", "--max-total-tokens"),
-    *("--ignore-generation-config", "--chat-template"),
+    *("--ignore-generation-config", "--chat-template", "--fp8-activations"),
     *("--max-batch-total-tokens", "--waiting-served-ratio", "--max-waiting-tokens"),
 )
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from shardline_checkpoint.activations import Activation as Activation
 from shardline_checkpoint.blocks.attention import Sight
 from shardline_checkpoint.cache import BLOCK_SIZE
+from shardline_checkpoint.packing import PackedLayout
 from shardline_shards.backends.lora import Lora, LoraShape
 from shardline_shards.backends.mixture import Experts, Router, Routes
 from shardline_shards.backends.packed import Weight
@@ -196,9 +197,13 @@ class Backend(ABC, Generic[Matrix, Cache]):
     def lora(self, shape: LoraShape) -> Lora:
         """Empty slots for the adapters of one matrix."""
 
-    def give_up(self, operations: Collection[str]) -> bool:
-        """Leave some of these methods to the reference, if the layouts allow it."""
+    def rounds_activations(self, layout: PackedLayout) -> bool:
+        """Whether a product with such a matrix rounds them to 8-bit floats."""
         return False
+
+    def give_up(self, operations: Collection[str]) -> str | None:
+        """Run these methods in the next best way, and say what that is. None if there is none."""
+        return None
 
     def accelerate(self, forward: Forward, padding: Padding) -> Forward:
         """Return an equivalent of `forward` that may replay recorded work.

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from shardline_shards.collectives.base import Collectives
+from shardline_shards.collectives.symmetric import SymmetricSums
 
 
 def _address_towards(host: str) -> str:
@@ -29,6 +30,7 @@ class Distributed(Collectives):
         self.bit_exact = self.size <= 2
         self.capturable = name == "nccl"
         self._gathers_terms = False
+        self._symmetric: SymmetricSums | None = None
         self._group = group
         self._timeout = timeout
 
@@ -84,10 +86,16 @@ class Distributed(Collectives):
         """Every rank then gathers all the terms, which moves `size / 2` times the bytes."""
         self._gathers_terms, self.bit_exact = self.size > 2, True
 
+    def try_symmetric_memory(self, device: torch.device) -> None:
+        sums = SymmetricSums(self._group, device)
+        self._symmetric = sums if sums.connect() else None
+
     def sum(self, x: Tensor) -> Tensor:
         if self._gathers_terms:
             first, *others = self.gather(x).unbind()
             return x.copy_(sum(others, first.float()))
+        if self._symmetric and self._symmetric.takes(x):
+            return self._symmetric.sum(x)
         dist.all_reduce(x, group=self._group)
         return x
 

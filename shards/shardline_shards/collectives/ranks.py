@@ -77,7 +77,10 @@ def _connect(
     if name not in (fastest, "gloo"):
         raise SetupError(f"--collectives {name} cannot join these shards. Use {fastest}.")
     if name == "nccl":
-        return Distributed.nccl(store, rank, size, START_UP_SECONDS, device)
+        group = Distributed.nccl(store, rank, size, START_UP_SECONDS, device)
+        if local and config.collectives == "auto":
+            group.try_symmetric_memory(device)
+        return group
     if name == "shm":
         try:
             from shardline_shards.collectives.shm import SharedMemory

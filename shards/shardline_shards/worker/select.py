@@ -26,6 +26,7 @@ MISSING_KERNELS = {
     "cuda": "Triton is not installed. It comes with the CUDA builds of torch.",
 }
 _CACHE_DTYPES = {"auto": None, "fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+_FP8_TENSOR_CORES = (8, 9)  # Ada, Hopper and later
 _PLAIN = "The model runs in plain torch, several times slower."
 
 
@@ -66,17 +67,18 @@ def choose_backend(
         own = _self_check(backend, form, config, has_experts)
         return [json.loads(word) for word in ranks.meet(occasion, json.dumps(own))]
 
-    if not any(found := faults_of_ranks("checked")):
-        return backend
-    rank = next(rank for rank, own in enumerate(found) if own)
-    faults = "; ".join(f"{name} {fault}" for name, fault in found[rank].items())
-    problem = f"The {backend.name} backend failed its self-check on rank {rank}: {faults}."
-    failed = sorted({each for own in found for name in own for each in operations_in(name)})
-    if backend.give_up(failed) and not any(faults_of_ranks("checked again")):
-        fallbacks.append(f"These operations run in plain torch: {', '.join(failed)}. {problem}")
-        return backend
-    fallbacks.append(f"{_PLAIN} {problem}")
-    return plain
+    changes: list[str] = []
+    while any(found := faults_of_ranks(f"checked {len(changes)}")):
+        rank = next(rank for rank, own in enumerate(found) if own)
+        faults = "; ".join(f"{name} {fault}" for name, fault in found[rank].items())
+        problem = f"The {backend.name} backend failed its self-check on rank {rank}: {faults}."
+        failed = sorted({each for own in found for name in own for each in operations_in(name)})
+        if not (change := backend.give_up(failed)):
+            fallbacks.append(f"{_PLAIN} {problem}")
+            return plain
+        changes.append(f"{change} {problem}")
+    fallbacks += changes
+    return backend
 
 
 def fast_backend(
@@ -86,8 +88,10 @@ def fast_backend(
     if config.device == "cuda":
         from shardline_shards.backends.cuda.backend import CudaBackend
 
+        wanted = config.fp8_activations and dtype != torch.float32
+        float8 = wanted and torch.cuda.get_device_capability(device) >= _FP8_TENSOR_CORES
         return CudaBackend(
-            device, dtype, graph_sizes, cache_dtype=_cache_dtype(config), exact=config.exact
+            device, dtype, graph_sizes, None, _cache_dtype(config), config.exact, float8
         )
     from shardline_shards.backends.cpu import CpuBackend
 

@@ -98,13 +98,12 @@ def _layouts(forms: Iterable[WeightFormat]) -> dict[str | None, list[PackedLayou
 
 def _compare(backend: AnyBackend, operations: Operations) -> Findings:
     reference = ReferenceBackend(torch.device("cpu"), backend.dtype, backend.cache_dtype)
-    tolerance = max(4 * torch.finfo(backend.dtype).eps, 1e-4)
     for name, operation in operations.items():
         try:
             with torch.inference_mode():
-                found = operation(_Bench(backend, backend.activation_dtype))
+                found = operation(bench := _Bench(backend, backend.activation_dtype))
                 expected = operation(_Bench(reference, backend.activation_dtype))
-                fault = _difference(found, expected, tolerance)
+                fault = _difference(found, expected, bench.tolerance)
         except Exception as error:  # a kernel that does not compile can raise anything
             log.exception("The self-check could not run %s.", name)
             last_line = str(error).strip().rpartition("\n")[2]
@@ -129,6 +128,7 @@ class _Bench:
         self._backend = backend
         self._activation_dtype = activation_dtype
         self._generator = torch.Generator().manual_seed(0)
+        self.tolerance = max(4 * torch.finfo(backend.dtype).eps, 1e-4)
 
     def embed(self, layouts: Sequence[PackedLayout | None] = (None,)) -> list[Tensor]:
         tables = (self._backend.matrix(self._weight(layout, 37)) for layout in layouts)
@@ -149,7 +149,7 @@ class _Bench:
         results = []
         for layout in layouts:
             matrix = self._backend.matrix(self._weight(layout, 128), self._random(128), gated=gated)
-            inputs = (self._activations(rows, _WIDTH) for rows in (1, 37))
+            inputs = (self._activations(rows, _WIDTH) for rows in (1, 67))
             results += [self._backend.linear(x, matrix, activation) for x in inputs]
         return results
 
@@ -304,6 +304,8 @@ class _Bench:
     def _weight(self, layout: PackedLayout | None, rows: int) -> Weight:
         if layout is None:
             return self._random(rows, _WIDTH) / sqrt(_WIDTH)
+        if self._backend.rounds_activations(layout):
+            self.tolerance = torch.finfo(torch.float8_e4m3fn).eps
         return random_packed(layout, rows, _WIDTH, self._generator)
 
     def _activations(self, rows: int, width: int) -> Tensor:

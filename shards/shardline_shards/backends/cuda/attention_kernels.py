@@ -223,7 +223,8 @@ def list_tasks(
         held = tl.minimum(own, sequences - 1)
         token = tl.load(query_starts + held)
         is_decode = (own < sequences) & (tl.load(query_starts + held + 1) - token == 1)
-        first_key, last_key = _sight(tl.load(context_lengths + held) - 1, span_ends + token, shape)
+        span_end = span_ends + tl.where(is_decode, token, 0)  # padding may have no token
+        first_key, last_key = _sight(tl.load(context_lengths + held) - 1, span_end, shape)
         further = tl.where(is_decode, last_key // shape.segment - first_key // shape.segment, 0)
         fits = wanted + tl.cumsum(further, 0) <= spare
         counts = is_decode.to(tl.int32) + tl.where(fits, further, 0)

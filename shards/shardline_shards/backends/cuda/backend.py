@@ -2,14 +2,16 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from shardline_checkpoint.packing import PackedLayout
 from shardline_shards.backends.base import Activation, Attention, Forward, Norm
-from shardline_shards.backends.cuda import matmul, mixture, recurrence, routing, rowwise
+from shardline_shards.backends.cuda import flash, matmul, mixture, recurrence, routing, rowwise
 from shardline_shards.backends.cuda.attention import attend
-from shardline_shards.backends.cuda.graphs import CudaGraphs, Record, RecordedDecodes
+from shardline_shards.backends.cuda.graphs import CudaGraphs, Record, RecordedSteps
 from shardline_shards.backends.cuda.lora import CudaLora
 from shardline_shards.backends.cuda.reductions import CudaReductions
 from shardline_shards.backends.lora import LoraShape
@@ -39,20 +41,32 @@ class CudaBackend(ReferenceBackend):
         record: Record | None = None,
         cache_dtype: torch.dtype | None = None,
         exact: bool = False,
+        float8: bool = False,  # FP8 weights are multiplied as such, by activations rounded to match
     ) -> None:
         super().__init__(device, dtype, cache_dtype)
         self._graph_sizes = graph_sizes
         self._record = record or CudaGraphs()
         self.bit_exact = self._exact = exact
+        self._float8 = float8
+        own = partial(attend, block_size=self.block_size, exact=exact)
+        self._attend = own if exact else flash.faster_of(own)
 
-    def give_up(self, operations: Collection[str]) -> bool:
+    def rounds_activations(self, layout: PackedLayout) -> bool:
+        return self._float8 and matmul.multiplies_as_float8(layout)
+
+    def give_up(self, operations: Collection[str]) -> str | None:
+        if self._float8 and {"linear", "mix"} & {*operations}:
+            self._float8 = False
+            return "FP8 weights are widened to 16 bits, and not multiplied as they are."
+        if all(name in vars(self) for name in operations):
+            return None
         plain = ReferenceBackend(self.device, self.dtype, self.cache_dtype)
         for name in operations:
             setattr(self, name, getattr(plain, name))
         self.bit_exact = False
         if not _CHEAP_TO_CAPTURE.issuperset(operations):
             self._graph_sizes = ()
-        return True
+        return f"These operations run in plain torch: {', '.join(operations)}."
 
     def matrix(
         self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False
@@ -75,18 +89,14 @@ class CudaBackend(ReferenceBackend):
         if (weight := _unquantised(matrix)) is not None and not self._exact:
             y = torch.nn.functional.linear(x, weight, matrix.bias)
         else:
-            y = matmul.product(x, matrix.parts, matrix.bias)
+            y = matmul.product(x, matrix.parts, matrix.bias, float8=self._float8, exact=self._exact)
         return rowwise.activate(y, activation, matrix.gated) if activation or matrix.gated else y
 
     def attend(
         self, qkv: Tensor, cache: ReferenceCache, batch: Batch, attention: Attention
     ) -> Tensor:
         queries = rowwise.store(qkv, cache, batch, attention)
-        return (
-            attend(queries, cache, batch, attention, self.block_size, self._exact)
-            if attention.heads
-            else queries
-        )
+        return self._attend(queries, cache, batch, attention) if attention.heads else queries
 
     def linear_by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
         if self._exact:
@@ -110,7 +120,7 @@ class CudaBackend(ReferenceBackend):
         return recurrence.gated_norm(y, x, norm, squares)
 
     def experts(self, experts: Experts) -> mixture.BoundExperts:
-        return mixture.bind(experts, self.dtype)
+        return mixture.bind(experts, self.dtype, self._float8)
 
     def route(self, x: Tensor, router: Router) -> Routes:
         # 16 bits would make ties of close logits.
@@ -129,7 +139,7 @@ class CudaBackend(ReferenceBackend):
     def accelerate(self, forward: Forward, padding: Padding) -> Forward:
         if not self._graph_sizes:
             return forward
-        return RecordedDecodes(forward, self._record, self._graph_sizes, padding)
+        return RecordedSteps(forward, self._record, self._graph_sizes, padding)
 
 
 def _unquantised(matrix: ReferenceMatrix) -> Tensor | None:

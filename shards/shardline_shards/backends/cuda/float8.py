@@ -8,6 +8,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+SCALED_TOGETHER = 128  # activations of a row, so that an outlier costs only its neighbours
+_TILES_AT_ONCE = 8
+_LARGEST = tl.constexpr(torch.finfo(torch.float8_e4m3fn).max)
+
+
+def rounded(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Activations in e4m3, and their float32 scales: [rows, width / SCALED_TOGETHER]."""
+    (rows, width), codes = x.shape, torch.empty_like(x, dtype=torch.uint8)
+    scales = x.new_empty(rows, tiles := triton.cdiv(width, SCALED_TOGETHER), dtype=torch.float32)
+    grid = rows, triton.cdiv(tiles, _TILES_AT_ONCE)
+    _round[grid](x, codes, scales, width, tiles, SCALED_TOGETHER, _TILES_AT_ONCE)
+    return codes, scales
+
 
 def as_operand(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if _is_float8(tensor) else tensor
@@ -20,6 +33,26 @@ def type_name(tensor: Tensor) -> str:
 
 def _is_float8(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.itemsize == 1
+
+
+@triton.jit
+def _round(
+    x,
+    codes,
+    scales,
+    width: tl.constexpr,
+    tiles: tl.constexpr,
+    together: tl.constexpr,
+    at_once: tl.constexpr,
+):
+    row, own = tl.program_id(0).to(tl.int64), tl.program_id(1) * at_once + tl.arange(0, at_once)
+    columns = own[:, None] * together + tl.arange(0, together)[None, :]
+    values = tl.load(x + row * width + columns, columns < width, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / _LARGEST
+    scale += tl.sum(values * 0, 1)  # a maximum skips NaN, and `narrow` would hide it
+    held = narrow(values / scale[:, None], "float8_e4m3fn")
+    tl.store(codes + row * width + columns, held, columns < width)
+    tl.store(scales + row * tiles + own, scale, own < tiles)
 
 
 @triton.jit

@@ -1,7 +1,8 @@
-"""Decode steps as recorded work: one recording for each of a few batch sizes."""
+"""Short steps as recorded work, for each of a few numbers of tokens."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,7 +13,7 @@ from shardline_shards.backends.base import Forward
 from shardline_shards.errors import is_out_of_memory
 from shardline_shards.inputs.batch import Batch, Padding
 
-DEFAULT_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+DEFAULT_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
 
 # Takes a function. Returns a way to do its work again, and the tensor where the result then lands.
 Recording = tuple[Callable[[], object], Tensor]
@@ -40,10 +41,12 @@ class CudaGraphs:
         return graph.replay, result
 
 
-class RecordedDecodes:
-    """A forward pass that pads a decode step to the next recorded size, and replays that.
+class RecordedSteps:
+    """A forward pass that pads a step to the next recorded size, and replays that.
 
-    Every recording reads the leading part of one fixed batch.
+    Every recording reads the leading part of one fixed batch, with as many sequences as tokens.
+    The sequences that a step leaves over take a token of padding each, and the last ones none.
+    A size has two recordings, since a step that only decodes needs fewer kernels.
     """
 
     def __init__(
@@ -53,26 +56,36 @@ class RecordedDecodes:
         self._sizes = sorted(set(sizes))
         self._padding = padding(self._sizes[-1])
         self._fixed = self._padding.map(Tensor.clone)
-        self._written = 0  # leading sequences of it that are not padding
+        self._written = [0 for _ in self._fixed.tensors()]  # the leading rows that are not padding
         # The largest goes first, so that the others fit in the memory that it took.
         self._recordings = {
-            size: record(partial(forward, self._leading(size))) for size in reversed(self._sizes)
+            (size, mixed): record(partial(forward, self._leading(size, mixed)))
+            for size in reversed(self._sizes)
+            for mixed in {size > 1, False}
         }
 
     def __call__(self, batch: Batch) -> Tensor:
-        count = len(batch.context_lengths)
-        if batch.max_query_length > 1 or count > self._sizes[-1] or not batch.is_plain:
+        tokens, sequences = len(batch.token_ids), len(batch.context_lengths)
+        if tokens > self._sizes[-1] or not batch.is_plain:
             return self._forward(batch)
+        size, mixed = self._sizes[bisect_left(self._sizes, tokens)], tokens > sequences
         tensors = batch.tensors(), self._fixed.tensors(), self._padding.tensors()
-        for given, fixed, padding in zip(*tensors, strict=True):
+        for index, (given, fixed, padding) in enumerate(zip(*tensors, strict=True)):
             fixed[tuple(map(slice, given.shape))].copy_(given)
-            if count < self._written:
-                stale = slice(len(given), len(given) + self._written - count)
+            if len(given) < self._written[index]:
+                stale = slice(len(given), self._written[index])
                 fixed[stale].copy_(padding[stale])
-        self._written = count
-        replay, result = self._recordings[self._sizes[bisect_left(self._sizes, count)]]
-        replay()
-        return result[:count]
+            self._written[index] = len(given)
+        replay, result = self._recordings[size, mixed]
+        if mixed:
+            spare = slice(sequences + 1, size + 1)
+            self._fixed.query_starts[spare].add_(tokens - sequences).clamp_(max=size)
+            replay()
+            self._fixed.query_starts[spare].copy_(self._padding.query_starts[spare])
+        else:
+            replay()
+        return result[:tokens]
 
-    def _leading(self, size: int) -> Batch:
-        return self._fixed.map(lambda x: x[: len(x) - (self._sizes[-1] - size)])
+    def _leading(self, size: int, mixed: bool) -> Batch:
+        batch = self._fixed.map(lambda x: x[: len(x) - (self._sizes[-1] - size)])
+        return replace(batch, max_query_length=1 + mixed)  # kernels ask only if it is above 1

@@ -2,6 +2,9 @@
 
 The tiles are the same for any number of rows, and one program sums all of an output's inputs, in
 order. A row's result therefore does not depend on the other rows.
+
+With `float8`, FP8 weights go to the tensor cores as they are, beside activations that are rounded
+to match. Scales are applied to each tile's sum. Unless `exact`, many rows then take wider tiles.
 """
 
 # Kernels are in Triton's language, where an annotation is a directive to the compiler.
@@ -18,11 +21,12 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_checkpoint.packing import PLANES, PackedLayout
-from shardline_shards.backends.cuda.float8 import as_operand, widen
+from shardline_shards.backends.cuda.float8 import SCALED_TOGETHER, as_operand, rounded, widen
 from shardline_shards.backends.packed import Part
 
 # With no split along the inputs, narrow tiles are what spreads a decode over the card.
 TILE_ROWS, TILE_OUTPUTS = 64, 32
+FLOAT8_TILE_OUTPUTS = 128
 TILE_BYTES = 256  # of one row's activations
 # Unless it is given every register, ptxas may spill some to fit more programs on a chip.
 OPTIONS = {"num_warps": 4, "num_stages": 3, "maxnreg": 255}
@@ -57,19 +61,28 @@ class Tiling:
     super_size: int = 0
     supers: int = 0
     run: int = 0  # inputs of a tile that are sure to be in one group
+    float8: bool = False  # x is what `rounded` makes of the activations
 
 
 def product(
-    x: Tensor, parts: Sequence[Part], bias: Tensor | None, dtype: torch.dtype | None = None
+    x: Tensor,
+    parts: Sequence[Part],
+    bias: Tensor | None,
+    dtype: torch.dtype | None = None,
+    float8: bool = False,
+    exact: bool = False,
 ) -> Tensor:
     """`x @ weight.T + bias`. Each part fills its own columns of the result."""
     out, first = x.new_empty(len(x), sum(part.shape[0] for part in parts), dtype=dtype), 0
     for part in parts:
-        operands, tiling = prepare(part, TILE_BYTES // x.itemsize)
-        outputs = part.shape[0]
-        grid = triton.cdiv(len(x), TILE_ROWS), triton.cdiv(outputs, TILE_OUTPUTS)
-        sizes = len(x), first, outputs, out.shape[1], TILE_ROWS, TILE_OUTPUTS
-        _product[grid](x, out, bias, operands, tiling, *sizes, **OPTIONS)
+        operands, tiling = prepare(part, TILE_BYTES // x.itemsize, float8)
+        is_wide = tiling.float8 and len(x) > TILE_ROWS and not exact
+        outputs, tile_outputs = part.shape[0], FLOAT8_TILE_OUTPUTS if is_wide else TILE_OUTPUTS
+        grid = triton.cdiv(len(x), TILE_ROWS), triton.cdiv(outputs, tile_outputs)
+        sizes = len(x), first, outputs, out.shape[1], TILE_ROWS, tile_outputs
+        _product[grid](
+            rounded(x) if tiling.float8 else x, out, bias, operands, tiling, *sizes, **OPTIONS
+        )
         first += outputs
     return out
 
@@ -95,13 +108,21 @@ def look_up(ids: Tensor, parts: Sequence[Part], first_id: int, dtype: torch.dtyp
     return out
 
 
-def prepare(part: Part, width: int) -> tuple[Operands, Tiling]:
+def multiplies_as_float8(layout: PackedLayout) -> bool:
+    """A tile's inputs must share one scale."""
+    whole_tiles = (layout.group_size or 0) % SCALED_TOGETHER == 0 and not layout.indexed_groups
+    return layout.values == "float8_e4m3fn" and whole_tiles and not layout.has_minimums
+
+
+def prepare(part: Part, width: int, float8: bool = False) -> tuple[Operands, Tiling]:
     inputs = part.shape[1]
     if isinstance(part, Tensor):
         return Operands(part), Tiling(inputs, width)
     layout = part.layout
     if layout.indexed_groups or layout.values == "codebook":  # a lookup a weight takes registers
         width //= 2
+    if float8 := float8 and multiplies_as_float8(layout):
+        width = SCALED_TOGETHER
     whole_row = triton.cdiv(inputs, width) * width
     group_size, super_size = layout.group_size or whole_row, layout.super_size or whole_row
     tiling = Tiling(
@@ -114,6 +135,7 @@ def prepare(part: Part, width: int) -> tuple[Operands, Tiling]:
         super_size=super_size,
         supers=triton.cdiv(inputs, super_size),
         run=1 if layout.indexed_groups else gcd(group_size, width),
+        float8=float8,
     )
     return Operands(**{name: as_operand(t) for name, t in part.tensors().items()}), tiling
 
@@ -170,10 +192,35 @@ def tile_sums(x, tokens, present, matrix, outputs, tiling: tl.constexpr):
     for start in range(0, tiling.inputs, tiling.width):
         columns = (start + tl.arange(0, tiling.width))[None, :]
         inside = present & (columns < tiling.inputs)
-        activations = tl.load(x + tokens * tiling.inputs + columns, inside, 0.0)
-        weights = _weights(matrix, outputs[:, None], start, tiling).to(activations.dtype)
-        sums = tl.dot(activations, tl.trans(weights), sums, input_precision="ieee")
+        if tiling.float8:
+            sums += _float8_sums(x, tokens, present, matrix, outputs, start, tiling)
+        else:
+            activations = tl.load(x + tokens * tiling.inputs + columns, inside, 0.0)
+            weights = _weights(matrix, outputs[:, None], start, tiling).to(activations.dtype)
+            sums = tl.dot(activations, tl.trans(weights), sums, input_precision="ieee")
     return sums
+
+
+@triton.jit
+def _float8_sums(x, tokens, present, matrix, outputs, start, tiling: tl.constexpr):
+    """Of one tile. Hopper keeps too few bits of such a sum for it to run on through the next."""
+    codes, scales = x
+    columns = (start + tl.arange(0, tiling.width))[None, :]
+    float8: tl.constexpr = tl.pointer_type(tl.float8e4nv)
+    inside = columns < tiling.inputs
+    activations = tl.load(
+        codes.to(float8) + tokens * tiling.inputs + columns, present & inside, 0.0
+    )
+    weights = tl.load(
+        matrix.codes.to(float8) + outputs[:, None] * tiling.inputs + columns, inside, 0.0
+    )
+    tiles: tl.constexpr = (tiling.inputs + tiling.width - 1) // tiling.width
+    of_rows = tl.load(scales + tokens * tiles + start // tiling.width, present, 0.0)
+    first = start + tl.zeros([1, 1], tl.int32)
+    of_outputs, _ = _factors(
+        matrix, outputs[None, :], first // tiling.group_size, first // tiling.super_size, tiling
+    )
+    return tl.dot(activations, tl.trans(weights)) * of_rows * of_outputs
 
 
 @triton.jit(do_not_specialize=["first_id", "outputs"])

@@ -18,6 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardline_shards.backends.cuda import rowwise
+from shardline_shards.backends.cuda.float8 import rounded
 from shardline_shards.backends.cuda.matmul import (
     OPTIONS,
     TILE_BYTES,
@@ -57,8 +58,9 @@ class BoundExperts:
     held: Experts  # what the distances lead to
 
 
-def bind(experts: Experts, dtype: torch.dtype) -> BoundExperts:
-    return BoundExperts(_launches(experts.ups, dtype), _launches(experts.downs, dtype), experts)
+def bind(experts: Experts, dtype: torch.dtype, float8: bool) -> BoundExperts:
+    ups, downs = (_launches(each, dtype, float8) for each in (experts.ups, experts.downs))
+    return BoundExperts(ups, downs, experts)
 
 
 def mix(x: Tensor, experts: BoundExperts, routes: Routes) -> Tensor:
@@ -80,12 +82,14 @@ def add_gated(x: Tensor, y: Tensor, gate: Tensor | None) -> Tensor:
     return out
 
 
-def _launches(matrices: Sequence[ReferenceMatrix], dtype: torch.dtype) -> list[_Launch]:
+def _launches(
+    matrices: Sequence[ReferenceMatrix], dtype: torch.dtype, float8: bool
+) -> list[_Launch]:
     alike: dict[tuple[Tiling, int, int, bool], dict[int, list[Tensor]]] = defaultdict(dict)
     for number, matrix in enumerate(matrices):
         first = 0
         for part in matrix.parts:
-            operands, tiling = prepare(part, TILE_BYTES // dtype.itemsize)
+            operands, tiling = prepare(part, TILE_BYTES // dtype.itemsize, float8)
             tensors = [operands.codes if t is None else t for t in (*operands, matrix.bias)]
             alike[tiling, first, part.shape[0], matrix.bias is not None][number] = tensors
             first += part.shape[0]
@@ -123,7 +127,8 @@ def _product(
         count = len(each.members)
         most_tiles = min(len(order), len(order) // TILE_ROWS + count)
         _grouped_product[most_tiles, triton.cdiv(each.outputs, TILE_OUTPUTS)](
-            *(x, out, order, bounds, factors, each.members, each.distances, each.bias),
+            rounded(x) if each.tiling.float8 else x,
+            *(out, order, bounds, factors, each.members, each.distances, each.bias),
             *(each.operands, each.tiling, count, triton.next_power_of_2(len(bounds))),
             *(choices_of_row, each.first_output, each.outputs, out.shape[1]),
             *(TILE_ROWS, TILE_OUTPUTS),

@@ -105,8 +105,8 @@ def run_layer(name, dtype, cache_dtype=None, exact=False):
         backend.attend(qkv, cache, batch, attention)
 
 
-def run_layout(name, dtype):
-    backend = CudaBackend(torch.device("cpu"), dtype)
+def run_layout(name, dtype, float8=False):
+    backend = CudaBackend(torch.device("cpu"), dtype, float8=float8)
     matrix = backend.matrix(random_weight(name, 64, 4096))
     for rows in (1, 16, 99):
         backend.linear(torch.zeros(rows, 4096, dtype=dtype), matrix)
@@ -125,9 +125,9 @@ def run_recurrence(name, dtype):
         backend.gated_norm(y, x, norm, squares)
 
 
-def run_mixture(name, dtype):
+def run_mixture(name, dtype, float8=False):
     layout, routing = MIXTURES[name]
-    backend = CudaBackend(torch.device("cpu"), dtype)
+    backend = CudaBackend(torch.device("cpu"), dtype, float8=float8)
     router = Router(backend.matrix(torch.zeros(routing.count, 1024)), routing)
     ups = [backend.matrix(random_weight(layout, 512, 1024), gated=True)] * routing.count
     downs = [backend.matrix(random_weight(layout, 1024, 256))] * routing.count
@@ -179,6 +179,7 @@ if __name__ == "__main__":
                 "shared": binary.metadata.shared,
                 "cubin": len(binary.asm["cubin"]),
                 "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async", binary.asm["ptx"])),
+                "float8": bool(re.search(r"mma.*\.e4m3\.e4m3", binary.asm["ptx"])),
                 "pipelined": "cp.async" in binary.asm["ptx"],
                 **resources(binary),
             }

@@ -13,9 +13,15 @@ from triton.runtime.jit import JITFunction
 from shardline_shards.backends.cuda import rowwise
 
 
+def values(handle):
+    if handle.dtype != tl.float8e4nv:
+        return handle.data
+    return torch.tensor(handle.data).view(torch.float8_e4m3fn).float().numpy()
+
+
 def dot(a, b, sums, *_):
     """The interpreter's own calls BLAS, which rounds a row by its place in the tile."""
-    first, second = (np.ascontiguousarray(each.data, sums.data.dtype) for each in (a, b))
+    first, second = (np.ascontiguousarray(values(each), sums.data.dtype) for each in (a, b))
     product = np.einsum("ik,kj->ij", first, second)
     return simulation.TensorHandle(product + sums.data, sums.dtype.scalar)
 

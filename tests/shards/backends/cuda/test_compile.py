@@ -32,6 +32,7 @@ LAYOUT_CASES = [
 ]
 RECURRENCE_CASES = [("Qwen3.5-27B", "bfloat16", 90), ("Granite-4", "float16", 80)]
 MIXTURE_CASES = [("gpt-oss experts", "bfloat16", 80), ("DeepSeek experts", "bfloat16", 90)]
+FLOAT8_CASES = [("fp8-block", "bfloat16", 90, True), ("DeepSeek experts", "float16", 89, True)]
 SAMPLER_CASE = "sampler", "bfloat16", 90
 
 
@@ -48,7 +49,7 @@ def compile_all(cases, root):
 
 @pytest.fixture(scope="module")
 def compiled(pytestconfig):
-    cases = CASES + LAYOUT_CASES + RECURRENCE_CASES + MIXTURE_CASES + [SAMPLER_CASE]
+    cases = CASES + LAYOUT_CASES + RECURRENCE_CASES + MIXTURE_CASES + FLOAT8_CASES + [SAMPLER_CASE]
     return compile_all(cases, pytestconfig.rootpath)
 
 
@@ -87,6 +88,16 @@ def test_a_mixture_compiles_once_for_each_of_its_matrices(compiled, case):
         assert binary["shared"] <= min(SHARED_BYTES.values())
         assert binary["stack"] == 0
         assert binary["tensor_cores"] == binary["name"].endswith("_product")
+
+
+@pytest.mark.parametrize("case", FLOAT8_CASES, ids=str)
+def test_fp8_weights_go_to_fp8_tensor_cores(compiled, case):
+    products = [binary for binary in compiled[case] if binary["float8"]]
+    assert len(products) == 2  # for few rows and for many, or for an expert's two matrices
+    for binary in products:
+        assert binary["pipelined"]
+        assert binary["shared"] <= min(SHARED_BYTES.values())
+        assert binary["stack"] == 0
 
 
 def test_the_sampler_compiles_once_for_a_vocabulary(compiled):

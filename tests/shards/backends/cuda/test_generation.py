@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from shardline_checkpoint.config import ModelConfig
 from shardline_shards.backends.cuda.backend import CudaBackend
-from shardline_shards.backends.cuda.graphs import RecordedDecodes
+from shardline_shards.backends.cuda.graphs import RecordedSteps
 from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.collectives.base import Alone
 from shardline_shards.collectives.distributed import Distributed
@@ -75,9 +75,27 @@ def hardware_for(device):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_one_rank(device, folders, family):
     record = None if device.type == "cuda" else record_eagerly
-    backend = CudaBackend(device, torch.float32, (1, 4), record)
+    backend = CudaBackend(device, torch.float32, (1, 4, 16), record)
     found = generate_on(folders[family], backend, hardware_for(device), Alone())
     assert_as_reference(folders[family], found)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v3"])
+@torch.inference_mode()
+def test_states_latents_and_experts_in_a_padded_step_with_drafts(device, tmp_path, family):
+    config = ModelConfig(folder=make_checkpoint(tmp_path, family), dtype="float32")
+
+    def logprobs(backend, hardware):
+        model = load_model(config, backend, Alone())
+        forward = accelerated(model, backend, BLOCKS, 64)
+        runner = Runner(model, forward, hardware, Alone(), BOUNDS, backend)
+        steps = Steps(BLOCKS, 1, model.cache_groups[-1].recurrent)
+        return steps.prompt(0, [5, 6], drafts=[7], logprobs="raw").run(runner).logprobs
+
+    record = None if device.type == "cuda" else record_eagerly
+    found = logprobs(CudaBackend(device, torch.float32, (4,), record), hardware_for(device))
+    expected = logprobs(ReferenceBackend(torch.device("cpu"), torch.float32), Cpu())
+    assert found == pytest.approx(expected, abs=1e-4)
 
 
 def test_packed_weights_and_a_packed_table(device, folders):
@@ -108,11 +126,11 @@ def test_nccl_collectives_are_captured(gpu, folders):
 
     @torch.inference_mode()
     def serve():
-        backend = CudaBackend(gpu, torch.float32, (1, 4))
+        backend = CudaBackend(gpu, torch.float32, (1, 4, 16))
         model = load_model(ModelConfig(folder=folders["llama"], dtype="float32"), backend, group)
         runner, ready = Shard(model, backend, hardware, Ranks(group)).start(BOUNDS)
         assert ready.collectives == "nccl"
-        assert isinstance(runner._forward, RecordedDecodes)
+        assert isinstance(runner._forward, RecordedSteps)
         return generate(runner)
 
     found = serve()
@@ -128,7 +146,7 @@ def test_a_shard_starts_with_no_fallback_and_launches_without_waiting(gpu, folde
     runner, ready = Shard.load(config).start(BOUNDS)
     assert (ready.backend, ready.asynchronous, ready.fallbacks) == ("cuda", True, [])
     assert_as_reference(folders["llama"], generate(runner))
-    for step in script():
+    for step in script(1):
         torch.cuda.synchronize()
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 from shardline_checkpoint.config import ModelConfig
+from shardline_shards.backends.cuda import mixture
 from shardline_shards.backends.cuda.backend import CudaBackend
 from shardline_shards.collectives.base import Alone
 from shardline_shards.hardware import cuda
@@ -75,6 +76,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(CheckpointTensors, "open", unset_fake_temporarily()(CheckpointTensors.open))
     monkeypatch.setattr(CheckpointTensors, "view", fake_weight)
     monkeypatch.setattr(JITFunction, "run", launch)
+    monkeypatch.setattr(mixture, "_distance", lambda *_: 0)  # they have no addresses either
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: x)
     monkeypatch.setattr(cuda.Cuda, "mark", lambda _: LateMark([]))
     monkeypatch.setattr(cuda, "unpack", lambda _, like: [0] * len(like))
@@ -92,9 +94,9 @@ def fake_runner(folder):
         yield Runner(model, forward, hardware, Alone(), bounds(), backend)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "gpt_oss"])
 def test_a_step_meets_the_host_only_in_uploads_and_one_copy_back(family, tmp_path, launches):
-    steps = Steps(block_count=64, cache_groups=2 if family == "gemma2" else 1)
+    steps = Steps(block_count=64, cache_groups=2 if family in ("gemma2", "gpt_oss") else 1)
     steps.prompt(0, [1] * 20, allowed=[4, 5], **EVERYTHING)
     steps.prompt(1, [1, 2], drafts=[3], logprobs="raw", top_n=1)
     script = [steps.prompt(2, [7], temperature=1).take(), steps.row(0).row(1).row(2).take()]
@@ -105,7 +107,8 @@ def test_a_step_meets_the_host_only_in_uploads_and_one_copy_back(family, tmp_pat
             *uploads, last = crossings.seen
             assert set(uploads) == {("aten._to_copy.default", DEVICE.type, True)}
             assert last == ("aten._to_copy.default", "cpu", True)
-    assert set(launches) == {
+    of_experts = {"_product", "_route", "_sort_choices", "_grouped_product", "_add_terms"}
+    assert set(launches) == (of_experts if family == "gpt_oss" else set()) | {
         "_add_norm",
         "_activate",
         "_store",

@@ -37,7 +37,7 @@ parity: .venv/.dev
 		integration-tests/test_quantization.py integration-tests/test_images.py \
 		integration-tests/test_t5.py $(ARGS)
 	pytest -m "long and not gpu" tests/shards/backends/cuda/test_mixture.py \
-		tests/shards/backends/cuda/test_exact.py $(ARGS)
+		tests/shards/backends/cuda/test_exact.py tests/shards/worker/test_draft_head.py $(ARGS)
 
 # LLAMA_CPP names a copy of llama.cpp's source, and its programs must be on PATH.
 test-gguf: .venv/.dev

@@ -12,6 +12,7 @@ import pytest
 from servers import Server, wait_until
 
 from tests.checkpoints import NATIVE_FAMILIES, VOCAB_SIZE, make_checkpoint, oracle, oracle_logits
+from tests.draft_heads import with_head
 from tests.router.chat.models import PUBLISHED
 
 HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "nemotron_h", "granitemoehybrid"]
@@ -20,6 +21,11 @@ FAMILIES = [
     pytest.param(family, marks=() if family == HYBRIDS[0] else pytest.mark.long)
     for family in dict.fromkeys([*HYBRIDS, *NATIVE_FAMILIES])
     if family not in ALL_WINDOWS
+]
+HEAD = " with its head"
+WITH_HEADS = [
+    pytest.param(family + HEAD, marks=pytest.mark.long)
+    for family in ("glm4_moe", "deepseek_v3", "qwen3_5_text")
 ]
 STATES = 12
 FLAGS = (
@@ -30,7 +36,7 @@ QWEN_TEMPLATE = PUBLISHED / "Qwen3.5.jinja"
 LETTERS = {"d": 70, "e": 71, "f": 72}  # among so few, drafts are both accepted and rejected
 NEW = 90
 
-every_family = pytest.mark.parametrize("server", FAMILIES, indirect=True)
+every_family = pytest.mark.parametrize("server", FAMILIES + WITH_HEADS, indirect=True)
 every_hybrid = pytest.mark.parametrize("server", FAMILIES[: len(HYBRIDS)], indirect=True)
 
 
@@ -72,10 +78,15 @@ def start_together(server, clients, salt):
 @pytest.fixture(scope="module")
 def server(request, tmp_path_factory):
     """Its `alone` is the answer to each prompt with nothing else running, and nothing cached."""
-    folder = make_checkpoint(tmp_path_factory.mktemp("family"), request.param)
+    folder, flags = tmp_path_factory.mktemp("family"), FLAGS.split()
+    if request.param.endswith(HEAD):
+        with_head(folder, request.param.removesuffix(HEAD), depth=12)  # or no guess would pay
+        flags.append("--draft-head")
+    else:
+        make_checkpoint(folder, request.param)
     if QWEN_TEMPLATE.exists():
         (folder / "chat_template.jinja").write_text(QWEN_TEMPLATE.read_text())
-    with Server("--model-id", folder, *FLAGS.split()) as server:
+    with Server("--model-id", folder, *flags) as server:
         server.folder = folder
         server.alone = [answer(server, prompt, "alone") for prompt in PROMPTS]
         yield server

@@ -30,3 +30,4 @@ class ModelConfig:
     takes_images: bool = True  # if it can
     max_image_tokens: int = 4096
     draft: "ModelConfig | None" = None  # a smaller model that guesses its tokens
+    draft_head: bool = False  # or its own multi-token head does

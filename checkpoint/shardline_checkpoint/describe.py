@@ -38,10 +38,17 @@ class ModelFacts(Resolved):
 
 def describe_model(config: ModelConfig, world_size: int, cpu_backend: bool = False) -> ModelFacts:
     """That backend cuts matrices in its own way, and holds bfloat16 ones in fixed point."""
-    facts = _describe(config, world_size, cpu_backend)
-    if not (config.draft and facts.weight_bytes and facts.cache_groups):
+    model = resolve(config)
+    facts = _describe(model, config, world_size, cpu_backend)
+    if not (facts.spec and facts.weight_bytes and facts.cache_groups):
         return facts
-    draft = _describe(config.draft, world_size, cpu_backend)
+    if config.draft:
+        draft = _describe(resolve(config.draft), config.draft, world_size, cpu_backend)
+    elif config.draft_head:
+        head = replace(model, spec=facts.spec.draft_head)
+        draft = _describe(head, config, world_size, cpu_backend)
+    else:
+        return facts
     assert draft.weight_bytes and draft.cache_groups
     return replace(
         facts,
@@ -50,8 +57,9 @@ def describe_model(config: ModelConfig, world_size: int, cpu_backend: bool = Fal
     )
 
 
-def _describe(config: ModelConfig, world_size: int, cpu_backend: bool) -> ModelFacts:
-    model = resolve(config)
+def _describe(
+    model: Resolved, config: ModelConfig, world_size: int, cpu_backend: bool
+) -> ModelFacts:
     _check_packages(model)
     weights = cache = None
     decode = activations = tuple[int, ...]()

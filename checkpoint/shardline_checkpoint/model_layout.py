@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from shardline_checkpoint.families.spec import DecoderSpec
 from shardline_checkpoint.layout import Projection, Slicer, table
@@ -19,7 +20,7 @@ class Layout:
                 ranks=ranks,
                 group_size=1 if gathers else group_size,  # no group is then cut
                 width=spec.width,
-                prefix=f"{names.layers}.{i}.",
+                prefix=names.layer(i),
                 transposed=names.transposed,
                 gathers=gathers,
             )
@@ -42,12 +43,15 @@ class Layout:
         self.positions = (
             table(names.positions, spec.max_positions or 0, spec.width) if names.positions else None
         )
+        self.fusion: list[Projection] = []  # whole on every rank, in its two halves
+        if names.fusion:
+            both, width = table(names.fusion.matrix, spec.width, 2 * spec.width), spec.width
+            self.fusion = [replace(both, columns=range(at, at + width)) for at in (0, width)]
 
     def projections(self) -> Iterator[Projection]:
         """Every matrix that the rank holds."""
-        yield self.embedding
-        if not self._spec.tied:
-            yield self.head
+        tables = [self.embedding] if self._spec.tied else [self.embedding, self.head]
+        yield from self.fusion or tables
         if self.positions:
             yield self.positions
         for block in self._blocks:
@@ -72,7 +76,7 @@ class Layout:
         stacks = [spec.encoder, spec] if spec.encoder else [spec]
         sublayers = [each for stack in stacks for layer in stack.layers for each in layer]
         norms = len(stacks) + sum(bool(each.norm) + bool(each.norm_after) for each in sublayers)
-        own = norms * spec.width * (2 if spec.layer_norm else 1)
+        own = (norms + len(self.fusion)) * spec.width * (2 if spec.layer_norm else 1)
         return own + sum(block.vector_values() for block in self._blocks)
 
     def derived_values(self) -> int:

@@ -39,6 +39,11 @@ def resolve(config: ModelConfig) -> Resolved:
         raise SetupError("A GGUF file runs only on the native model. Leave out --model-impl.")
     if spec is None:
         _refuse_what_cannot_work(options)
+    if config.draft_head and not (spec and spec.draft_head):
+        raise SetupError(
+            f"--draft-head: this `{options.get('model_type', str)}` model has no multi-token head "
+            "that Shardline can run. Use --draft-model-id or --speculate."
+        )
     # Last, since its advice assumes that the rest works.
     form = choose_format(config.folder, options, config.quantize, config.quantize_head)
     return Resolved(

@@ -107,6 +107,7 @@ class ModelFlags:
     revision: str | None = flag(TEXT, "A branch, tag or commit on the Hub")
     draft_model_id: str | None = flag(TEXT, "A small model with the same tokens, to guess them")
     draft_revision: str | None = flag(TEXT, "Its branch, tag or commit")
+    draft_head: bool = switch("Guess tokens with the checkpoint's own multi-token head")
     served_model_name: str | None = flag(
         TEXT, "The name that clients see; by default the id", of=ROUTING
     )
@@ -199,8 +200,14 @@ class ShardFlags:
     )
     speculate: int = flag(
         whole(0, 16),
-        "Tokens to guess in a step, at most; with a draft model, 0 means 6",
+        "Tokens to guess in a step, at most; with a draft model or head, 0 means 6",
         0,
+        of=ROUTING,
+    )
+    max_stream_delay_ms: float = flag(
+        NOT_NEGATIVE,
+        "How long a busy router may hold a token, to write it with the next",
+        50.0,
         of=ROUTING,
     )
     step_timeout: float = flag(

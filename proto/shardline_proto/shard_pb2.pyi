@@ -167,6 +167,7 @@ class Start(_message.Message):
     ADAPTER_RANK_FIELD_NUMBER: _builtins.int
     MAX_STATES_FIELD_NUMBER: _builtins.int
     LEAST_SEQUENCE_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_DRAFTS_FIELD_NUMBER: _builtins.int
     max_sequences: _builtins.int
     """slots are numbered below this"""
     max_sequence_tokens: _builtins.int
@@ -184,6 +185,8 @@ class Start(_message.Message):
     """blocks of a recurrent group; 0 sizes it from free memory"""
     least_sequence_tokens: _builtins.int
     """states sized that way leave the cache room for so many"""
+    max_drafts: _builtins.int
+    """in a chunk"""
     @_builtins.property
     def block_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """of earlier shards' caches; free memory is then not consulted"""
@@ -201,10 +204,11 @@ class Start(_message.Message):
         adapter_rank: _builtins.int = ...,
         max_states: _builtins.int = ...,
         least_sequence_tokens: _builtins.int = ...,
+        max_drafts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_rank", b"adapter_rank", "adapter_slots", b"adapter_slots", "block_counts", b"block_counts", "least_sequence_tokens", b"least_sequence_tokens", "max_cache_tokens", b"max_cache_tokens", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_states", b"max_states", "max_step_tokens", b"max_step_tokens", "withheld_tokens", b"withheld_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_rank", b"adapter_rank", "adapter_slots", b"adapter_slots", "block_counts", b"block_counts", "least_sequence_tokens", b"least_sequence_tokens", "max_cache_tokens", b"max_cache_tokens", "max_drafts", b"max_drafts", "max_sequence_tokens", b"max_sequence_tokens", "max_sequences", b"max_sequences", "max_states", b"max_states", "max_step_tokens", b"max_step_tokens", "withheld_tokens", b"withheld_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -416,7 +420,7 @@ class Step(_message.Message):
     @_builtins.property
     def draft_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Guesses, chunk after chunk: the tokens at the last sample_counts[i] - 1 positions of chunk i.
-        Ranks that have a draft model put its guesses in their place.
+        Ranks that have a draft model or head put its guesses in their place.
         """
 
     @_builtins.property

@@ -275,7 +275,7 @@ _HINTS = {
     "Adapters take only --lora-adapters, --max-loras and --max-lora-rank": """
         lora-dtype fully-sharded-loras lora-target-modules specialize-active-lora
         enable-mixed-moe-lora-format enable-moe-shared-loras max-lora-cls-labels""",
-    "--speculate N guesses N tokens, from a request's own text or with --draft-model-id": """
+    "--speculate N guesses N tokens, from the text, --draft-model-id or --draft-head": """
         speculative-config spec-method spec-model spec-tokens speculative-model
         num-speculative-tokens""",
     "--max-batch-size and --max-batch-prefill-tokens bound a step": """

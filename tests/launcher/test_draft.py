@@ -38,3 +38,10 @@ def test_other_tokens_are_refused(plan, tmp_path):
     path.write_text(json.dumps(tokenizer))
     with pytest.raises(SetupError, match="its tokens are not those of"):
         plan("--draft-model-id", path.parent)
+
+
+def test_a_head_that_is_not_there_or_has_a_rival_is_refused(plan, tmp_path):
+    with pytest.raises(SetupError, match="--draft-head: this `llama` model has no"):
+        plan("--draft-head")
+    with pytest.raises(SetupError, match="only one of --draft-head and --draft-model-id"):
+        plan("--draft-head", "--draft-model-id", tmp_path / "target")

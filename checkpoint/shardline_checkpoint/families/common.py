@@ -63,12 +63,6 @@ def read_decoder(options: Options, layers: Iterable[Layer], **changes: Any) -> D
     return replace(spec, **{"max_positions": max(reaches, default=spec.max_positions), **changes})
 
 
-def draft_layers(options: Options) -> tuple[str, ...]:
-    """For `unused`: the layers saved after the last, which predict further tokens."""
-    counts = [options.nonzero(key, int) for key in ("num_nextn_predict_layers", "num_mtp_layers")]
-    return tuple(f"layers.{depth(options) + i}." for i in range(max(n or 1 for n in counts)))
-
-
 def pairs(options: Options, mixers: Blocks, mlps: Blocks) -> list[Layer]:
     """Llama's layers: a block that mixes the tokens, then one that treats each alone."""
     each = (

@@ -10,6 +10,14 @@ from shardline_checkpoint.images.vision import Vision
 from shardline_checkpoint.options import Options
 
 
+@dataclass(frozen=True)
+class Fusion:
+    """How a multi-token head begins: one matrix over an embedding and a state, side by side."""
+
+    norms: tuple[str, str]  # of each of the two
+    matrix: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Names:
     """A checkpoint's names outside its layers, without `model.` before or `.weight` after."""
@@ -19,7 +27,13 @@ class Names:
     final_norm: str = "norm"
     head: str = "lm_head"
     layers: str = "layers"
+    first_layer: int = 0
+    fusion: Fusion | None = None  # of a multi-token head, which has its model's embedding and head
     transposed: bool = False  # a layer's matrices are stored as [inputs, outputs]
+
+    def layer(self, index: int) -> str:
+        """How the names of its tensors begin."""
+        return f"{self.layers}.{self.first_layer + index}."
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,7 @@ class DecoderSpec:
     encoder: "DecoderSpec | None" = None
     start_id: int = 0  # the first token that such a decoder is given
     vision: Vision | None = None
+    draft_head: "DecoderSpec | None" = None  # a multi-token head that the weights may have
     unused: tuple[str, ...] = ()  # how the names start of layers' tensors that need no loading
     ignored_options: tuple[str, ...] = ()  # of config.json
 

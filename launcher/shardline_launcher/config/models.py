@@ -42,11 +42,17 @@ _REFUSED_FOR_ENCODERS = (
     "--enable-lora",
     "--exact",
     "--draft-model-id",
+    "--draft-head",
 )
 _IDLE_FOR_ENCODERS = (
     *("--model-impl", "--tokenizer-config-path", "--collectives", "--cuda-graphs"),
     *("--steps-in-flight", "--prefix-caching", "--speculate", "--max-total-tokens"),
-    *("--ignore-generation-config", "--chat-template", "--fp8-activations"),
+    *(
+        "--ignore-generation-config",
+        "--chat-template",
+        "--fp8-activations",
+        "--max-stream-delay-ms",
+    ),
     *("--max-batch-total-tokens", "--waiting-served-ratio", "--max-waiting-tokens"),
 )
 
@@ -67,6 +73,8 @@ def check_flags(flags: Flags) -> None:
     check_adapter_flags(flags)
     if flags.model.draft_revision and not flags.model.draft_model_id:
         raise SetupError("--draft-revision needs --draft-model-id")
+    if flags.model.draft_head and flags.model.draft_model_id:
+        raise SetupError("Give only one of --draft-head and --draft-model-id")
     if (path := flags.model.tokenizer_config_path) and not path.is_file():
         raise SetupError(f"--tokenizer-config-path {path} is not a file")
 
@@ -138,7 +146,7 @@ def settle_model(
 
 def _generator(flags: Flags, served: ServedModel, context: int | None) -> GeneratorConfig:
     engine = fill(EngineConfig, flags.shards, least_total_tokens=least_total_tokens(flags.limits))
-    if flags.model.draft_model_id:
+    if flags.model.draft_model_id or flags.model.draft_head:
         engine = replace(engine, speculate=engine.speculate or DEFAULT_GUESSES)
     if served.start_id is not None:  # every token of such a prompt depends on all the others
         engine = replace(engine, prefix_caching=False)

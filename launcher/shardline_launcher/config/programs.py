@@ -29,6 +29,7 @@ _REFUSED = (
     "--enable-lora",
     "--exact",
     "--draft-model-id",
+    "--draft-head",
 )
 _HONOURED = (
     *("--model-id", "--revision", "--served-model-name", "--served-model-alias"),

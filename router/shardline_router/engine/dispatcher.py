@@ -9,7 +9,8 @@ from shardline_proto import shard_pb2 as pb
 from shardline_router.engine.lifecycle import LOADING, Lifecycle, charging, start_queue_timeout
 from shardline_router.engine.masks import Masks
 from shardline_router.engine.output import Output, TextStream, TextStreams
-from shardline_router.engine.request_state import Readers, RequestState
+from shardline_router.engine.readers import Readers
+from shardline_router.engine.request_state import RequestState
 from shardline_router.engine.token_times import TokenTimes
 from shardline_router.errors import (
     GenerationError,
@@ -39,6 +40,7 @@ class Dispatcher(Lifecycle[RequestState]):
         scheduler: Scheduler,
         metrics: Metrics,
         wake: Callable[[], None],
+        longest_hold: float,
     ) -> None:
         super().__init__(name, telemetry, GENERATION_STAGES)
         self.masks = Masks(wake, self.fail_sequence)
@@ -47,7 +49,7 @@ class Dispatcher(Lifecycle[RequestState]):
         self.tracing = telemetry.journal.tracer is not None
         self.wake = wake
         self.text_streams: TextStreams | None = None  # until the model has loaded
-        self._readers = Readers()
+        self._readers = Readers(longest_hold)
         self._outputs: dict[Sequence, Output] = {}  # of the sequences that still owe tokens
 
     @contextmanager

@@ -49,7 +49,14 @@ class Engine:
         self._metrics = Metrics(telemetry.series, self.scheduler, config.speculate, name)
         telemetry.journal.models.append(self._status)
         self._replicas = replicas = Replicas(self.scheduler)
-        self.dispatcher = Dispatcher(name, telemetry, self.scheduler, self._metrics, replicas.wake)
+        self.dispatcher = Dispatcher(
+            name,
+            telemetry,
+            self.scheduler,
+            self._metrics,
+            replicas.wake,
+            config.max_stream_delay_ms / 1000,
+        )
         shared = self.scheduler, self.dispatcher, Recovery(config.max_restarts), self._metrics
         self.outages = Outages(name, len(addresses), self.dispatcher.note_outage)
         for index, replica in enumerate(self.scheduler.replicas):

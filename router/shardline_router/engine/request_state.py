@@ -1,10 +1,10 @@
 """One request inside the engine: its sequences, its unread tokens and its outcome."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
 from time import monotonic
 
+from shardline_router.engine.readers import Readers
 from shardline_router.errors import RequestError
 from shardline_router.events import Token
 from shardline_router.request import Request
@@ -14,31 +14,7 @@ from shardline_router.scheduling.timeline import Stage
 from shardline_router.telemetry.request_trace import BatchSpan, Progress, RequestTrace, Timing
 from shardline_router.transport.weights import ServedWeights
 
-READERS_PER_TURN = 8
 _STAGES = tuple(Stage)  # iterating an enum is slow
-
-
-class Readers:
-    """Wakes the tasks that write to clients, a few in each turn of the event loop.
-
-    A write costs more than all the rest of a token's way. So steps and probes get a turn in
-    between, and a router that is short of time writes several tokens at once.
-    """
-
-    def __init__(self) -> None:
-        self._waiting: deque[asyncio.Future[None]] = deque()
-
-    def wake(self, reader: asyncio.Future[None]) -> None:
-        if not self._waiting:
-            reader.get_loop().call_soon(self._take_turn)
-        self._waiting.append(reader)
-
-    def _take_turn(self) -> None:
-        for _ in range(min(len(self._waiting), READERS_PER_TURN)):
-            if not (reader := self._waiting.popleft()).done():
-                reader.set_result(None)
-        if self._waiting:
-            asyncio.get_running_loop().call_soon(self._take_turn)
 
 
 class RequestState:
@@ -141,7 +117,10 @@ class RequestState:
         self.generated[token.index] += 1
         if token.finish_reason:
             self.unfinished -= 1
-        self._notify()
+        if token.finish_reason or token.prompt:  # the first and the last are never held
+            self._notify()
+        elif len(self._unread) == 1:
+            self._readers.hold(self._notify)
 
     def fail(self, error: RequestError) -> None:
         self.error = self.error or error

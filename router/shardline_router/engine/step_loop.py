@@ -74,6 +74,7 @@ class StepLoop(ShardLoop):
             max_sequences=replica.slots,
             max_sequence_tokens=self._longest,
             max_step_tokens=budget.limit + replica.slots * (1 + self._config.speculate),
+            max_drafts=self._config.speculate,
             withheld_tokens=budget.limit - budget.tokens,
             max_cache_tokens=limits.max_batch_total_tokens or 0,
             block_counts=[*counts, states] if states else counts,

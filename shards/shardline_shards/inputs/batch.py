@@ -16,8 +16,8 @@ from shardline_shards.inputs.slots import Slots
 class Batch:
     """The tokens of several sequences laid end to end, and where their context is cached.
 
-    Every tensor is int32, contiguous, and on the backend's device, and grows by one along its
-    first axis with each decoding sequence. A tuple has a tensor for each cache group.
+    Every tensor is contiguous and on the backend's device, and grows by one along its first axis
+    with each decoding sequence. All but the states are int32. A tuple has one for each cache group.
 
     The recurrent group's table is one wide, and names the state that a sequence starts from, or
     -1 for zeros. Its slots name the block that gets the state after each token, or -1 for none.
@@ -35,6 +35,7 @@ class Batch:
     max_context_length: int  # an upper bound on context_lengths
     images: Images | None = None  # if any token is a placeholder
     halves: "Halves | None" = None  # if any token is for an encoder
+    target_states: Tensor | None = None  # [tokens, width], for a multi-token head
 
     @property
     def is_plain(self) -> bool:

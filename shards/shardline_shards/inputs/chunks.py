@@ -48,6 +48,11 @@ class Chunks:
         states = integers(step.state_reads), integers(step.state_writes)
         return cls(slots, starts, lengths, starts + lengths, counts, offsets, *states)
 
+    @property
+    def draft_counts(self) -> Array:
+        counts: Array = np.maximum(self.sample_counts - 1, 0)
+        return counts
+
     def cut(self, starts: Array, ends: Array) -> "Chunks":
         """Those positions of each, without the chunks that this leaves empty. None has a state."""
         kept = starts < ends
@@ -76,7 +81,7 @@ class Chunks:
         return self.before(self.ends, self.sample_counts)
 
     def drafts(self) -> Points:
-        return self.before(self.ends, np.maximum(self.sample_counts - 1, 0))
+        return self.before(self.ends, self.draft_counts)
 
     def below(self, limits: Array) -> Points:
         """The positions of each chunk i that are less than limits[i]."""

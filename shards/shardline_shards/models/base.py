@@ -24,6 +24,7 @@ class Model(ABC):
     replayable: bool
     adapters: Adapters | None = None
     has_encoder = False
+    is_head = False  # it reads another model's states, in `Batch.target_states`
     draft: "Model | None" = None  # its cache is the last paged one of `cache_groups`
 
     @abstractmethod

@@ -28,13 +28,8 @@ class Decoder(Model):
         self._spec, self._backend, self._collectives = spec, loader.backend, collectives
         ranks = collectives.rank, collectives.size
         layout = Layout(spec, *ranks, loader.format.group_size, loader.backend.gathers)
-        self._vocabulary = layout.vocabulary
-        # The largest matrices go first, while there is most room for the copy that loading makes.
-        self._embedding, self._head = loader.embedding_and_head(
-            layout.embedding, layout.head, spec.tied
-        )
-        self._positions = loader.matrix(layout.positions) if layout.positions else None
-        top = Builder(spec, loader, collectives, self._embed, layout.stream)
+        top = Builder(spec, loader, collectives, self.embed, layout.stream)
+        self._load_ends(layout, top)
         self._stack = Stack(layout, top)
         self._encoder: Stack | None = None
         if spec.encoder and layout.encoder:
@@ -93,19 +88,28 @@ class Decoder(Model):
         cap = self._spec.logit_cap
         return logits if cap is None else self._backend.soft_cap(logits.contiguous(), cap)
 
+    def _load_ends(self, layout: Layout, builder: Builder) -> None:
+        """These are the largest, so they go first, while there is most room for loading's copy."""
+        self._vocabulary = layout.vocabulary
+        self._embedding, self._head = builder.loader.embedding_and_head(
+            layout.embedding, layout.head, builder.spec.tied
+        )
+        self._positions = builder.matrix(layout.positions) if layout.positions else None
+
     def _run(self, stack: Stack, batch: Batch) -> Tensor:
         backend, residual = self._backend, None
         if batch.images and self._spec.vision:
             ids = batch.token_ids.index_fill(0, batch.images.rows, self._spec.vision.pad_id)
             batch = replace(batch, token_ids=ids)
-        x = self._collectives.sum(self._embed(batch))
+        x = self._collectives.sum(self.embed(batch))
         if self._embedding_scale != 1:
             x = backend.multiply(x, self._embedding_scale)
         if self._positions is not None:
             residual = backend.embed(batch.positions, self._positions)
         return stack(x, residual, batch)
 
-    def _embed(self, batch: Batch) -> Tensor:
+    def embed(self, batch: Batch) -> Tensor:
+        """This rank's term of the embeddings, unscaled."""
         rank = self._collectives.rank
         x = self._backend.embed(batch.token_ids, self._embedding, self._vocabulary[rank].start)
         if images := batch.images:  # they are not scaled as tokens are, and one rank adds them

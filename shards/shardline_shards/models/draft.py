@@ -18,7 +18,8 @@ class Draft(Model):
     bit_exact = True
     replayable = True
 
-    def __init__(self, model: Model, target: Model) -> None:
+    def __init__(self, model: Model, target: Model, is_head: bool = False) -> None:
+        self.is_head = is_head
         self._model = model
         self.vocab_size = target.vocab_size
         self.weight_bytes = model.weight_bytes

@@ -1,6 +1,8 @@
 """From a checkpoint's folder to this rank's share of the model."""
 
 from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.families.spec import DecoderSpec
 from shardline_checkpoint.formats import check_saved_format
 from shardline_checkpoint.resolve import resolve
 from shardline_shards.backends.base import AnyBackend
@@ -8,6 +10,7 @@ from shardline_shards.collectives.base import Collectives
 from shardline_shards.models.base import Model
 from shardline_shards.models.decoder import Decoder
 from shardline_shards.models.draft import Draft
+from shardline_shards.models.draft_head import DraftHead
 from shardline_shards.weights.adapters import AdaptingLoader
 from shardline_shards.weights.experts import name_in_expert, separate_experts
 from shardline_shards.weights.leftovers import in_layers, significant
@@ -19,6 +22,7 @@ def load_model(config: ModelConfig, backend: AnyBackend, collectives: Collective
     model = _load(config, backend, collectives)
     if config.draft:
         model.draft = Draft(_load(config.draft, backend, collectives), model)
+    if model.draft:
         model.cache_groups = model.draft.cache_groups
         model.weight_bytes += model.draft.weight_bytes
     return model
@@ -39,4 +43,20 @@ def _load(config: ModelConfig, backend: AnyBackend, collectives: Collectives) ->
     )
     model = Decoder(spec, loader, collectives)
     refuse_leftovers(significant(in_layers(tensors.unused(), spec), tensors, resolved.format))
+    if config.draft_head and spec.draft_head:
+        head = _load_head(
+            spec.draft_head, Loader(tensors, backend, resolved.format), collectives, model
+        )
+        model.draft = Draft(head, model, is_head=True)
     return model
+
+
+def _load_head(
+    spec: DecoderSpec, loader: Loader, collectives: Collectives, model: Decoder
+) -> Model:
+    if f"{spec.names.final_norm}.weight" not in loader.tensors:
+        raise SetupError(
+            f"These weights were saved without their multi-token head: {spec.names.final_norm} is "
+            "missing. Leave out --draft-head."
+        )
+    return DraftHead(separate_experts(loader.tensors, spec), loader, collectives, model)

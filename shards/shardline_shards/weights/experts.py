@@ -51,7 +51,7 @@ def separate_experts(tensors: CheckpointTensors, spec: DecoderSpec) -> DecoderSp
         return block
 
     layers = tuple(
-        _with_mixtures(layer, partial(separate, prefix=f"{spec.names.layers}.{i}."))
+        _with_mixtures(layer, partial(separate, prefix=spec.names.layer(i)))
         for i, layer in enumerate(spec.layers)
     )
     return replace(spec, layers=layers)

@@ -1,4 +1,4 @@
-"""Runs steps: tokens in, forward pass, samples out. A launch waits only for a draft model."""
+"""Runs steps: tokens in, forward pass, samples out. A launch waits only for guesses."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,8 +16,8 @@ from shardline_shards.inputs.slots import Sampled, Slots
 from shardline_shards.models.base import Model
 from shardline_shards.sampling.sampler import Picks, Sampler
 from shardline_shards.sampling.settings import Settings
+from shardline_shards.speculation.base import Drafting
 from shardline_shards.vision.embeddings import ImageEmbeddings
-from shardline_shards.worker.drafting import Drafting
 from shardline_shards.worker.results import Launched, Reading
 
 Pick = Callable[[Tensor, Points, int], Picks[Tensor]]
@@ -62,7 +62,8 @@ class Runner:
             return Launched(step, chunks, drafts, None, None, began, began, began)
 
         if self._drafting:
-            drafts = self._drafting.guess(chunks, self._slots, self._choose_drafts)
+            self._drafting.guess(chunks, self._slots, self._choose_drafts)
+            drafts = self._slots.guesses(chunks)
         if images := self._images:
             images.update(step)
         hidden = self._forward(
@@ -72,9 +73,7 @@ class Runner:
 
         def logits(points: Points) -> Tensor:
             nonlocal forwarded  # the output head counts as part of the forward pass
-            if adapters := self._model.adapters:
-                adapters.slots = self._slots.upload(self._slots.adapters[points.slots])
-            values = self._model.logits(self._states(hidden, chunks, points)).contiguous()
+            values = self._logits(self._model, hidden, chunks, points)
             forwarded = self._hardware.mark()
             return values
 
@@ -88,6 +87,8 @@ class Runner:
         done = self._hardware.mark()
         if ids:
             self._slots.end(Sampled(samples, ids[0], next(arrays), done))
+        if self._drafting:
+            self._drafting.follow(chunks, self._slots, hidden, ids[0] if ids else None)
         return Launched(
             step,
             chunks,
@@ -101,21 +102,19 @@ class Runner:
 
     def _choose_drafts(self, hidden: Tensor, chunks: Chunks) -> Array:
         """With the request's own settings and draws, so that a seeded guess is often right too."""
-
-        def logits(points: Points) -> Tensor:
-            assert self._model.draft
-            return self._model.draft.logits(self._states(hidden, chunks, points)).contiguous()
-
-        points = chunks.samples()
+        assert self._model.draft
+        points, logits = chunks.samples(), partial(self._logits, self._model.draft, hidden, chunks)
         picked = self._pick(points, logits, partial(self._sampler.sample, masks={}))
         (ids,) = self._hardware.download(self._share(picked, len(points.chunks)))
         self._hardware.mark().synchronize()
         return ids
 
-    def _states(self, hidden: Tensor, chunks: Chunks, points: Points) -> Tensor:
-        if len(points.chunks) == len(hidden):
-            return hidden
-        return hidden.index_select(0, self._hardware.upload(chunks.batch_indices(points)))
+    def _logits(self, model: Model, hidden: Tensor, chunks: Chunks, points: Points) -> Tensor:
+        if adapters := self._model.adapters:
+            adapters.slots = self._slots.upload(self._slots.adapters[points.slots])
+        if len(points.chunks) < len(hidden):
+            hidden = hidden.index_select(0, self._hardware.upload(chunks.batch_indices(points)))
+        return model.logits(hidden).contiguous()
 
     def _pick(
         self, points: Points, logits: Callable[[Points], Tensor], pick: Pick

@@ -19,8 +19,10 @@ from shardline_shards.hardware.base import Hardware
 from shardline_shards.inputs.batch import Batch
 from shardline_shards.inputs.synthetic import Prompt, synthetic_batch, synthetic_step
 from shardline_shards.models.base import Model
+from shardline_shards.speculation.base import Drafting
+from shardline_shards.speculation.by_head import HeadDrafting
+from shardline_shards.speculation.by_model import ModelDrafting
 from shardline_shards.vision.embeddings import ImageEmbeddings
-from shardline_shards.worker.drafting import Drafting
 from shardline_shards.worker.runner import Runner
 
 _TIMINGS = 2  # of each probe; the first also pays for page faults and compilation
@@ -91,7 +93,11 @@ class WarmUp:
         ready, drafting = shard_pb2.Ready(block_count=blocks, cost=cost), None
         if model.draft:
             ready.cost.draft.CopyFrom(others[0])
-            drafting = Drafting(forwards[1], max(counts), self._step_tokens)
+            drafting = (
+                HeadDrafting(forwards[1], self._bounds.max_sequences, self._bounds.max_drafts)
+                if model.draft.is_head
+                else ModelDrafting(forwards[1], max(counts), self._step_tokens)
+            )
         for group, count in zip(model.cache_groups, counts, strict=True):
             ready.caches.add(block_count=count, window=group.window, recurrent=group.recurrent)
         return self._runner(model, forwards[0], drafting), ready

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shardline_checkpoint.describe import describe_model
-from shardline_shards.worker import drafting
+from shardline_shards.speculation import by_model
 from shardline_shards.worker.shard import Shard
 from tests.checkpoints import make_checkpoint
 from tests.shards.models.harness import PROMPTS
@@ -62,7 +62,7 @@ def test_it_catches_up_after_steps_with_no_drafts(tmp_path, family, sampling):
 
 
 def test_a_long_backlog_takes_several_steps(tmp_path, monkeypatch):
-    monkeypatch.setattr(drafting, "CATCH_UP_TOKENS", 10)
+    monkeypatch.setattr(by_model, "CATCH_UP_TOKENS", 10)
     folder = make_checkpoint(tmp_path, max_position_embeddings=256)
     tokens, wrong = generate(folder, folder, lambda n: int(n > 30))
     assert tokens == generate(folder, None, lambda _: 0)[0]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from shardline_checkpoint.blocks.latent_attention import LatentAttentionSpec
-from shardline_checkpoint.families import common, mixtures
+from shardline_checkpoint.families import common, draft_heads, mixtures
 from shardline_checkpoint.families.rope import yarn_gain
 from shardline_checkpoint.families.spec import DecoderSpec, Family
 from shardline_checkpoint.options import Options
@@ -31,7 +31,7 @@ def _attention(options: Options) -> LatentAttentionSpec:
 
 def _deepseek(options: Options, mlps: common.Blocks | None = None) -> DecoderSpec:
     layers = common.pairs(options, _attention(options), mlps or mixtures.deepseek_mlps(options))
-    return common.read_decoder(options, layers, unused=common.draft_layers(options))
+    return draft_heads.deepseek(common.read_decoder(options, layers), options)
 
 
 def _glm_flash(options: Options) -> DecoderSpec:

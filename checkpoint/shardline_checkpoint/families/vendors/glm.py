@@ -1,6 +1,6 @@
 """GLM-4.5 to 4.7."""
 
-from shardline_checkpoint.families import common, mixtures
+from shardline_checkpoint.families import common, draft_heads, mixtures
 from shardline_checkpoint.families.spec import DecoderSpec, Family
 from shardline_checkpoint.options import Options
 
@@ -11,7 +11,7 @@ def _glm(options: Options) -> DecoderSpec:
         options, bias=True, partial_rotary=True, out_bias=False, head_norms=norms
     )
     layers = common.pairs(options, attention, mixtures.deepseek_mlps(options))
-    return common.read_decoder(options, layers, unused=common.draft_layers(options))
+    return draft_heads.deepseek(common.read_decoder(options, layers), options)
 
 
 _DEFAULTS = common.shape(151_552, 4096, 10_944, 46, 96, 131_072) | {

@@ -2,7 +2,7 @@
 
 from shardline_checkpoint.blocks.base import BlockSpec
 from shardline_checkpoint.blocks.mlp import MlpSpec
-from shardline_checkpoint.families import common, mixtures
+from shardline_checkpoint.families import common, draft_heads, mixtures
 from shardline_checkpoint.families.recurrences import LINEAR, mamba
 from shardline_checkpoint.families.spec import DecoderSpec, Family, Names, Sublayer
 from shardline_checkpoint.options import Options
@@ -62,12 +62,16 @@ def _blocks(options: Options) -> dict[str, BlockSpec]:
 def _nemotron(options: Options) -> DecoderSpec:
     options.dismiss(*_INERT)
     blocks = _blocks(options)
-    return common.read_decoder(
+    spec = common.read_decoder(
         options,
         ((Sublayer("norm", blocks[letter]),) for letter in _pattern(options)),
         names=Names(embedding="embeddings", final_norm="norm_f"),
         norm_eps=options.get("layer_norm_epsilon", float, 1e-5),
     )
+    kinds = options.raw("mtp_layers_block_type") or options.raw("mtp_hybrid_override_pattern")
+    is_usual = kinds in (None, "*E", ["attention", "moe"], [common.FULL, "moe"])
+    layers = [(Sublayer("norm", blocks[letter]),) for letter in "*E" * is_usual]
+    return draft_heads.nemotron(spec, options, layers)
 
 
 _DEFAULTS = common.shape(131_072, 4096, 21_504, 4, 32, 4096) | {

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from shardline_checkpoint.families import common, mixtures
+from shardline_checkpoint.families import common, draft_heads, mixtures
 from shardline_checkpoint.families.recurrences import LINEAR, delta_net
 from shardline_checkpoint.families.spec import DecoderSpec, Family
 from shardline_checkpoint.options import Options
@@ -20,7 +20,8 @@ def _decoder(options: Options, mlps: common.Blocks, by_group: bool = False) -> D
         options, (common.FULL, LINEAR), lambda i: LINEAR if (i + 1) % period else common.FULL
     )
     layers = common.pairs(options, [linear if kind == LINEAR else full for kind in kinds], mlps)
-    return common.read_decoder(options, layers, norm_offset=1.0)
+    spec = common.read_decoder(options, layers, norm_offset=1.0)
+    return draft_heads.qwen(spec, options, common.pairs(options, full, mlps)[0])
 
 
 def _next(options: Options) -> DecoderSpec:

@@ -4,37 +4,33 @@ It reads every prompt, but not the tokens that are decoded with no drafts, as th
 So it notes how much of each block it has, and catches up when it is next asked to guess.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
 
 from shardline_shards.backends.base import Forward
 from shardline_shards.hardware.base import Array
 from shardline_shards.inputs.batch import Batch
 from shardline_shards.inputs.chunks import Chunks
 from shardline_shards.inputs.slots import Slots
+from shardline_shards.speculation.base import Choose, Drafting, for_drafter
 
 CATCH_UP_TOKENS = 128  # in a step, since every stream waits for them
 
-# From the draft model's hidden states to the token after each of the chunks' samples.
-Choose = Callable[[Tensor, Chunks], Array]
 
-
-class Drafting:
+class ModelDrafting(Drafting):
     def __init__(self, forward: Forward, blocks: int, most_tokens: int) -> None:
         self._forward = forward
         self._most_tokens = most_tokens  # in one pass
         self._filled = np.zeros(blocks, np.int64)  # the leading positions of each that are right
 
-    def guess(self, chunks: Chunks, slots: Slots, choose: Choose) -> Array:
-        """Writes each chunk's drafts among its tokens, and returns them all."""
+    def guess(self, chunks: Chunks, slots: Slots, choose: Choose) -> None:
         size, tables = slots.block_size, slots.block_tables[-1]
         _, owners, places = chunks.tokens()
         np.minimum.at(self._filled, tables[owners, places // size], places % size)
 
-        counts = np.maximum(chunks.sample_counts - 1, 0)
+        counts = chunks.draft_counts
         known = chunks.ends - counts  # it reads real tokens up to here
         starts, spare = known.copy(), CATCH_UP_TOKENS
         for chunk in np.flatnonzero(chunks.lengths > 1):
@@ -47,8 +43,7 @@ class Drafting:
             spare = max(spare - debt, 0)
             self._claim(table, starts[chunk], known[chunk] + max(counts[chunk] - 1, 0), size)
 
-        none = chunks.state_reads[:0]
-        own = replace(chunks, sample_counts=counts.clip(max=1), state_reads=none, state_writes=none)
+        own = replace(for_drafter(chunks), sample_counts=counts.clip(max=1))
         passes = list(self._in_passes(own, starts, known))
         passes += (
             own.cut(known + n - 1, known + n - (counts <= n)) for n in range(1, counts.max())
@@ -57,7 +52,6 @@ class Drafting:
             hidden = self._forward(Batch.of(each, slots))
             if each.sample_counts.any():
                 slots.write_after(each.samples(), choose(hidden, each))
-        return slots.guesses(chunks)
 
     def _first_lacking(self, table: Array, at_most: int, size: int) -> int:
         filled = self._filled[table[: at_most // size + 1]]

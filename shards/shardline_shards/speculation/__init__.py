@@ -1,0 +1,1 @@
+"""Makes the guesses that a step will check, with a draft model or a multi-token head."""

@@ -3,6 +3,8 @@
 FROM python:3.11-slim-bookworm
 
 # Triton compiles its launchers at run time, so the compiler stays in the image.
+# Debian drops a version once it is updated, so none is pinned.
+# hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ \
     && rm -rf /var/lib/apt/lists/*

@@ -14,6 +14,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from statistics import median
 from urllib.request import ProxyHandler, build_opener
 
@@ -38,8 +39,11 @@ def main(arguments: Sequence[str]) -> None:
         print(_ROW.format(*_HEADINGS, "bandwidth", "FLOP"))
         seen: list[Work] = []
         for name in options.workloads:
-            runs, limits = _alternate(url, options.peer, WORKLOADS[name], options.runs, machine)
-            work = size.least_work(WORKLOADS[name]) if size else None
+            workload = WORKLOADS[name]
+            if options.brief:
+                workload = replace(workload, requests=workload.clients)
+            runs, limits = _alternate(url, options.peer, workload, options.runs, machine)
+            work = size.least_work(workload) if size else None
             print("\n".join(report(name, runs, limits, work)), flush=True)
             seen += limits
     print(
@@ -151,7 +155,12 @@ def _peer(text: str) -> tuple[str, str]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m shardline_bench.compare", description=__doc__)
     parser.add_argument("--peer", type=_peer, action="append", default=[], metavar="NAME=PEER")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, default=[n for n in WORKLOADS if n != "long"]
+    )
+    parser.add_argument(
+        "--brief", action="store_true", help="One request a client, for large models"
+    )
     parser.add_argument("--runs", type=int, choices=range(1, 100), default=3, metavar="COUNT")
     return parser
 

@@ -41,5 +41,6 @@ WORKLOADS = {
             reply_tokens=64,
             prefix_tokens=1000,
         ),
+        Workload(name="long", clients=1, requests=1, prompt_tokens=8000, reply_tokens=128),
     )
 }

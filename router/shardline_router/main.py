@@ -1,6 +1,7 @@
 """The life of the router process."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -36,6 +37,7 @@ async def serve(
     """Return after SIGTERM or SIGINT, once drained. Raises CannotServe. SIGHUP sets `reload`."""
     prepare_process()
     sys.setswitchinterval(0.001)  # so that a thread which validates soon yields to the streams
+    gc.set_threshold(2000)  # a step's tokens alone would pass the default, and are soon freed
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)

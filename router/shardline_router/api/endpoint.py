@@ -132,6 +132,7 @@ class Endpoint:
 
 def as_request_error(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
-        return error
+        # Its frames hold it in turn, so each refusal would be left to the garbage collector.
+        return error.with_traceback(None)
     log_defect(error)
     return HttpError(500, "internal", "the server failed on this request; its log says where")

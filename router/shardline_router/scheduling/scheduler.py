@@ -85,10 +85,11 @@ class Scheduler:
         if beyond and not self._is_owed(key, count, limit, self._validating):
             raise Overloaded(f"Model is overloaded: --max-concurrent-requests is {limit}")
         queue_limit = self.limits.max_queued_requests
-        # Spares an overloaded router the validating of what `submit` would refuse as overload.
+        # Spares an overloaded router the validating of what `submit` would refuse as overload,
+        # once those that came earlier have been queued.
         if (
             queue_limit is not None
-            and count - 1 <= queue_limit <= len(self.queue)
+            and count - 1 <= queue_limit <= len(self.queue) + self.validating
             and not any(replica.free_places for replica in self.replicas)
             and not self._is_owed(key, count, self.placed + queue_limit, {})
         ):

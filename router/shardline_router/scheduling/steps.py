@@ -105,6 +105,12 @@ def record(
         if sequence.status is FINISHED or not plan.sample_counts[chunk]:
             continue
         sequence.scheduled -= 1
+        if count == 1 and not sequence.drafted:  # nearly always
+            reason = sequence.append(token_ids[start])
+            sampled.append((sequence, chunk, start, 0, reason))
+            if reason:
+                replica.cancel(sequence, now)
+            continue
         if sequence.drafted and count:
             _settle_drafts(replica, sequence, accepted=count - 1)
         reason = None

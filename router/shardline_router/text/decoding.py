@@ -33,6 +33,10 @@ class Detokenizer:
             self._partial = data[used:]
         return text
 
+    @property
+    def is_between_characters(self) -> bool:
+        return not (self._at_start or self._partial)
+
     def follow(self, prompt_ids: Sequence[int]) -> None:
         """Take up where a prompt leaves off, which may be inside a character."""
         if all(self._vocabulary[token_id].special for token_id in reversed(prompt_ids)):
@@ -51,6 +55,7 @@ class TextStream:
 
     __slots__ = (
         "_detokenizer",
+        "_is_plain",
         "_keep_stop",
         "_shown",
         "_skip_special",
@@ -71,9 +76,18 @@ class TextStream:
         self._stops = Finder(request.stop) if request.stop else None
         self._keep_stop = request.keep_stop_text
         self._unstoppable = request.sampling.min_new_tokens  # tokens still to come
+        self._is_plain = False  # an ordinary token would add just its own text
 
     def push(self, token_id: int, reason: FinishReason | None) -> tuple[str, str, str | None]:
         """Return the token's text, the reply's growth, and the stop string that matched."""
+        piece = self._vocabulary[token_id]
+        if self._is_plain and not (reason or piece.special) and (text := piece.text):
+            return text, text, None  # nearly every token
+        found = self._push(token_id, reason)
+        self._is_plain = self._stops is None and self._detokenizer.is_between_characters
+        return found
+
+    def _push(self, token_id: int, reason: FinishReason | None) -> tuple[str, str, str | None]:
         piece = self._vocabulary[token_id]
         hidden = reason == "eos_token" or (
             piece.special and self._skip_special and token_id not in self._shown

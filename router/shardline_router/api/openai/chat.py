@@ -27,6 +27,7 @@ class ChatReply(ChoicesReply):
         self._reports_tokens = body.logprobs or body.return_token_ids
         self._begun = [False] * body.n
         self._readers = [] if prepared.is_plain else [prepared.reader() for _ in range(body.n)]
+        self.says_only_text = not (self._readers or self._reports_tokens)
 
     def chunk_choice(self, token: Token) -> Json:
         delta: Json = {"content": token.delta}

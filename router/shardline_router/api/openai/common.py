@@ -28,6 +28,7 @@ class ChoicesReply(Reply):
     whole_object: str
     chunk_object: str
     counts_output = True
+    says_only_text: bool  # a choice's chunks differ in nothing else, but for the first and the last
 
     def __init__(self, body: RolloutOptions, context: Context) -> None:
         self.streamed = body.stream
@@ -40,6 +41,7 @@ class ChoicesReply(Reply):
             "model": context.model.name,
         }
         self._chunk_tail = b'],"usage":null}\n\n' if self._options.include_usage else b"]}\n\n"
+        self._around_text: tuple[bytes, bytes] | None = None  # the rest of such a chunk
         self._generated = 0
         self._cached = 0
 
@@ -59,9 +61,20 @@ class ChoicesReply(Reply):
         return {}
 
     def event(self, token: Token) -> bytes:
+        if self._around_text and not token.finish_reason:  # nearly every token
+            self._generated += 1
+            return dump_line(token.delta).join(self._around_text)
         self._count(token)
         choice = self.chunk_choice(token)
         if self._is_short:
+            if (
+                self.says_only_text
+                and len(self.request.candidates) == 1
+                and not token.finish_reason
+            ):
+                blank = dump_line(self.chunk_choice(Token(0, token.id, 0.0, "", "\0")))
+                before, after = blank.split(dump_line("\0"))
+                self._around_text = self._chunk_head + before, after + self._chunk_tail
             return self._chunk_head + dump_line(choice) + self._chunk_tail
         chunk = {**self._envelope, "choices": [choice], **self.beside_choices(token)}
         if self._options.continuous_usage_stats:

@@ -54,13 +54,13 @@ class CompletionReply(ChoicesReply):
         self.counts_output = body.max_tokens != 0
         self._body = body
         self._codec = context.codec
-        self._is_plain = not (body.echo or body.return_token_ids) and body.logprobs is None
+        self.says_only_text = not (body.echo or body.return_token_ids) and body.logprobs is None
         self._offsets: dict[int, int] = {}  # for each candidate that has begun
         firsts = zip(body.prompts, self.request.candidates[:: self.samples], strict=True)
         self._echoes = [self._echo(prompt, first) for prompt, first in firsts if body.echo]
 
     def chunk_choice(self, token: Token) -> Json:
-        if not self._is_plain:
+        if not self.says_only_text:
             return self._choice(token.index, [token])
         finish = FINISH_REASONS[token.finish_reason]
         return {

@@ -187,6 +187,7 @@ class Kernels {
     }};
   }
 
+  int threads() const { return pool_->threads(); }
   bool has_fixed_point() const { return set_->pack_fixed_bfloat16; }
   void pack_fixed_bfloat16(uintptr_t rows, Index panels, Index inputs, uintptr_t out) const {
     if (!has_fixed_point()) throw std::invalid_argument("these kernels have no fixed point");
@@ -381,8 +382,10 @@ void bind_kernels(nb::module_& m) {
       .def("softmax", &Kernels::softmax)
       .def("total", &Kernels::total)
       .def("threshold", &Kernels::threshold)
+      .def_prop_ro("threads", &Kernels::threads)
       .def_prop_ro("has_fixed_point", &Kernels::has_fixed_point)
-      .def("pack_fixed_bfloat16", &Kernels::pack_fixed_bfloat16)
+      .def("pack_fixed_bfloat16", &Kernels::pack_fixed_bfloat16,
+           nb::call_guard<nb::gil_scoped_release>())
       .def("pack_codes", &Kernels::pack_codes)
       .def("read_memory", &Kernels::read_memory, nb::call_guard<nb::gil_scoped_release>())
       .def("do_arithmetic", &Kernels::do_arithmetic, nb::call_guard<nb::gil_scoped_release>());

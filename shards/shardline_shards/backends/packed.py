@@ -172,7 +172,7 @@ def dequantize(weight: Weight) -> Tensor:
 
 
 def stack(weights: Iterable[Weight]) -> Weight:
-    """The rows, one below the other, in contiguous memory of their own. Nothing is unpacked."""
+    """The rows, one below the other. Nothing is unpacked, and a lone tensor may not be copied."""
     runs: list[list[Part]] = []
     for part in (part for weight in weights for part in parts_of(weight)):
         if runs and _alike(runs[-1][0], part):
@@ -233,7 +233,7 @@ def _alike(first: Part, second: Part) -> bool:
 
 def _join(parts: list[Any]) -> Part:
     if not isinstance(first := parts[0], Packed):
-        return torch.cat(parts).contiguous()
+        return (torch.cat(parts) if parts[1:] else first).contiguous()
     tensors = {
         name: tensor.clone() if name in _SHARED else torch.cat([getattr(p, name) for p in parts])
         for name, tensor in first.tensors().items()

@@ -54,7 +54,7 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
         self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False
     ) -> ReferenceMatrix:
         parts = tuple(
-            part.to(self.device, self.dtype).contiguous()
+            part.to(self.device, self.dtype, copy=True).contiguous()  # it may lie in a file
             if isinstance(part, Tensor)
             else part.to(self.device)
             for part in parts_of(weight)
@@ -119,7 +119,7 @@ class ReferenceBackend(Backend[ReferenceMatrix, ReferenceCache]):
         return (x / cap).tanh_().mul_(cap)
 
     def head_matrices(self, weights: Tensor) -> Tensor:
-        return weights.to(self.device, self.dtype).contiguous()
+        return weights.to(self.device, self.dtype, copy=True).contiguous()
 
     def linear_by_head(self, x: Tensor, matrices: Tensor) -> Tensor:
         wide = torch.float32 if x.is_cpu else x.dtype  # as in `_product`

@@ -1,5 +1,6 @@
 """The life of a shard process."""
 
+import gc
 import os
 from contextlib import closing
 from dataclasses import replace
@@ -50,6 +51,9 @@ def _serve(config: ShardConfig, link: RouterLink) -> None:
         from shardline_shards.worker.encoder_shard import EncoderShard
 
         return EncoderShard(config, layout).serve(link, weights.finish())
+    gc.disable()  # collections would take a fifth of torch's import, and free nothing
     from shardline_shards.worker.shard import Shard
 
+    gc.freeze()
+    gc.enable()
     return Shard.load(config).serve(link, weights.finish())

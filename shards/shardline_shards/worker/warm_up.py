@@ -26,6 +26,7 @@ from shardline_shards.vision.embeddings import ImageEmbeddings
 from shardline_shards.worker.runner import Runner
 
 _TIMINGS = 2  # of each probe; the first also pays for page faults and compilation
+_SLOW_STEP_SECONDS = 0.1  # beside such a step those are little, and a second timing is dear
 
 _COSTLIEST = Sampling(
     repetition_penalty=1.1,
@@ -171,9 +172,9 @@ class WarmUp:
     def _measure(self, runner: Runner) -> shard_pb2.StepCost:
         deep = min(self._hardware.probe_context, self._bounds.max_sequence_tokens)
         tokens = min(self._hardware.probe_tokens, self._step_tokens, max(deep // 2, 1))
-        chunk = self._seconds(runner, tokens, tokens)
-        deep_chunk = self._seconds(runner, tokens, deep)
-        single = self._seconds(runner, 1, 1)
+        single = self._seconds(runner, 1, 1, _TIMINGS)
+        timings = _TIMINGS if single < _SLOW_STEP_SECONDS else 1
+        chunk, deep_chunk = (self._seconds(runner, tokens, end, timings) for end in (tokens, deep))
         # Noise must not make any part look free.
         pair = max(deep_chunk - chunk, chunk / 100) / (tokens * max(deep - tokens, 1))
         token = max((chunk - single) / max(tokens - 1, 1) - pair * tokens / 2, chunk / tokens / 10)
@@ -181,9 +182,9 @@ class WarmUp:
             step_seconds=max(single - token, single / 10), token_seconds=token, pair_seconds=pair
         )
 
-    def _seconds(self, runner: Runner, tokens: int, end: int) -> float:
+    def _seconds(self, runner: Runner, tokens: int, end: int, count: int) -> float:
         step, timings = _step_from_zeros([self._prompt(tokens, end, Sampling())]), []
-        for _ in range(_TIMINGS):
+        for _ in range(count):
             began = time.perf_counter()
             runner.launch(step).done.synchronize()
             timings.append(time.perf_counter() - began)

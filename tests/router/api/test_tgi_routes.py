@@ -1,8 +1,10 @@
+import gc
+
 import pytest
 from tokenizers import processors
 
 from shardline_router.chat.codec import Codec
-from shardline_router.errors import GenerationError, QueueTimeout
+from shardline_router.errors import GenerationError, Overloaded, QueueTimeout
 from tests.router.tokenizers_for_tests import BOS, EOS, sentence_piece, write_model
 
 
@@ -245,3 +247,17 @@ def test_info_has_the_fields_of_both_versions(server):
     info = server.http.get("/info").json()
     assert set(fields.split()) <= info.keys()
     assert (info["max_input_length"], info["num_shard"]) == (1000, 2)
+
+
+def test_a_refusal_keeps_none_of_its_frames(server):
+    """They would hold its body in a cycle, and under overload the collector would pause streams."""
+    server.engine.places = 16
+    gc.collect()
+    gc.disable()
+    try:
+        assert server.post("/generate", inputs="a").status_code == 429
+        assert not [
+            each for each in gc.get_objects() if type(each) is Overloaded and each.__traceback__
+        ]
+    finally:
+        gc.enable()

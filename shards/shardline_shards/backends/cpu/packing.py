@@ -1,15 +1,16 @@
 """Weights in the layouts that the kernels read (csrc/kernels/formats.h)."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 
 import torch
 from torch import Tensor
 
 from shardline_checkpoint.packing import PackedLayout
+from shardline_checkpoint.split import split
 from shardline_shards import _kernels
 from shardline_shards.backends.cpu.grouped import lay_out_grouped
 from shardline_shards.backends.cpu.memory import Arena
@@ -25,6 +26,7 @@ from shardline_shards.backends.packed import Packed, Part, Weight, parts_of
 
 _SCALE_BLOCK = 64  # inputs to a scale, where the kernels read one
 _WEIGHTS_AT_ONCE = 1 << 18  # packing needs little memory beside its result, and stays in cache
+_SLABS_OF_A_THREAD = 16  # fewer are not worth starting it
 _FOUR_BIT = PackedLayout(bits=4, values="codebook", group_size=_SCALE_BLOCK)
 _INT8 = PackedLayout(bits=8, zero=128)
 
@@ -108,7 +110,7 @@ def _lay_out(
     # Fixed point rounds activations to 16 bits, which only a 16-bit --dtype allows.
     fixed = kernels.has_fixed_point and dtype != torch.float32
     in_blocks = inputs % _SCALE_BLOCK == 0
-    fill = partial(_fill, arena, order, inputs)
+    fill = partial(_fill, arena, kernels.threads, order, inputs)
     if isinstance(weight, Tensor):
         if fixed and dtype == torch.bfloat16 and in_blocks:
             return Panels(
@@ -128,16 +130,29 @@ def _lay_out(
     return lay_out_grouped(weight, order, fixed, arena, kernels)
 
 
-def _fill(arena: Arena, order: Tensor, inputs: int, lay_out: Callable[[Tensor], Tensor]) -> Tensor:
+def _fill(
+    arena: Arena, threads: int, order: Tensor, inputs: int, lay_out: Callable[[Tensor], Tensor]
+) -> Tensor:
     """Copy `lay_out(rows)`, which has one entry for each panel, into the arena a slab at a time."""
     if inputs == 0 or len(order) == 0:
         return arena.take(0)
     at_once = max(1, _WEIGHTS_AT_ONCE // (inputs * PANEL))
-    slabs = map(lay_out, order.split(at_once * PANEL))
-    first, panels = next(slabs), len(order) // PANEL
+    slabs, panels = order.split(at_once * PANEL), len(order) // PANEL
+    first = lay_out(slabs[0])
     packed = arena.take(panels * first[0].nbytes).view(first.dtype).view(panels, *first.shape[1:])
-    for place, slab in zip(packed.split(at_once), chain([first], slabs), strict=True):
-        place.copy_(slab)
+    places = packed.split(at_once)
+
+    @torch.inference_mode()
+    def copy(share: range) -> None:
+        for index in share:
+            places[index].copy_(lay_out(slabs[index]) if index else first)
+
+    # Most of the time goes to page faults, so each thread takes pages of its own.
+    own, *shares = split(len(slabs), min(threads, 1 + len(slabs) // _SLABS_OF_A_THREAD))
+    with ThreadPoolExecutor(threads) as pool:
+        others = pool.map(copy, shares)
+        copy(own)
+        list(others)
     return packed
 
 

@@ -163,9 +163,8 @@ class Kernels {
   }
 
   Operation soft_cap(Index width, float cap, uintptr_t x) const {
-    return {[=, *this](Index rows, const Batch*) {
-      set_->soft_cap(*pool_, width, cap, at(x), rows);
-    }};
+    return {
+        [=, *this](Index rows, const Batch*) { set_->soft_cap(*pool_, width, cap, at(x), rows); }};
   }
 
   Operation softmax(Index width, bool log, uintptr_t x, uintptr_t out) const {
@@ -175,9 +174,8 @@ class Kernels {
   }
 
   Operation total(Index width, uintptr_t x, uintptr_t out) const {
-    return {[=, *this](Index rows, const Batch*) {
-      set_->total(*pool_, width, at(x), at(out), rows);
-    }};
+    return {
+        [=, *this](Index rows, const Batch*) { set_->total(*pool_, width, at(x), at(out), rows); }};
   }
 
   Operation threshold(Index width, uintptr_t merits, uintptr_t weights, uintptr_t shares,
@@ -275,10 +273,9 @@ void bind_arguments(nb::module_& m) {
         *self = {at(weight), at(bias), eps, centered};
       });
   nb::class_<Cache>(m, "Cache")
-      .def("__init__", [](Cache* self, Format format, Index blocks, Index kv_heads, Index head_size,
-                          uintptr_t data) {
-        *self = {format, blocks, kv_heads, head_size, at(data)};
-      });
+      .def("__init__",
+           [](Cache* self, Format format, Index blocks, Index kv_heads, Index head_size,
+              uintptr_t data) { *self = {format, blocks, kv_heads, head_size, at(data)}; });
   nb::class_<Rotary>(m, "Rotary")
       .def("__init__", [](Rotary* self, uintptr_t cos, uintptr_t sin, Index positions, Index half) {
         *self = {at(cos), at(sin), positions, half};
@@ -294,8 +291,8 @@ void bind_arguments(nb::module_& m) {
                           bool chunked, bool stores, uintptr_t sinks, uintptr_t gains,
                           Index gain_count, Attention::Sight sees, uintptr_t bias, Index farthest) {
         const auto [heads, window, latent] = sizes;
-        *self = {heads,     scale,      window,  soft_cap, rotary,   query_norm,
-                 key_norm,  value_norm, chunked, stores,   latent,   at(sinks),
+        *self = {heads,     scale,      window,  soft_cap, rotary,  query_norm,
+                 key_norm,  value_norm, chunked, stores,   latent,  at(sinks),
                  at(gains), gain_count, sees,    at(bias), farthest};
       });
   nb::class_<Recurrence>(m, "Recurrence")
@@ -338,12 +335,12 @@ void bind_arguments(nb::module_& m) {
                  piece_count, at(pieces), at(ranks), at(scales), at(data)};
       });
   nb::class_<Batch>(m, "Batch")
-      .def("__init__", [](Batch* self, Index sequences, Index table_width, uintptr_t positions,
-                          uintptr_t slots, uintptr_t starts, uintptr_t lengths, uintptr_t tables,
-                          uintptr_t span_ends) {
-        *self = {sequences,  table_width, at(positions), at(slots),
-                 at(starts), at(lengths), at(tables),    at(span_ends)};
-      });
+      .def("__init__",
+           [](Batch* self, Index sequences, Index table_width, uintptr_t positions, uintptr_t slots,
+              uintptr_t starts, uintptr_t lengths, uintptr_t tables, uintptr_t span_ends) {
+             *self = {sequences,  table_width, at(positions), at(slots),
+                      at(starts), at(lengths), at(tables),    at(span_ends)};
+           });
 }
 
 void bind_kernels(nb::module_& m) {

@@ -293,21 +293,21 @@ void multiply_grouped(Pool& pool, const Matrix& matrix, Activation activation, c
                               &written[row * stride]);
           }
         });
-        const auto add = [&](Index pair, Index first, Index height, float* sums,
+        const auto add = [&](Piece piece, Piece, Index first, Index height, float* sums,
                              std::byte* scratch) {
           if (grouping.run_count == 0) return;
           const Chunk all{grouping.runs,
                           grouping.run_count,
                           &written[first * stride],
                           stride,
-                          matrix.panels + 2 * pair * grouping.panel_bytes,
+                          matrix.panels + 2 * piece.pair * grouping.panel_bytes,
                           grouping.panel_bytes,
                           nullptr,
                           has_offsets(grouping),
                           sums};
           multiply_pair(reader, grouping, all, height, direct, scratch);
         };
-        for_each_pair<Factor, kFactorBytes + kCopyBytes>(pool, matrix, activation, stride, out,
+        for_each_pair<Factor, kFactorBytes + kCopyBytes>(pool, matrix, activation, 1, stride, out,
                                                          rows, add);
       });
 }

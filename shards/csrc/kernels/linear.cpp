@@ -5,6 +5,9 @@
 namespace shardline::ISA {
 namespace {
 
+// Of a longer slice, the weights that are fetched ahead would push x and each other out of the L2.
+constexpr Index kMostSliceInputs = 1024 * kTilePanels;
+
 // Weights that are slow to decode are decoded by the first tile, and copied for the others.
 template <class Layout, class = void>
 constexpr bool kDecodedOnce = false;
@@ -103,22 +106,21 @@ void decode_and_multiply_panels(const Layout& layout, Operands<Factor> first, In
   }
 }
 
-// Adds the products with a pair of panels to pair.sums, and meanwhile fetches the next pair.
+// Adds the products with a pair of panels to pair.sums, and meanwhile fetches `next`.
 template <class Layout, class Factor>
 void multiply_pair(const Layout& layout, const Operands<Factor>& pair, Index rows,
-                   std::byte* copy) {
+                   const std::byte* next, std::byte* copy) {
   if (pair.inputs == 0) return;
   const bool copied = kDecodedOnce<Layout> && rows > kMostRows<Factor>;
-  // Spread the next pair evenly over the steps that the tiles will take.
+  // Spread the fetches evenly over the steps that the tiles will take.
   Index steps = ceil_div(rows, kMostRows<Factor>) * fetches_over<Layout>(pair.inputs);
   if constexpr (kDecodedOnce<Layout>) {
     const Index over_copy = fetches_over<Copied<typename Layout::Plain>>(pair.inputs);
     const Index copy_tiles = ceil_div(rows - kDecodingRows, kMostRows<Factor>);
     if (copied) steps = fetches_over<Layout>(pair.inputs) + copy_tiles * over_copy;
   }
-  const Index advance = ceil_div(pair.panel_stride, steps);
-  Prefetch prefetch{pair.weights + 2 * pair.panel_stride, pair.panel_stride,
-                    advance - pair.panel_stride};
+  const Index advance = ceil_div(bytes_of<Layout>(pair.inputs), steps);
+  Prefetch prefetch{next, pair.panel_stride, advance - pair.panel_stride};
 
   if (panels_for(rows) > kTilePanels) {
     return with_rows<2>(rows,
@@ -141,14 +143,22 @@ void multiply(Pool& pool, const Layout& layout, const Matrix& matrix, Activation
               const Factor* x, Outputs out, Index rows) {
   const Index inputs = matrix.inputs, panel_bytes = bytes_of<Layout>(inputs);
   const Index x_stride = factors_for<Factor>(inputs);
-  const auto add = [&](Index pair, Index first, Index height, float* sums, std::byte* copy) {
-    const std::byte* weights = matrix.panels + 2 * pair * panel_bytes;
-    const Operands<Factor> operands{x + first * x_stride, x_stride, sums, inputs, weights, weights,
-                                    panel_bytes};
-    multiply_pair(layout, operands, height, copy);
+  const Index slices = max<Index>(ceil_div(inputs, kMostSliceInputs), 1);
+  const Index width = ceil_div(inputs, slices * kScaleBlock) * kScaleBlock;
+  const auto weights_of = [&](Piece piece) {
+    return matrix.panels + 2 * piece.pair * panel_bytes + bytes_of<Layout>(piece.slice * width);
   };
-  for_each_pair<Factor, kCopyBytes>(pool, matrix, activation, x_stride * sizeof(Factor), out, rows,
-                                    add);
+  const auto add = [&](Piece piece, Piece next, Index first, Index height, float* sums,
+                       std::byte* copy) {
+    const Index start = piece.slice * width;
+    const Factor* own = x + first * x_stride + factors_for<Factor>(start);
+    const std::byte* weights = weights_of(piece);
+    const Operands<Factor> operands{own,     x_stride, sums,       min(width, inputs - start),
+                                    weights, weights,  panel_bytes};
+    multiply_pair(layout, operands, height, weights_of(next), copy);
+  };
+  for_each_pair<Factor, kCopyBytes>(pool, matrix, activation, slices,
+                                    x_stride * sizeof(Factor) / slices, out, rows, add);
 }
 
 }  // namespace

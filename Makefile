@@ -49,10 +49,12 @@ test-training: .venv/.dev
 test-release: .venv/.dev
 	pytest -m "" integration-tests/release $(ARGS)
 
-# The second line needs g++-aarch64-linux-gnu and qemu-user.
-test-instruction-sets: .venv/.tools
+# The second line needs g++-aarch64-linux-gnu and qemu-user. The third needs ARM_PYTHON, a command
+# that starts an Arm Python with torch and Shardline, such as one under qemu.
+test-instruction-sets: .venv/.dev
 	tests/shards/backends/cpu/digests/check.sh native
 	tests/shards/backends/cpu/digests/check.sh aarch64
+	pytest -m long tests/shards/backends/cpu/test_instruction_sets.py $(ARGS)
 
 test-firefox: .venv/.dev
 	pytest -m long integration-tests/pages $(ARGS)

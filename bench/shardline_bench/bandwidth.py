@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=64, help="Decode steps to time")
     parser.add_argument("--dtype", choices=get_args(DType))
     parser.add_argument("--quantize", choices=get_args(Quantize))
+    parser.add_argument("--exact", action="store_true", help="As the server's flag")
     parser.add_argument("--bandwidth", type=float, help="In GB/s; by default a read is timed")
     options = parser.parse_args(argv)
     if min(*options.batch_sizes, options.context, options.steps) < 1:
@@ -51,14 +52,21 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _report(model: ModelConfig, options: argparse.Namespace) -> None:
     threads = torch.get_num_threads()
     length = options.context + _UNTIMED_STEPS + options.steps
-    direct = DirectShard(model, max(options.batch_sizes), options.context, length - options.context)
+    direct = DirectShard(
+        model,
+        max(options.batch_sizes),
+        options.context,
+        length - options.context,
+        exact=options.exact,
+    )
     shard, ready = direct.shard, direct.ready
     bandwidth = options.bandwidth or _read_speed(shard.hardware, threads) / 1e9
     weights = ready.weight_bytes - _lookup_bytes(model.folder, shard.backend)
     print(f"{ready.device_name}, {bandwidth:.0f} GB/s; {ready.backend} backend, {ready.dtype}")
     print(f"A step reads {weights / 1e9:.2f} GB of weights; prompts have {options.context} tokens")
     groups = shard.model.cache_groups
-    direct.run(direct.prompts())
+    prefill = direct.run(list(direct.prompts()))
+    print(f"Prefill: {max(options.batch_sizes) * options.context / prefill:.0f} tokens/s")
     print(f"{'batch':>5} {'ms/step':>8} {'tokens/s':>9} {'GB/s':>7} {'share':>6}")
     for size in options.batch_sizes:
         steps = direct.decodes(size, _UNTIMED_STEPS + options.steps)

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 
@@ -25,12 +26,12 @@ class DirectShard:
         context: int,
         decoded: int,
         prompts_at_once: int = 1,
+        exact: bool = False,
     ) -> None:
         self._sequences, self._context, self._at_once = sequences, context, prompts_at_once
         self._blocks = blocks_for(context + decoded)
-        self.shard = Shard.load(
-            ShardConfig.alone(model, "cuda" if torch.cuda.is_available() else "cpu")
-        )
+        config = ShardConfig.alone(model, "cuda" if torch.cuda.is_available() else "cpu")
+        self.shard = Shard.load(replace(config, exact=exact))
         room = sequences * self._blocks * BLOCK_SIZE
         self.runner, self.ready = self.shard.start(
             shard_pb2.Start(

@@ -35,13 +35,12 @@ def throughput(folder: Path, sequences: int, tokens: int) -> None:
     """Reply tokens over the time of prompts and replies together, with an 8-bit cache."""
     model = ModelConfig(folder=folder, quantize="fp8", kv_cache_dtype="fp8_e4m3fn")
     direct = DirectShard(model, sequences, tokens, tokens, prompts_at_once=min(sequences, 8))
-    prefill = direct.run(list(direct.prompts()))
-    decode = direct.run(direct.decodes(sequences, tokens - 1))
-    speed = sequences * tokens / (prefill + decode)
     print(f"{direct.ready.device_name}; {direct.ready.backend} backend", *direct.ready.fallbacks)
-    print(
-        f"{sequences} prompts of {tokens} took {prefill:.1f} s, and replies as long {decode:.1f} s"
-    )
+    prefill = direct.run(list(direct.prompts()))
+    print(f"{sequences} prompts of {tokens} tokens took {prefill:.1f} s", flush=True)
+    decode = direct.run(direct.decodes(sequences, tokens - 1))
+    print(f"Replies as long took {decode:.1f} s")
+    speed = sequences * tokens / (prefill + decode)
     print(
         f"{speed:.0f} tokens/s: {speed / TARGET_TOKENS_PER_SECOND:.0%} of the target for "
         f"Llama-3-8B on an H100, which is {TARGET_TOKENS_PER_SECOND}"
@@ -55,11 +54,17 @@ def synchronisation() -> None:
         folder = write_random_llama(Path(scratch), GPT_OSS, compact=True, family="gpt_oss")
         direct = DirectShard(ModelConfig(folder=folder), 8, 300, 4, prompts_at_once=7)
     steps = [*direct.prompts(), *direct.decodes(8, 3)]  # the first has no graph
-    for step in steps:
+    if direct.ready.fallbacks:
+        raise SystemExit("\n".join(direct.ready.fallbacks))
+    earlier = None
+    for step in steps:  # each is launched while the one before it may still run
         torch.cuda.set_sync_debug_mode("error")
         launched = direct.runner.launch(step)
         torch.cuda.set_sync_debug_mode("default")
-        launched.result()
+        if earlier:
+            earlier.result()
+        earlier = launched
+    launched.result()
     print(
         f"{direct.ready.backend} backend: {len(steps)} steps in gpt-oss-20b's shapes never waited"
     )

@@ -9,3 +9,4 @@ RESTART_MARGIN_BYTES = 256 << 20
 # At most, for partial results. A graph needs room for those of the longest allowed context.
 ATTENTION_SCRATCH_BYTES = 256 << 20
 MAX_LOGITS = 1 << 25  # that are held at once
+GRAPH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)  # by default

@@ -44,6 +44,8 @@ def resolve(config: ModelConfig) -> Resolved:
             f"--draft-head: this `{options.get('model_type', str)}` model has no multi-token head "
             "that Shardline can run. Use --draft-model-id or --speculate."
         )
+    if spec and not config.draft_head:
+        spec = replace(spec, draft_head=None)
     # Last, since its advice assumes that the rest works.
     form = choose_format(config.folder, options, config.quantize, config.quantize_head)
     return Resolved(

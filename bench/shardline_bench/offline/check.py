@@ -78,7 +78,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--seconds", type=int, default=470, help="for all the steps: %(default)s")
     add("--device", choices=("cuda", "cpu"), default=device, help="cuda, if nvidia-smi is here")
     add("--shape", choices=_LOADS, help="of the random model; by default small on a CPU")
-    add("--only", choices=_CHECKS, nargs="*", default=_CHECKS, help="with no name, just install")
+    add(
+        "--only",
+        choices=_CHECKS,
+        nargs="*",
+        default=_CHECKS[:-1],
+        help="by default all but targets, which need the time of a run; with no name, just install",
+    )
     options = parser.parse_args(argv)
     options.shape = options.shape or ("llama-3-8b" if options.device == "cuda" else "small")
     if not any(KIT.glob("core/*.whl")):
@@ -153,15 +159,16 @@ def _checks(options: argparse.Namespace, model: str) -> Iterator[Step]:
     if "serve" in options.only:
         serving = [*module, "shardline_bench.offline.serve", model, options.device, *load.split()]
         yield Step("serve", 130, serving, ("weights",))
-    if "bandwidth" in options.only:
-        measuring = [*module, "shardline_bench.bandwidth", "--model-id", model, *batches.split()]
+    measuring = [*module, "shardline_bench.bandwidth", "--model-id", model, *batches.split()]
+    if {"bandwidth", "targets"} & {*options.only}:
         yield Step("bandwidth", 70, measuring, ("weights",), tuned)
     if "targets" in options.only:
         targets = [*module, "shardline_bench.targets"]
         if options.device == "cuda":
             yield Step("no waits", 60, [*targets, "synchronisation"], ("install",), tuned)
-        measuring = [*targets, "throughput", model, *replies.split()]
-        yield Step("FP8 throughput", 130, measuring, ("weights",), tuned)
+        yield Step("bandwidth under --exact", 90, [*measuring, "--exact"], ("weights",), tuned)
+        throughput = [*targets, "throughput", model, *replies.split()]
+        yield Step("FP8 throughput", 150, throughput, ("weights",), tuned)
 
 
 def _gpu_tests(device: str) -> Iterator[Step]:

@@ -7,14 +7,15 @@ from shardline_checkpoint.families.common import depth
 from shardline_checkpoint.families.spec import DecoderSpec, Fusion, Layer, Names
 from shardline_checkpoint.options import Options
 
+_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers")
+
 
 def deepseek(spec: DecoderSpec, options: Options) -> DecoderSpec:
     """Heads are saved as further layers, of the last one's kind."""
-    given = [options.raw(key) for key in ("num_nextn_predict_layers", "num_mtp_layers")]
-    counts = [options.nonzero(key, int) for key in ("num_nextn_predict_layers", "num_mtp_layers")]
+    counts = [options.nonzero(key, int) for key in _COUNTS]
     own = [f"layers.{depth(options) + i}." for i in range(max(n or 1 for n in counts))]
     spec = replace(spec, unused=tuple(own))
-    if 0 in given and not any(counts):
+    if 0 in map(options.raw, _COUNTS) and not any(counts):
         return spec
     names = Names(
         first_layer=depth(options), final_norm=f"{own[0]}shared_head.norm", fusion=_in(own[0])

@@ -68,7 +68,9 @@ class DecoderSpec:
     encoder: "DecoderSpec | None" = None
     start_id: int = 0  # the first token that such a decoder is given
     vision: Vision | None = None
-    draft_head: "DecoderSpec | None" = None  # a multi-token head that the weights may have
+    draft_head: "DecoderSpec | None" = (
+        None  # its multi-token head; `resolve` keeps it only if asked
+    )
     unused: tuple[str, ...] = ()  # how the names start of layers' tensors that need no loading
     ignored_options: tuple[str, ...] = ()  # of config.json
 

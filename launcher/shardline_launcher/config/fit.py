@@ -20,7 +20,7 @@ from shardline_router.config import Limits
 SHARD_COUNTS = (2, 4, 8, 16)
 QUANTIZATIONS: tuple[Quantize, ...] = ("int8", "int4")
 SMALL_PREFILL, SMALL_BATCH = 512, 16
-# Bytes for each logit: with every sampling option, whose sorts take most, and to score a prompt.
+# Bytes for each logit: with every sampling option, top_k's sort included, and to score a prompt.
 _TO_SAMPLE, _TO_SCORE = 84, 12
 
 
@@ -85,7 +85,10 @@ class Fit:
     @property
     def needed(self) -> int:
         totals = [sum(rank) for rank in self.ranks]
-        return max(totals, default=0) if self.on_gpus else sum(totals) * self.placement.replicas
+        if not self.on_gpus:
+            return sum(totals) * self.placement.replicas
+        margin = 0 if self.limits.max_batch_total_tokens else gpu_memory.RESTART_MARGIN_BYTES
+        return max(totals) + margin if totals else 0
 
     @property
     def fits(self) -> bool:
@@ -138,9 +141,21 @@ class Fit:
             self.step_tokens * self.facts.activation_bytes[rank]
             + max(sampled * _TO_SAMPLE, scored * _TO_SCORE)
             + gpu_memory.ATTENTION_SCRATCH_BYTES
+            + self._graphs(rank)
             + gpu_memory.CONTEXT_BYTES
             + gpu_memory.HEADROOM_BYTES
         )
+
+    def _graphs(self, rank: int) -> int:
+        """Their own pool: the largest one's work, and two results of each size."""
+        sizes = gpu_memory.GRAPH_SIZES if self.flags.cuda_graphs is None else self.flags.cuda_graphs
+        if not (sizes and self.facts.spec):
+            return 0
+        results = (
+            2 * sum(sizes) * self.facts.spec.width * (4 if self.facts.dtype == "float32" else 2)
+        )
+        largest = max(sizes) * self.facts.activation_bytes[rank]
+        return largest + gpu_memory.ATTENTION_SCRATCH_BYTES + results
 
     def _smaller_steps(self) -> Iterator[tuple[str, "Fit"]]:
         prefill = min(self.limits.max_batch_prefill_tokens, SMALL_PREFILL)

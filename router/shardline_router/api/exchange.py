@@ -133,6 +133,7 @@ class Exchange:
         try:
             with self.context.engine.reserve(self.sequences, self.trace) as generation:
                 reply = await self.translate()
+                generation.is_streamed = reply.streamed
                 generation.submit(reply.request)
                 if reply.streamed:
                     await self._relay(generation, reply, stream)

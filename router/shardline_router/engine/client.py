@@ -19,6 +19,8 @@ from shardline_router.telemetry.request_trace import RequestTrace, Timing
 
 
 class TokenStream(Protocol):
+    is_streamed: bool  # if set to False, its reader is woken only as sequences begin and end
+
     def submit(self, request: Request) -> None:
         """Queue the request whole, or raise Overloaded or InvalidRequest."""
 

@@ -1,8 +1,10 @@
 """An engine's open requests: gives their sequences to the scheduler, and them their tokens."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
 from time import monotonic
 
 from shardline_proto import shard_pb2 as pb
@@ -20,6 +22,7 @@ from shardline_router.errors import (
     log_defect,
 )
 from shardline_router.request import Request
+from shardline_router.scheduling.accounts import Key
 from shardline_router.scheduling.plan import Plan, Sampled
 from shardline_router.scheduling.scheduler import Scheduler
 from shardline_router.scheduling.sequence import Sequence
@@ -28,6 +31,8 @@ from shardline_router.telemetry.journal import Telemetry
 from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.request_trace import SUCCESS, BatchSpan, RequestTrace
 from shardline_router.transport.messages import top_tokens
+
+IMMINENT_SECONDS = 0.1
 
 
 class Dispatcher(Lifecycle[RequestState]):
@@ -50,6 +55,7 @@ class Dispatcher(Lifecycle[RequestState]):
         self.wake = wake
         self.text_streams: TextStreams | None = None  # until the model has loaded
         self._readers = Readers(longest_hold)
+        self._validating: dict[RequestState, None] = {}  # oldest first
         self._outputs: dict[Sequence, Output] = {}  # of the sequences that still owe tokens
 
     @contextmanager
@@ -149,8 +155,18 @@ class Dispatcher(Lifecycle[RequestState]):
     def _reserve(self, state: RequestState, places: int) -> None:
         if self.text_streams is None:
             raise Unavailable.because(self.refusal or LOADING)
-        self._scheduler.reserve(places, state.identity.key)
+        self._scheduler.reserve(places, state.identity.key, self._imminent())
         state.reserved = places
+        self._validating[state] = None
+
+    def _imminent(self) -> dict[Key, int]:
+        """What is being validated, but for slow requests, which must not shut the others out."""
+        found: Counter[Key] = Counter()
+        if self._scheduler.limits.max_queued_requests is not None:
+            since = monotonic() - IMMINENT_SECONDS
+            for state in takewhile(lambda each: each.arrived > since, reversed(self._validating)):
+                found[state.identity.key] += state.reserved
+        return found
 
     def _submit(self, state: RequestState, request: Request) -> None:
         assert self.text_streams is not None
@@ -200,6 +216,7 @@ class Dispatcher(Lifecycle[RequestState]):
     def _release(self, state: RequestState) -> None:
         self._scheduler.unreserve(state.reserved, state.identity.key)
         state.reserved = 0
+        self._validating.pop(state, None)
         state.stop_timeout()
         for sequence in state.sequences:
             self._end(sequence)

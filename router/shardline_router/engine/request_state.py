@@ -36,6 +36,7 @@ class RequestState:
         self.sequences: list[Sequence] = []
         self.weights: ServedWeights | None = None  # that answer it
         self.unfinished = 0
+        self.is_streamed = True
         self.generated: list[int] = []  # tokens handed over, for each sequence
         self.error: RequestError | None = None
         self.timeout: asyncio.TimerHandle | None = None  # set while it can time out in the queue
@@ -119,7 +120,7 @@ class RequestState:
             self.unfinished -= 1
         if token.finish_reason or token.prompt:  # the first and the last are never held
             self._notify()
-        elif len(self._unread) == 1:
+        elif self.is_streamed and len(self._unread) == 1:
             self._readers.hold(self._notify)
 
     def fail(self, error: RequestError) -> None:

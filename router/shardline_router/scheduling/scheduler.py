@@ -74,8 +74,12 @@ class Scheduler:
             sequence.version = sequence.version or version
         self.explain_queue(now)
 
-    def reserve(self, count: int, key: Key = None) -> None:
-        """Count sequences that are being validated, until `unreserve`."""
+    def reserve(self, count: int, key: Key = None, imminent: dict[Key, int] | None = None) -> None:
+        """Count sequences that are being validated, until `unreserve`.
+
+        Of the earlier ones, the `imminent` are taken to be in the queue already.
+        """
+        imminent = imminent or {}
         limit = self.limits.max_concurrent_requests
         if count > limit:
             raise InvalidRequest(
@@ -85,13 +89,12 @@ class Scheduler:
         if beyond and not self._is_owed(key, count, limit, self._validating):
             raise Overloaded(f"Model is overloaded: --max-concurrent-requests is {limit}")
         queue_limit = self.limits.max_queued_requests
-        # Spares an overloaded router the validating of what `submit` would refuse as overload,
-        # once those that came earlier have been queued.
+        # Spares an overloaded router the validating of what `submit` would refuse as overload.
         if (
             queue_limit is not None
-            and count - 1 <= queue_limit <= len(self.queue) + self.validating
+            and count - 1 <= queue_limit <= len(self.queue) + sum(imminent.values())
             and not any(replica.free_places for replica in self.replicas)
-            and not self._is_owed(key, count, self.placed + queue_limit, {})
+            and not self._is_owed(key, count, self.placed + queue_limit, imminent)
         ):
             raise self._queue_full()
         self._granted = self.standby + (count if beyond else 0)

@@ -56,9 +56,10 @@ class SymmetricSums:
         self._buffer = symmetric_memory.empty(floats, dtype=torch.float32, device=self._device)
 
     def _map(self) -> None:
-        # The kernel waits on atomics in its peers' memory, which PCIe need not carry.
+        # The kernel waits on atomics in its peers' memory, which PCIe need not carry. Multicast
+        # is not used, but is torch's one sign of a link that does.
         if not symmetric_memory.rendezvous(self._buffer, self._group).multicast_ptr:
-            raise RuntimeError("the GPUs are not joined by an NVSwitch")
+            raise RuntimeError("the GPUs have no multicast, which takes Hopper and an NVSwitch")
 
     def _check(self) -> None:
         signs = torch.arange(1024, device=self._device) % 3 - 1

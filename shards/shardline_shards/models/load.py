@@ -38,25 +38,23 @@ def _load(config: ModelConfig, backend: AnyBackend, collectives: Collectives) ->
         from shardline_shards.models.transformers_backend.model import load_with_transformers
 
         return load_with_transformers(config, resolved, tensors, backend, collectives)
+    if spec.draft_head:
+        _check_head(spec.draft_head, tensors)
     loader = (AdaptingLoader if config.takes_adapters else Loader)(
         tensors, backend, resolved.format
     )
     model = Decoder(spec, loader, collectives)
     refuse_leftovers(significant(in_layers(tensors.unused(), spec), tensors, resolved.format))
-    if config.draft_head and spec.draft_head:
-        head = _load_head(
-            spec.draft_head, Loader(tensors, backend, resolved.format), collectives, model
-        )
+    if spec.draft_head:
+        plain = Loader(tensors, backend, resolved.format)
+        head = DraftHead(separate_experts(tensors, spec.draft_head), plain, collectives, model)
         model.draft = Draft(head, model, is_head=True)
     return model
 
 
-def _load_head(
-    spec: DecoderSpec, loader: Loader, collectives: Collectives, model: Decoder
-) -> Model:
-    if f"{spec.names.final_norm}.weight" not in loader.tensors:
+def _check_head(spec: DecoderSpec, tensors: CheckpointTensors) -> None:
+    if f"{spec.names.final_norm}.weight" not in tensors:
         raise SetupError(
             f"These weights were saved without their multi-token head: {spec.names.final_norm} is "
             "missing. Leave out --draft-head."
         )
-    return DraftHead(separate_experts(loader.tensors, spec), loader, collectives, model)

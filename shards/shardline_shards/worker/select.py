@@ -9,9 +9,9 @@ import torch
 
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.formats.base import WeightFormat
+from shardline_checkpoint.gpu_memory import GRAPH_SIZES
 from shardline_proto.shard_config import ShardConfig
 from shardline_shards.backends.base import AnyBackend
-from shardline_shards.backends.cuda.graphs import DEFAULT_SIZES
 from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.collectives.ranks import Ranks
 from shardline_shards.hardware.base import Hardware
@@ -27,6 +27,7 @@ MISSING_KERNELS = {
 }
 _CACHE_DTYPES = {"auto": None, "fp8_e4m3fn": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _FP8_TENSOR_CORES = (8, 9)  # Ada, Hopper and later
+_HOPPER = (9, 0)
 _PLAIN = "The model runs in plain torch, several times slower."
 
 
@@ -73,7 +74,8 @@ def choose_backend(
         faults = "; ".join(f"{name} {fault}" for name, fault in found[rank].items())
         problem = f"The {backend.name} backend failed its self-check on rank {rank}: {faults}."
         failed = sorted({each for own in found for name in own for each in operations_in(name)})
-        if not (change := backend.give_up(failed)):
+        change = backend.give_up(failed)
+        if not all(ranks.meet(f"changed {len(changes)}", change or "")):  # cards may differ
             fallbacks.append(f"{_PLAIN} {problem}")
             return plain
         changes.append(f"{change} {problem}")
@@ -88,10 +90,16 @@ def fast_backend(
     if config.device == "cuda":
         from shardline_shards.backends.cuda.backend import CudaBackend
 
-        wanted = config.fp8_activations and dtype != torch.float32
-        float8 = wanted and torch.cuda.get_device_capability(device) >= _FP8_TENSOR_CORES
+        card = torch.cuda.get_device_capability(device)
         return CudaBackend(
-            device, dtype, graph_sizes, None, _cache_dtype(config), config.exact, float8
+            device,
+            dtype,
+            graph_sizes,
+            cache_dtype=_cache_dtype(config),
+            exact=config.exact,
+            float8=config.fp8_activations and dtype != torch.float32 and card >= _FP8_TENSOR_CORES,
+            # On a card that its build lacks, FlashAttention 3 ends the process.
+            tries_flash=card == _HOPPER and not config.exact,
         )
     from shardline_shards.backends.cpu import CpuBackend
 
@@ -127,7 +135,7 @@ def _self_check(
 
 
 def _graph_sizes(config: ShardConfig, ranks: Ranks, fallbacks: list[str]) -> tuple[int, ...]:
-    sizes = DEFAULT_SIZES if config.cuda_graphs is None else config.cuda_graphs
+    sizes = GRAPH_SIZES if config.cuda_graphs is None else config.cuda_graphs
     if config.device == "cuda" and sizes and not ranks.collectives.capturable:
         fallbacks.append(f"CUDA graphs are off: they cannot hold {ranks.collectives.name}'s sums.")
         return ()

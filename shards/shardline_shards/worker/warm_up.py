@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -31,7 +32,6 @@ _SLOW_STEP_SECONDS = 0.1  # beside such a step those are little, and a second ti
 _COSTLIEST = Sampling(
     repetition_penalty=1.1,
     temperature=1.0,
-    top_k=50,
     top_p=0.9,
     min_p=0.01,
     typical_p=0.9,
@@ -94,14 +94,15 @@ class WarmUp:
         ready, drafting = shard_pb2.Ready(block_count=blocks, cost=cost), None
         if model.draft:
             ready.cost.draft.CopyFrom(others[0])
-            drafting = (
-                HeadDrafting(forwards[1], self._bounds.max_sequences, self._bounds.max_drafts)
-                if model.draft.is_head
-                else ModelDrafting(forwards[1], max(counts), self._step_tokens)
-            )
+            drafting = self._drafting(model.draft, forwards[1], max(counts))
         for group, count in zip(model.cache_groups, counts, strict=True):
             ready.caches.add(block_count=count, window=group.window, recurrent=group.recurrent)
         return self._runner(model, forwards[0], drafting), ready
+
+    def _drafting(self, draft: Model, forward: Forward, blocks: int) -> Drafting:
+        if draft.is_head:
+            return HeadDrafting(forward, self._bounds.max_sequences, self._bounds.max_drafts)
+        return ModelDrafting(forward, blocks, self._step_tokens)
 
     def _rehearse(self) -> list[Forward]:
         """All that takes memory besides the cache. The graphs are made again once that exists."""
@@ -164,16 +165,21 @@ class WarmUp:
             extra = min(spare, longest - 1)
             spare -= extra
             sampling = _MIXED[index] if index < len(_MIXED) else _COSTLIEST
+            if sampling is _COSTLIEST:  # so large a top_k sorts the vocabulary
+                sampling = replace(sampling, top_k=self._model.vocab_size // 2)
             prompts.append(self._prompt(1 + extra, 1 + extra if index else longest, sampling))
         step = _step_from_zeros(prompts)
         step.joins[0].score_prompt = True
-        self._runner(self._model, self._model.forward).launch(step).done.synchronize()
+        draft = self._model.draft
+        drafting = self._drafting(draft, draft.forward, 1) if draft else None
+        self._runner(self._model, self._model.forward, drafting).launch(step)
+        self._hardware.mark().synchronize()
 
     def _measure(self, runner: Runner) -> shard_pb2.StepCost:
         deep = min(self._hardware.probe_context, self._bounds.max_sequence_tokens)
         tokens = min(self._hardware.probe_tokens, self._step_tokens, max(deep // 2, 1))
         single = self._seconds(runner, 1, 1, _TIMINGS)
-        timings = _TIMINGS if single < _SLOW_STEP_SECONDS else 1
+        (timings,) = self._least_of_ranks([_TIMINGS if single < _SLOW_STEP_SECONDS else 1])
         chunk, deep_chunk = (self._seconds(runner, tokens, end, timings) for end in (tokens, deep))
         # Noise must not make any part look free.
         pair = max(deep_chunk - chunk, chunk / 100) / (tokens * max(deep - tokens, 1))

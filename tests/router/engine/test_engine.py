@@ -9,7 +9,13 @@ import pytest
 
 from shardline_proto import shard_pb2 as pb
 from shardline_router.engine.lifecycle import drain
-from shardline_router.errors import GenerationError, InvalidRequest, QueueTimeout, Unavailable
+from shardline_router.errors import (
+    GenerationError,
+    InvalidRequest,
+    Overloaded,
+    QueueTimeout,
+    Unavailable,
+)
 from shardline_router.telemetry.request_trace import PIPELINE_STEP, Identity, RequestTrace
 from tests.router.engine.rig import expected, request, running, until
 
@@ -224,3 +230,18 @@ async def test_a_restart_asks_for_the_same_context_and_the_same_cache():
 async def test_a_cache_too_small_for_the_given_limits_is_refused():
     async with running(small_cache, {"least_total_tokens": 500}) as rig:
         assert "room for 160 tokens" in str(rig.running.exception().exceptions[0])
+
+
+@asynchronous
+async def test_behind_a_full_batch_only_a_fresh_validation_holds_a_place_in_the_queue():
+    async with running(max_batch_size=1, max_queued_requests=1, max_total_tokens=1 << 19) as rig:
+        with rig.engine.reserve(1, None) as first:
+            first.submit(request(new=1 << 18))
+            await anext(first)
+            with rig.engine.reserve(1, None) as validating:
+                validating.arrived += 60  # however slow this test is
+                with pytest.raises(Overloaded, match="queued"), rig.engine.reserve(1, None):
+                    pass
+                validating.arrived -= 61
+                with rig.engine.reserve(1, None) as third:
+                    assert third.reserved == 1

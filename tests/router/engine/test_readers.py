@@ -52,3 +52,16 @@ def test_the_first_and_the_last_token_are_never_held(monkeypatch):
     first, rest = asyncio.run(writes())
     assert first + rest == expected(new=200)
     assert len(first) < len(rest)
+
+
+def test_a_reply_that_is_not_streamed_takes_no_turn_from_those_that_are(monkeypatch):
+    monkeypatch.setattr(readers.Readers, "hold", lambda *_: pytest.fail("it was held"))
+
+    async def whole():
+        async with running() as rig, asyncio.timeout(60):
+            with rig.engine.reserve(1, None) as stream:
+                stream.is_streamed = False
+                stream.submit(request())
+                return [token.id async for tokens in stream for token in tokens]
+
+    assert asyncio.run(whole()) == expected()

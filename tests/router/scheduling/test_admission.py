@@ -184,13 +184,3 @@ def test_the_queue_time_is_split_by_what_held_the_head():
     rig.finish()
     stages = {stage: time for stage, time in waiter.timeline.seconds(rig.now).items() if time}
     assert stages == {Stage.QUEUE_BATCH_SIZE: 3, Stage.PREFILL: 1, Stage.DECODE: 2}
-
-
-def test_behind_a_full_batch_those_being_validated_count_as_queued():
-    scheduler = running(2, max_batch_size=2, max_queued_requests=3).scheduler
-    for _ in range(3):
-        scheduler.reserve(1)
-    with pytest.raises(Overloaded, match="--max-queued-requests"):
-        scheduler.reserve(1)
-    scheduler.unreserve(1)
-    scheduler.reserve(1)

@@ -11,7 +11,6 @@ from shardline_proto import shard_pb2 as pb
 from shardline_proto.sampling import Sampling
 from shardline_proto.shard_config import ShardConfig
 from shardline_shards.backends.cpu import CpuBackend
-from shardline_shards.backends.reference import ReferenceBackend
 from shardline_shards.collectives.base import Alone
 from shardline_shards.hardware.base import Hardware
 from shardline_shards.hardware.cpu import Cpu, Moment
@@ -102,10 +101,7 @@ class LateDevice(Cpu):
 
 
 def runner_for(model, hardware=None, collectives=None, threads=1, **fields):
-    """It samples with the CPU's kernels, and on a `LateDevice` with the reference's."""
     backend = CpuBackend(torch.float32, threads)
-    if isinstance(hardware, LateDevice):
-        backend = ReferenceBackend(hardware.device, torch.float32)
     parts = hardware or Cpu(), collectives or Alone(), bounds(**fields), backend
     return Runner(model, model.forward, *parts)
 

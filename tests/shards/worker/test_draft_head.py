@@ -106,10 +106,11 @@ def test_its_guesses_are_those_of_transformers_layers(tmp_path, family):
 
 
 @pytest.mark.parametrize(
-    ("family", "backend"), [("glm4_moe", "cpu"), ("qwen3_5_text", "reference")]
+    ("family", "backend", "allowed"),
+    [("glm4_moe", "cpu", [*FEW, 72]), ("qwen3_5_text", "reference", FEW)],
 )
-def test_it_goes_on_from_the_last_right_guess_on_two_ranks(tmp_path, family, backend):
-    _, found = check(tmp_path, family, FEW, [(3, 2)] * 9, backend=backend, ranks=2)
+def test_it_goes_on_from_the_last_right_guess_on_two_ranks(tmp_path, family, backend, allowed):
+    _, found = check(tmp_path, family, allowed, [(3, 2)] * 9, backend=backend, ranks=2)
     assert {len(ids) for _, _, ids in found} >= {1, 2, 3}
 
 
@@ -154,3 +155,12 @@ def test_a_model_without_one_is_refused_by_its_config_or_by_its_weights(tmp_path
     edit_config(tmp_path, without=["num_mtp_layers"], num_nextn_predict_layers=0)  # as Kimi K2
     with pytest.raises(SetupError, match="`deepseek_v3` model has no multi-token head"):
         Group(tmp_path, draft_head=True)
+
+
+def test_a_head_that_is_not_used_is_no_part_of_the_architecture(tmp_path):
+    """Or new weights that were saved without it could not take the place of these."""
+    before = describe_model(
+        config := ModelConfig(folder=make_checkpoint(tmp_path, "qwen3_next")), 1
+    )
+    edit_config(tmp_path, mtp_num_hidden_layers=0)
+    assert describe_model(config, 1).spec == before.spec

@@ -145,7 +145,7 @@ def test_when_one_rank_fails_every_rank_falls_back(tmp_path, monkeypatch):
 
 def test_a_kernel_that_fails_costs_only_its_operation(tmp_path, monkeypatch):
     class OneBadKernel(DoesNotCompile):
-        give_up, _float8 = CudaBackend.give_up, False
+        give_up, _has_float8 = CudaBackend.give_up, False
 
     monkeypatch.setattr(select, "fast_backend", lambda _, *parts: OneBadKernel(*parts[:2]))
     config, fallbacks = shard_config(tmp_path, tmp_path, backend="auto"), []
@@ -166,7 +166,7 @@ def test_every_finding_names_its_operations():
 
 @pytest.mark.parametrize(
     ("asked", "capturable", "sizes"),
-    [(None, True, select.DEFAULT_SIZES), ((3,), True, (3,)), ((3,), False, ())],
+    [(None, True, select.GRAPH_SIZES), ((3,), True, (3,)), ((3,), False, ())],
 )
 def test_which_graphs_are_captured(asked, capturable, sizes, tmp_path):
     collectives, fallbacks = Alone(), []

@@ -1,4 +1,6 @@
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,6 +16,8 @@ from shardline_shards.errors import is_out_of_memory
 from shardline_shards.hardware.cpu import Cpu
 from shardline_shards.hardware.cuda import Cuda
 from shardline_shards.worker import warm_up
+from shardline_shards.worker.warm_up import WarmUp
+from tests.shards.models.harness import Threads
 from tests.shards.worker.harness import (
     LateDevice,
     Steps,
@@ -256,3 +260,23 @@ def test_container_limits_are_honoured(name, tmp_path, monkeypatch):
     assert available_memory(tmp_path) == memory
     assert (total_memory(tmp_path) > 10**6) == (name == "unlimited")
     assert usable_cores(tmp_path) == (8 if name == "unlimited" else 1)
+
+
+def test_ranks_take_the_same_steps_whatever_their_clocks_say():
+    board, barrier = [None, None], threading.Barrier(2, timeout=20)
+
+    class Timed(WarmUp):
+        def _seconds(self, *arguments):
+            super()._seconds(*arguments)
+            return 0.099 + 0.002 * self._collectives.rank
+
+    def steps(rank):
+        model, backend = (
+            TableModel(random_table(1, 301)),
+            ReferenceBackend(torch.device("cpu"), torch.float32),
+        )
+        Timed(model, backend, Cpu(), Threads(rank, board, barrier), bounds()).run()
+        return len(model.batches)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(steps, range(2))) == [4, 4]

@@ -16,7 +16,7 @@ from shardline_shards.backends.cuda.lora import CudaLora
 from shardline_shards.backends.cuda.reductions import CudaReductions
 from shardline_shards.backends.lora import LoraShape
 from shardline_shards.backends.mixture import Experts, Router, Routes
-from shardline_shards.backends.packed import Weight
+from shardline_shards.backends.packed import Packed, Weight, parts_of
 from shardline_shards.backends.recurrence import GatedNorm, Recurrence
 from shardline_shards.backends.reference import ReferenceBackend, ReferenceCache, ReferenceMatrix
 from shardline_shards.inputs.batch import Batch, Padding
@@ -42,21 +42,26 @@ class CudaBackend(ReferenceBackend):
         cache_dtype: torch.dtype | None = None,
         exact: bool = False,
         float8: bool = False,  # FP8 weights are multiplied as such, by activations rounded to match
+        tries_flash: bool = False,
     ) -> None:
         super().__init__(device, dtype, cache_dtype)
         self._graph_sizes = graph_sizes
         self._record = record or CudaGraphs()
         self.bit_exact = self._exact = exact
         self._float8 = float8
-        own = partial(attend, block_size=self.block_size, exact=exact)
-        self._attend = own if exact else flash.faster_of(own)
+        self._has_float8 = False  # some matrix is multiplied so
+        own: flash.Attend = partial(attend, block_size=self.block_size, exact=exact)
+        self._own_attend, self._attend = own, flash.faster_of(own) if tries_flash else own
 
     def rounds_activations(self, layout: PackedLayout) -> bool:
         return self._float8 and matmul.multiplies_as_float8(layout)
 
     def give_up(self, operations: Collection[str]) -> str | None:
-        if self._float8 and {"linear", "mix"} & {*operations}:
-            self._float8 = False
+        if "attend" in operations and self._attend is not self._own_attend:
+            self._attend = self._own_attend
+            return "FlashAttention is not used."
+        if self._has_float8 and {"linear", "mix"} & {*operations}:
+            self._float8 = self._has_float8 = False
             return "FP8 weights are widened to 16 bits, and not multiplied as they are."
         if all(name in vars(self) for name in operations):
             return None
@@ -71,6 +76,8 @@ class CudaBackend(ReferenceBackend):
     def matrix(
         self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False
     ) -> ReferenceMatrix:
+        layouts = (part.layout for part in parts_of(weight) if isinstance(part, Packed))
+        self._has_float8 |= any(map(self.rounds_activations, layouts))
         bias = None if bias is None else bias.to(self.device, self.dtype)
         return replace(super().matrix(weight, gated=gated), bias=bias)
 

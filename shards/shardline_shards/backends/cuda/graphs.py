@@ -13,8 +13,6 @@ from shardline_shards.backends.base import Forward
 from shardline_shards.errors import is_out_of_memory
 from shardline_shards.inputs.batch import Batch, Padding
 
-DEFAULT_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 384, 512)
-
 # Takes a function. Returns a way to do its work again, and the tensor where the result then lands.
 Recording = tuple[Callable[[], object], Tensor]
 Record = Callable[[Callable[[], Tensor]], Recording]

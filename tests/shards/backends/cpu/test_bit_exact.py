@@ -47,6 +47,20 @@ def test_linear_and_norm(build, form, gated):
 
 
 @on_every_build
+@pytest.mark.parametrize("form", FORMS + FIXED_FORMS)
+def test_wide_rows_are_taken_in_slices_by_several_pairs_of_panels(build, form):
+    inputs = 4160 if form in ("4-bit", *FIXED_FORMS) else 4163
+    cpu, weight = CpuBackend(dtype_of(form), 1, build), random_weight(form, 530, inputs)
+    x, matrix = torch.randn(50, inputs), cpu.matrix(weight)
+    together = cpu.linear(x, matrix)
+    assert torch.equal(
+        torch.cat([cpu.linear(part, matrix) for part in x.split([1, 2, 7, 40])]), together
+    )
+    expected = x @ cpu.embed(torch.arange(530), matrix).T
+    torch.testing.assert_close(together, expected, atol=1e-3 * expected.abs().max(), rtol=0)
+
+
+@on_every_build
 @pytest.mark.parametrize("dtype", CACHE_DTYPES.values(), ids=CACHE_DTYPES)
 @pytest.mark.parametrize(
     "options",

@@ -44,7 +44,7 @@ def as_documented(
 
 
 def unsupported(*_, **__):
-    raise RuntimeError("This build does not support the card.")
+    raise RuntimeError("This build does not support this size of head.")
 
 
 def attend_with(backend, attention, tokens):
@@ -64,7 +64,6 @@ def attend_with(backend, attention, tokens):
         (as_documented, 0.5, {}, 3),  # the trial, and both long prompts
         (as_documented, 2.0, {}, 1),
         (as_documented, 0.5, {"window": 9}, 0),
-        (as_documented, 0.5, {"exact": True}, 0),
         (lambda *args, **options: 1.1 * as_documented(*args, **options), 0.5, {}, 1),
         (unsupported, 0.5, {}, 1),
     ],
@@ -84,18 +83,21 @@ def test_it_is_used_only_if_right_and_faster(
     monkeypatch.setattr(flash, "_timed", lambda work: (work(), next(timings)))
     monkeypatch.setattr(flash, "_TRIAL", (range(20, 41), range(7, 8)))
     monkeypatch.setattr(flash, "LONG_PROMPT", 16)
-    backend = CudaBackend(interpreter, torch.float16, exact=options.get("exact", False))
+    backend = CudaBackend(interpreter, torch.float16, tries_flash=True)
     attention = random_attention(2, 1, 16, window=options.get("window"))
     for tokens in (16, 17, 20):
         expected = attend_with(ReferenceBackend(CPU, torch.float16), attention, tokens)
         assert_close(attend_with(backend, attention, tokens), expected)
     assert len(seen) == calls
+    assert backend.give_up(["attend"]) == "FlashAttention is not used."
 
 
 @pytest.mark.gpu
 def test_the_real_one_passes_its_trial(gpu, caplog):
     pytest.importorskip("flash_attn_interface")
+    if torch.cuda.get_device_capability(gpu) != (9, 0):
+        pytest.skip("it is used on Hopper alone")
     attention = random_attention(8, 2, 128)
-    found = attend_with(CudaBackend(gpu, torch.float16), attention, 700)
+    found = attend_with(CudaBackend(gpu, torch.float16, tries_flash=True), attention, 700)
     assert_close(found, attend_with(ReferenceBackend(CPU, torch.float16), attention, 700))
     assert "FlashAttention is not used" not in caplog.text

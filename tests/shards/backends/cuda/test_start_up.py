@@ -6,13 +6,16 @@ import pytest
 import torch
 from triton.runtime.jit import JITFunction
 
+from shardline_shards.backends.cuda import flash
 from shardline_shards.backends.cuda.backend import CudaBackend
+from shardline_shards.backends.samples import LAYOUTS
 from shardline_shards.collectives.base import Alone
 from shardline_shards.hardware.cuda import Cuda
+from shardline_shards.worker.select import fast_backend
 from shardline_shards.worker.warm_up import WarmUp
 from tests.shards.backends.cpu.cases import batch_of, qkv_width, random_attention
 from tests.shards.backends.cuda.stand_ins import record_eagerly
-from tests.shards.worker.harness import LateDevice, TableModel, bounds, random_table
+from tests.shards.worker.harness import LateDevice, TableModel, bounds, random_table, shard_config
 
 CPU, GIB = torch.device("cpu"), 1 << 30
 
@@ -86,3 +89,23 @@ def test_warm_up_launches_every_variant_that_serving_can(graphs, sequences, laun
     limits = bounds(max_sequences=sequences, max_sequence_tokens=4096, max_step_tokens=2048)
     WarmUp(Attending(random_table(1, 301)), backend, Probed(), Alone(), limits).run()
     assert set(dict(launches)) == {"_store", "prompts", "list_tasks", "decodes", "merge"}
+
+
+@pytest.mark.parametrize(
+    ("card", "flags", "expected"),
+    [
+        ((8, 0), {}, (False, False)),
+        ((8, 9), {}, (True, False)),
+        ((9, 0), {}, (True, True)),
+        ((9, 0), {"exact": True}, (True, False)),
+        ((9, 0), {"fp8_activations": False}, (False, True)),
+        ((10, 0), {}, (True, False)),
+    ],
+)
+def test_which_cards_get_fp8_and_flash_attention(card, flags, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
+    monkeypatch.setattr(flash, "faster_of", lambda _: "flash")
+    config = shard_config(tmp_path, tmp_path, device="cuda", **flags)
+    backend = fast_backend(config, CPU, torch.bfloat16)
+    assert (backend.rounds_activations(LAYOUTS["fp8-row"]), backend._attend == "flash") == expected
+    assert backend.give_up(["linear"]).startswith("These operations")  # it has no FP8 matrix

@@ -74,6 +74,7 @@ class Digests {
     mixtures();
     adapters();
     logits();
+    for (const Layout& layout : kLayouts) wide_products(layout);
     for (const auto& [name, digest] : digests_) std::printf("%016llx %s\n", digest, name.c_str());
   }
 
@@ -459,6 +460,21 @@ class Digests {
     Floats y = floats(kRows * 2 * kOutputs), out(kRows * kOutputs);
     kernels_.add_lora(pool_, lora, Activation::silu, kSlots, x.data(), y.data(), out.data(), kRows);
     record("add_lora", out);
+  }
+
+  // Their rows are taken in slices, and a task has several pairs of panels.
+  void wide_products(const Layout& layout) {
+    constexpr Index kPanels = 66, kOutputs = kPanels * kPanelWidth - 5;
+    const Index inputs = 33 * kScaleBlock + (layout.in_blocks ? 0 : 3);
+    const auto weights = panels_of(layout.format, kPanels, inputs);
+    const Floats codebook = floats(16);
+    const Matrix matrix{layout.format,  kOutputs, inputs,  false,
+                        weights.data(), nullptr,  nullptr, codebook.data()};
+    for (const Index rows : {1, 61}) {
+      Floats x = floats(rows * inputs), out(rows * kOutputs);
+      kernels_.linear(pool_, {&matrix, 1, false}, Activation::none, x.data(), out.data(), rows);
+      record("wide linear", out);
+    }
   }
 
   void logits() {

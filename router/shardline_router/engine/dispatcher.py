@@ -32,7 +32,7 @@ from shardline_router.telemetry.metrics import Metrics
 from shardline_router.telemetry.request_trace import SUCCESS, BatchSpan, RequestTrace
 from shardline_router.transport.messages import top_tokens
 
-IMMINENT_SECONDS = 0.1
+IMMINENT_SECONDS = 0.5
 
 
 class Dispatcher(Lifecycle[RequestState]):

@@ -1,8 +1,8 @@
 """SmolLM2's tokens and logprobs are the release's. `make test-release` runs this.
 
 The release, which is built from git, took its rotary tables and its softmax from torch, whose last
-bits depend on the processor. So it is given correctly rounded tables, after which its logits have
-today's bits, and a logprob may differ by the rounding of one softmax.
+bits depend on the processor. So it is made to take both in float64. Its logits then have today's
+bits, and a logprob may differ by the rounding of our own softmax.
 """
 
 import os
@@ -17,6 +17,7 @@ import torch
 from servers import BIN, SMOL, Server
 
 RELEASE = "0761b7d"
+ROUNDED_BY_TORCH = re.compile(r"\.(cos|sin)\(\)|\.log_softmax\(-1\)")
 SOFTMAX_ROUNDING = 1e-5
 ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
@@ -76,9 +77,8 @@ def build(folder):
 
     run("git", "-C", ROOT, "archive", "--prefix=source/", "--output", archive, RELEASE)
     run("tar", "-xf", archive, "-C", folder)
-    decoder = source / "shards/shardline_shards/models/decoder.py"
-    tables = re.sub(r"angles(\.(cos|sin)\(\))", r"angles.double()\1.float()", decoder.read_text())
-    decoder.write_text(tables)
+    for path in source.glob("shards/shardline_shards/**/*.py"):
+        path.write_text(ROUNDED_BY_TORCH.sub(r".double()\g<0>.float()", path.read_text()))
     run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", folder, source)
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     run(*pip, "--python", venv / "bin/python", "install", "--no-deps", *folder.glob("*.whl"))
@@ -99,6 +99,10 @@ def answers(shardline, flags):
         return replies
 
 
+def as_rounded(value):
+    return pytest.approx(value, abs=SOFTMAX_ROUNDING) if isinstance(value, float) else value
+
+
 def leaves(value, path):
     if not isinstance(value, dict | list):
         return {path: value}
@@ -115,6 +119,6 @@ def test_tokens_and_logprobs_equal_the_release(released, flags):
     changed = [
         f"{path}: {value!r}, now {now.get(path, 'missing')!r}"
         for path, value in then.items()
-        if now.get(path) != pytest.approx(value, abs=SOFTMAX_ROUNDING, rel=0)
+        if now.get(path) != as_rounded(value)
     ]
     assert not changed, "\n".join([f"{len(changed)} of {len(then)} values differ:", *changed[:20]])

@@ -119,6 +119,10 @@ class Fit:
         return self.placement.runs_cpu_backend(self.flags)
 
     @property
+    def _item_bytes(self) -> int:
+        return 4 if self.facts.dtype == "float32" else 2
+
+    @property
     def _ranks(self) -> range:
         return self.placement.ranks_here or range(self.placement.world_size)
 
@@ -128,8 +132,7 @@ class Fit:
             return 0
         ranks, group_size = self.placement.world_size, facts.format.group_size
         layout = Layout(facts.spec, rank, ranks, group_size, self._cpu_backend)
-        item = 4 if facts.dtype == "float32" else 2
-        return limits.max_loras * slot_values(layout, limits.max_lora_rank) * item
+        return limits.max_loras * slot_values(layout, limits.max_lora_rank) * self._item_bytes
 
     def _working(self, rank: int) -> int:
         """The largest step, and what warm-up sets aside."""
@@ -151,9 +154,7 @@ class Fit:
         sizes = gpu_memory.GRAPH_SIZES if self.flags.cuda_graphs is None else self.flags.cuda_graphs
         if not (sizes and self.facts.spec):
             return 0
-        results = (
-            2 * sum(sizes) * self.facts.spec.width * (4 if self.facts.dtype == "float32" else 2)
-        )
+        results = 2 * sum(sizes) * self.facts.spec.width * self._item_bytes
         largest = max(sizes) * self.facts.activation_bytes[rank]
         return largest + gpu_memory.ATTENTION_SCRATCH_BYTES + results
 

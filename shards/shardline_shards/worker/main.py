@@ -51,7 +51,7 @@ def _serve(config: ShardConfig, link: RouterLink) -> None:
         from shardline_shards.worker.encoder_shard import EncoderShard
 
         return EncoderShard(config, layout).serve(link, weights.finish())
-    gc.disable()  # collections would take a fifth of torch's import, and free nothing
+    gc.disable()  # torch's import makes many objects, and little garbage
     from shardline_shards.worker.shard import Shard
 
     gc.freeze()

@@ -71,7 +71,7 @@ class _Faster:
         expected, own_seconds = _timed(lambda: self._own(*inputs))
         try:
             found, seconds = _timed(lambda: self._flash(*inputs))
-        except Exception as error:  # a build may lack this card, or this size of head
+        except Exception as error:  # a build may lack this size of head
             log.warning("FlashAttention is not used: %s", error)
             return False
         if (

@@ -70,6 +70,7 @@ class FakeEngine:
         self.unready_reason = None
         self.script = "Hello there"  # then an end token; None draws tokens at random
         self.pause_at = None  # waits before this token until `pause_at` is cleared
+        self.steps_at_once = 1  # whose tokens a reader gets together
         self.fail_at = None  # (token count, error)
         self.admission_error = None
         self.places = 0
@@ -122,7 +123,8 @@ class FakeGeneration:
         if self.engine.fail_at and self.engine.fail_at[0] == self.count:
             raise self.engine.fail_at[1]
         self.count += 1
-        if tokens := [token for sequence in self.sequences if (token := next(sequence, None))]:
+        turns = self.sequences * self.engine.steps_at_once
+        if tokens := [token for sequence in turns if (token := next(sequence, None))]:
             return tokens
         raise StopAsyncIteration
 

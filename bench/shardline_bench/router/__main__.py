@@ -19,6 +19,7 @@ from shardline_bench.traffic.arrivals import poisson
 PROMPT = "Tell me a long story about a lighthouse keeper and the sea. " * 5
 WARM_UP_SECONDS = 2.0
 WINDOW_SECONDS = 6.0
+VOCABULARY_SECONDS = 8.0  # until nearly every token has been decoded once, which is slow
 ACCEPTED = "tgi_request_input_length_count"
 ROOMY = ("--max-concurrent-requests", 20_000, "--max-connections", 20_000)
 
@@ -51,24 +52,29 @@ async def client(target: Target, index: int, clients: int, tokens: int, stream: 
         length = tokens
 
 
-async def closed_loop(target: Target, clients: int, tokens: int) -> Reading:
+async def closed_loop(
+    target: Target, clients: int, tokens: int, warm_up: float = WARM_UP_SECONDS
+) -> Reading:
     loads = (client(target, index, clients, tokens, stream=True) for index in range(clients))
     async with background(*loads):
-        await asyncio.sleep(WARM_UP_SECONDS)
+        await asyncio.sleep(warm_up)
         return await target.window(WINDOW_SECONDS)
 
 
 async def streams() -> None:
-    """256 streams of 512 tokens, one event a token: do the shards ever wait for the router?"""
-    with simulated_server(*ROOMY, "--waiting-served-ratio", 0) as target:
-        window = await closed_loop(target, clients=256, tokens=512)
-    report(
-        "streams",
-        shards_busy=window.busy_seconds / window.seconds,
-        tokens_per_s=window.tokens / window.seconds,
-        router_us_per_token=1e6 * window.cpu_seconds / window.tokens,
-        router_ceiling_tokens_per_s=window.tokens / window.cpu_seconds,
-    )
+    """256 streams a replica, of 512 tokens each: do the shards ever wait for the router?"""
+    for groups in (1, 2, 4):
+        flags = ("--waiting-served-ratio", 0, "--num-replicas", groups)
+        with simulated_server(*ROOMY, *flags) as target:
+            window = await closed_loop(target, 256 * groups, 512, VOCABULARY_SECONDS)
+        report(
+            "streams",
+            replicas=groups,
+            shards_busy=window.busy_seconds / window.seconds / groups,
+            tokens_per_s=window.tokens / window.seconds,
+            router_us_per_token=1e6 * window.cpu_seconds / window.tokens,
+            router_ceiling_tokens_per_s=window.tokens / window.cpu_seconds,
+        )
 
 
 async def overload() -> None:

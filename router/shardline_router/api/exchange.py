@@ -1,5 +1,6 @@
 """Carries one generation from a validated body to its last byte, for any dialect."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -136,7 +137,8 @@ class Exchange:
                 generation.is_streamed = reply.streamed
                 generation.submit(reply.request)
                 if reply.streamed:
-                    await self._relay(generation, reply, stream)
+                    # In a task of its own, or each write would resume every caller of this.
+                    await asyncio.create_task(self._relay(generation, reply, stream))
                     return reply.last_events() + self.dialect.end_of_stream
                 outputs: list[list[Token]] = [[] for _ in reply.request.candidates]
                 async for tokens in generation:

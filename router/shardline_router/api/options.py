@@ -37,6 +37,9 @@ def _not_zero(value: int) -> int:
 TokenCount = Annotated[Integer, Field(ge=-1), AfterValidator(_not_zero)]
 
 
+_NO_IDS: frozenset[int] = frozenset()
+
+
 class StreamOptions(Fields):
     include_usage: bool = Field(False, description="Add a last chunk with the usage.")
     continuous_usage_stats: bool = Field(False, description="Put the usage so far in every chunk.")
@@ -162,7 +165,7 @@ class GenerationOptions(TokenOptions, ConstraintFields, PeerFields, GenerationBo
         rule = "cannot be combined with `response_format` or `tools`"
         refuse_if(grammar and self.min_tokens, "min_tokens", rule)
         context.check_token_ids(self.stop_token_ids, "stop_token_ids")
-        model_ends = frozenset() if self.ignore_eos else context.codec.end_ids
+        model_ends = _NO_IDS if self.ignore_eos else context.codec.end_ids
         options = with_defaults(self, context.model.sampling_defaults)
         greedy = min(options.temperature, options.top_p) < 1 / bounds.SCALE
         sampling = context.sampling(
@@ -170,7 +173,7 @@ class GenerationOptions(TokenOptions, ConstraintFields, PeerFields, GenerationBo
             **self.token_sampling(context),
             penalty_window=max(self.repeat_last_n, 0),
             min_new_tokens=self.min_tokens,
-            end_ids=model_ends.union(self.stop_token_ids),
+            end_ids=model_ends.union(self.stop_token_ids) if self.stop_token_ids else model_ends,
             logprobs="none" if top_n is None else context.model.logprobs_mode.split("_")[0],
             top_n=top_n or 0,
             **{"temperature": 0.0, "top_p": 1.0} if greedy else {},

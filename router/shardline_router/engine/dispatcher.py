@@ -11,7 +11,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_router.engine.lifecycle import LOADING, Lifecycle, charging, start_queue_timeout
 from shardline_router.engine.masks import Masks
 from shardline_router.engine.output import Output, TextStream, TextStreams
-from shardline_router.engine.readers import Readers
+from shardline_router.engine.readers import Rounds, Turns
 from shardline_router.engine.request_state import RequestState
 from shardline_router.engine.token_times import TokenTimes
 from shardline_router.errors import (
@@ -21,6 +21,7 @@ from shardline_router.errors import (
     Unavailable,
     log_defect,
 )
+from shardline_router.events import FinishReason, TopTokens
 from shardline_router.request import Request
 from shardline_router.scheduling.accounts import Key
 from shardline_router.scheduling.plan import Plan, Sampled
@@ -54,14 +55,15 @@ class Dispatcher(Lifecycle[RequestState]):
         self.tracing = telemetry.journal.tracer is not None
         self.wake = wake
         self.text_streams: TextStreams | None = None  # until the model has loaded
-        self._readers = Readers(longest_hold)
+        self._turns = Turns()
+        self._rounds = Rounds(self._turns, self._hand_over, longest_hold)
         self._validating: dict[RequestState, None] = {}  # oldest first
         self._outputs: dict[Sequence, Output] = {}  # of the sequences that still owe tokens
 
     @contextmanager
     def reserve(self, sequences: int, trace: RequestTrace) -> Iterator[RequestState]:
         self._metrics.requests.count.value += 1
-        state = RequestState(trace, self._submit, self._scheduler.queue, self._readers)
+        state = RequestState(trace, self._submit, self._scheduler.queue, self._turns)
         raised = None
         try:
             self.admit(state, sequences)
@@ -122,26 +124,26 @@ class Dispatcher(Lifecycle[RequestState]):
                 self.fail_sequence(sequence, GenerationError(detail.error))
             elif detail.prompt_logprobs and sequence in self._outputs:
                 self._outputs[sequence].add_scores(plan.starts[chunk], detail)
-        token_ids, logprobs = list(result.token_ids), list(result.logprobs)
+        logprobs = list(result.logprobs)
         now, last_step_at, unwanted = monotonic(), times.last_step_at, 0
+        advanced: dict[Output, None] = {}
         for sequence, chunk, offset, nth, reason in sampled:
             output = self._outputs.get(sequence)
             if output is None:
                 unwanted += 1
                 continue
-            top = (
-                top_tokens(details[chunk].top[nth])
-                if chunk in details and details[chunk].top
-                else ()
-            )
-            try:
-                if output.add_token(token_ids[offset], logprobs[offset], top, reason):
-                    self._end(sequence)
-            except Exception as error:
-                self.fail_sequence(sequence, error)
+            if output.may_hold and not reason:
+                output.hold(logprobs[offset])
+            else:
+                tops = details[chunk].top if chunk in details else ()
+                self._add_next(
+                    output, logprobs[offset], top_tokens(tops[nth]) if tops else (), reason
+                )
             if output.last_token_at != last_step_at:
                 times.count_other(output, now)
             output.last_token_at = now
+            advanced[output] = None
+        self._rounds.include(advanced)
         times.end_step(len(sampled) - unwanted, now)
 
     def fail_sequence(self, sequence: Sequence, error: Exception) -> None:
@@ -151,6 +153,30 @@ class Dispatcher(Lifecycle[RequestState]):
             error = GenerationError(f"the router failed with {type(error).__name__}")
         if output := self._outputs.get(sequence):
             self._fail(output.state, error)
+
+    def _add_next(
+        self, output: Output, logprob: float, top: TopTokens, reason: FinishReason | None
+    ) -> None:
+        try:
+            token = output.add_next(logprob, top, reason)
+        except Exception as error:
+            self.fail_sequence(output.sequence, error)
+            return
+        if token.finish_reason:
+            self._end(output.sequence)
+        if token.finish_reason or token.prompt:  # the first and the last wait for no round
+            output.state.wake_soon()
+
+    def _add_held(self, output: Output) -> None:
+        try:
+            output.add_held()
+        except Exception as error:
+            self.fail_sequence(output.sequence, error)
+
+    def _hand_over(self, output: Output) -> None:
+        self._add_held(output)
+        if output.state.is_streamed:
+            output.state.wake()
 
     def _reserve(self, state: RequestState, places: int) -> None:
         if self.text_streams is None:
@@ -222,6 +248,8 @@ class Dispatcher(Lifecycle[RequestState]):
             self._end(sequence)
 
     def _end(self, sequence: Sequence) -> None:
+        if output := self._outputs.get(sequence):
+            self._add_held(output)  # so that all its tokens are counted, and precede any error
         self._outputs.pop(sequence, None)
         if not sequence.ended:
             self._scheduler.cancel(sequence, monotonic())

@@ -3,42 +3,57 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from functools import partial
+from time import thread_time
+from typing import Generic, TypeVar
 
 READERS_PER_TURN = 8
-WRITES_PER_SECOND = 6000  # beyond this, a stream's tokens are held and written together
+BUSY_SHARE = 0.5  # of the event loop's time, beyond which tokens are held and written together
+
+Holder = TypeVar("Holder")
 
 
-class Readers:
-    """A few wake in each turn of the event loop, so that steps and probes get a turn in between."""
+class Turns:
+    """A few calls in each turn of the event loop, so that steps and probes get a turn between."""
 
-    def __init__(self, longest_hold: float) -> None:
-        self._longest_hold = longest_hold  # seconds
-        self._waiting: deque[asyncio.Future[None]] = deque()
-        self._held: dict[Callable[[], None], None] = {}
-        self._next_round = 0.0
+    def __init__(self) -> None:
+        self._due: deque[Callable[[], None]] = deque()
 
-    def wake(self, reader: asyncio.Future[None]) -> None:
-        if not self._waiting:
-            reader.get_loop().call_soon(self._take_turn)
-        self._waiting.append(reader)
+    def add(self, call: Callable[[], None]) -> None:
+        if not self._due:
+            asyncio.get_running_loop().call_soon(self._take)
+        self._due.append(call)
 
-    def hold(self, notify: Callable[[], None]) -> None:
-        """Call it in the next round, which is at once unless the last had many to call."""
-        if not self._held:
+    def _take(self) -> None:
+        calls = [self._due.popleft() for _ in range(min(len(self._due), READERS_PER_TURN))]
+        if self._due:
+            asyncio.get_running_loop().call_soon(self._take)
+        for call in calls:
+            call()
+
+
+class Rounds(Generic[Holder]):
+    """Has held tokens handed over. The pause between rounds grows while the event loop is busy."""
+
+    def __init__(self, turns: Turns, hand_over: Callable[[Holder], None], longest: float) -> None:
+        self._turns = turns
+        self._hand_over = hand_over
+        self._longest = longest  # pause, in seconds
+        self._pause = 0.0
+        self._holders: dict[Holder, None] = {}
+        self._began = self._began_cpu = 0.0  # the last round, by the clock and by the thread's
+
+    def include(self, holders: dict[Holder, None]) -> None:
+        if holders and not self._holders:
             loop = asyncio.get_running_loop()
-            loop.call_later(self._next_round - loop.time(), self._release)
-        self._held[notify] = None
+            loop.call_later(self._began + self._pause - loop.time(), self._begin)
+        self._holders |= holders
 
-    def _release(self) -> None:
-        held, self._held = self._held, {}
-        pause = min(len(held) / WRITES_PER_SECOND, self._longest_hold)
-        self._next_round = asyncio.get_running_loop().time() + pause
-        for notify in held:
-            notify()
-
-    def _take_turn(self) -> None:
-        for _ in range(min(len(self._waiting), READERS_PER_TURN)):
-            if not (reader := self._waiting.popleft()).done():
-                reader.set_result(None)
-        if self._waiting:
-            asyncio.get_running_loop().call_soon(self._take_turn)
+    def _begin(self) -> None:
+        holders, self._holders = self._holders, {}
+        now, cpu = asyncio.get_running_loop().time(), thread_time()
+        excess = (cpu - self._began_cpu) - BUSY_SHARE * (now - self._began)
+        self._pause = min(max(self._pause + excess / 2, 0), self._longest)
+        self._began, self._began_cpu = now, cpu
+        for holder in holders:  # in turns, so that text is written while it is in the L2 cache
+            self._turns.add(partial(self._hand_over, holder))

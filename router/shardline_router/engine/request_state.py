@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic
 
-from shardline_router.engine.readers import Readers
+from shardline_router.engine.readers import Turns
 from shardline_router.errors import RequestError
 from shardline_router.events import Token
 from shardline_router.request import Request
@@ -25,7 +25,7 @@ class RequestState:
         trace: RequestTrace,
         submit: Callable[["RequestState", Request], None],
         queue: WaitQueue[Sequence],
-        readers: Readers,
+        turns: Turns,
     ) -> None:
         self.trace: RequestTrace | None = trace
         self.identity = trace.identity
@@ -42,7 +42,7 @@ class RequestState:
         self.timeout: asyncio.TimerHandle | None = None  # set while it can time out in the queue
         self._submit = submit
         self._queue = queue
-        self._readers = readers
+        self._turns = turns
         self._loop = asyncio.get_running_loop()
         self._unread: list[Token] = []
         self._reader: asyncio.Future[None] | None = None
@@ -111,27 +111,32 @@ class RequestState:
             self.weights = version
             if self.trace:
                 self.trace.weights_headers = version.headers
-            self._notify()
+            self.wake_soon()
 
-    def add(self, token: Token) -> None:
-        self._unread.append(token)
-        self.generated[token.index] += 1
-        if token.finish_reason:
+    def add(self, tokens: list[Token]) -> None:
+        """Some of one sequence's. The reader sees them once it is woken."""
+        self._unread += tokens
+        self.generated[tokens[-1].index] += len(tokens)
+        if tokens[-1].finish_reason:
             self.unfinished -= 1
-        if token.finish_reason or token.prompt:  # the first and the last are never held
-            self._notify()
-        elif self.is_streamed and len(self._unread) == 1:
-            self._readers.hold(self._notify)
+
+    def wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
+    def wake_soon(self) -> None:
+        if self._reader and not self._reader.done():
+            self._turns.add(self.wake)
 
     def fail(self, error: RequestError) -> None:
         self.error = self.error or error
-        self._notify()
+        self.wake_soon()
 
     def stop_timeout(self) -> None:
         if self.timeout:
             self.timeout.cancel()
             self.timeout = None
-            self._notify()
+            self.wake_soon()
 
     def _last_to_end(self, now: float) -> Sequence:
         """A request's stages are those of this sequence. Of several that run, the newest."""
@@ -149,8 +154,3 @@ class RequestState:
     def _news(self) -> asyncio.Future[None]:
         self._reader = self._loop.create_future()
         return self._reader
-
-    def _notify(self) -> None:
-        if self._reader is not None:
-            self._readers.wake(self._reader)
-            self._reader = None

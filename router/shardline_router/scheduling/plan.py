@@ -45,25 +45,28 @@ class Plan:
     def method(self) -> Method:
         return "prefill" if self.prefill_tokens else "decode"
 
-    def add_chunk(self, sequence: Sequence, length: int, samples: int) -> None:
-        """Continue a sequence from where it is planned to, telling the shards what they lack."""
+    def add_chunks(self, sequences: list[Sequence], length: int, samples: int) -> None:
+        """Continue each from where it is planned to."""
+        self.sequences += sequences
+        self.slots += [sequence.slot for sequence in sequences]
+        self.starts += [sequence.planned for sequence in sequences]
+        self.lengths += [length] * len(sequences)
+        self.sample_counts += [samples] * len(sequences)
+
+    def inform_shards(self, chunk: int) -> None:
+        """Of what they lack for that chunk: its sequence's tokens, new blocks and mask."""
+        sequence = self.sequences[chunk]
         slot, allocation = sequence.slot, sequence.allocation
-        if allocation.unsent:
-            if not allocation.joined:
-                tokens = tuple(sequence.tokens)
-                self.joins.append(
-                    Join(slot, sequence, tokens, sequence.scores_prompt, sequence.adapter_slot)
-                )
-            for entry in allocation.unsent:
-                self.new_blocks += (slot, *entry)
-            allocation.joined, allocation.unsent = True, []
-        if samples and sequence.mask is not None:
-            self.masks[len(self.slots)] = sequence.mask
-        self.sequences.append(sequence)
-        self.slots.append(slot)
-        self.starts.append(sequence.planned)
-        self.lengths.append(length)
-        self.sample_counts.append(samples)
+        if not allocation.joined:
+            tokens = tuple(sequence.tokens)
+            self.joins.append(
+                Join(slot, sequence, tokens, sequence.scores_prompt, sequence.adapter_slot)
+            )
+        for entry in allocation.unsent:
+            self.new_blocks += (slot, *entry)
+        allocation.joined, allocation.unsent = True, []
+        if self.sample_counts[chunk] and sequence.mask is not None:
+            self.masks[chunk] = sequence.mask
 
 
 # A token that a sequence has accepted: the sequence, its chunk, the token's offset in the step's

@@ -30,6 +30,19 @@ by_rank = attrgetter("rank")
 class Waiter:
     """The part of a request that waits and runs as one: a sequence, or some rows."""
 
+    __slots__ = (
+        "cost",
+        "crashes",
+        "key",
+        "lane",
+        "owner",
+        "priority",
+        "rank",
+        "submitted",
+        "suspect",
+        "timeline",
+    )
+
     lane: "Lane[Any]"  # once it has been queued
 
     def __init__(self, owner: object, priority: int, now: float, key: Key, cost: int) -> None:

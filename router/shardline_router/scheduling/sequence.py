@@ -43,6 +43,35 @@ class Allocation:
 class Sequence(Waiter):
     """Invariant: planned <= len(tokens) + scheduled <= max_length."""
 
+    # Every step reads every sequence, and beyond 30 attributes a dict would scatter them.
+    __slots__ = (
+        "_cleared_at",
+        "_end_ids",
+        "_guided",
+        "adapter_slot",
+        "allocation",
+        "block_keys",
+        "cached_tokens",
+        "chunks_in_flight",
+        "drafted",
+        "drafter",
+        "images",
+        "mask",
+        "max_length",
+        "on_standby",
+        "planned",
+        "prompt_length",
+        "request",
+        "scheduled",
+        "seed",
+        "slot",
+        "source_length",
+        "spans",
+        "status",
+        "tokens",
+        "version",
+    )
+
     def __init__(self, request: Request, candidate: Candidate, now: float, key: Key = None) -> None:
         super().__init__(request, request.priority, now, key, len(candidate.prompt_ids))
         self.request = request
@@ -105,7 +134,7 @@ class Sequence(Waiter):
 
     def can_decode(self, speculating: bool) -> bool:
         """Whether it can decode in the step that is being planned."""
-        if self.status is not DECODING or self.drafted or self.awaits_mask:
+        if self.status is not DECODING or self.drafted or (self._guided and self.awaits_mask):
             return False
         # Drafts need its last token, so it waits for one that might give some.
         return not (speculating and self.scheduled and self.drafter.may_propose_next(self.tokens))

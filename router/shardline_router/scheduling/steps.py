@@ -25,25 +25,31 @@ def plan_decodes(replica: Replica, plan: Plan, now: float) -> None:
 
     Room is made here for prompts too, most urgent first, so that no victim is in the step yet.
     """
-    speculating = _speculating(replica)
+    speculating, decoding = _speculating(replica), []
     for sequence in replica.members:
-        is_full = sequence.planned == sequence.allocation.covered
-        if not sequence.can_decode(speculating):
-            if sequence.status is PREFILLING and sequence.least_end > sequence.allocation.covered:
-                replica.make_room(sequence, now)
-            continue
-        if sequence.scheduled and sequence.planned + 1 == sequence.max_length:
-            continue  # the last of all is on its way
-        if is_full and not replica.make_room(sequence, now):
-            continue
-        drafts = _draft(replica, sequence) if speculating else []
-        plan.add_chunk(sequence, 1 + len(drafts), samples=1 + len(drafts))
-        if replica.cache.states:
-            replica.cache.route_states(plan, sequence, 1, len(drafts))
-        plan.draft_ids += drafts
-        sequence.drafted = len(drafts)
-        _advance(replica, sequence, 1, samples=True)
-    plan.decodes = len(plan.sequences)
+        if sequence.can_decode(speculating):
+            if sequence.planned + 1 == sequence.max_length:
+                continue  # the last of all is on its way
+            if sequence.planned < sequence.allocation.covered or replica.make_room(sequence, now):
+                decoding.append(sequence)
+        elif sequence.status is PREFILLING and sequence.least_end > sequence.allocation.covered:
+            replica.make_room(sequence, now)
+    plan.add_chunks(decoding, 1, samples=1)
+    plan.decodes = len(decoding)
+    for chunk, sequence in enumerate(decoding if speculating or replica.cache.states else ()):
+        if speculating:
+            drafts = _draft(replica, sequence)
+            plan.draft_ids += drafts
+            sequence.drafted = len(drafts)
+            plan.lengths[chunk] = plan.sample_counts[chunk] = 1 + len(drafts)
+        replica.cache.route_states(plan, chunk, 1, sequence.drafted)
+    # A block that these fill is published when its sequence next takes one, or ends.
+    for chunk, sequence in enumerate(decoding):
+        if sequence.allocation.unsent or sequence.mask is not None:
+            plan.inform_shards(chunk)
+        sequence.planned += 1
+        sequence.chunks_in_flight += 1
+        sequence.scheduled += 1
 
 
 def plan_prefills(replica: Replica, plan: Plan, now: float) -> None:
@@ -79,11 +85,7 @@ def plan_prefills(replica: Replica, plan: Plan, now: float) -> None:
         _count_prompt(replica, sequence)
         if sequence.timeline.stage in (Stage.PREFILL_WAIT, *_COMPUTING):
             sequence.timeline.enter(Stage.IMAGE_ENCODING if tokens else Stage.PREFILL, now)
-        plan.add_chunk(sequence, length, samples=int(length == remaining))
-        if cache.states:
-            cache.route_states(plan, sequence, length)
-        plan.prefill_tokens += length
-        _advance(replica, sequence, length, samples=length == remaining)
+        _add_prefill(replica, plan, sequence, length, samples=length == remaining)
         if length < remaining:
             break  # those behind it may share the rest of its prompt
     for sequence in plan.sequences[plan.decodes :]:
@@ -153,14 +155,20 @@ def _speculating(replica: Replica) -> bool:
     return capacity.speculate > 0 and capacity.cost.drafts_are_cheap(len(replica.members))
 
 
-def _advance(replica: Replica, sequence: Sequence, length: int, *, samples: bool) -> None:
+def _add_prefill(
+    replica: Replica, plan: Plan, sequence: Sequence, length: int, *, samples: bool
+) -> None:
+    chunk = len(plan.sequences)
+    plan.add_chunks([sequence], length, int(samples))
+    plan.inform_shards(chunk)
+    plan.prefill_tokens += length
+    replica.cache.route_states(plan, chunk, length)
     sequence.planned += length
     sequence.chunks_in_flight += 1
     if samples:
         sequence.scheduled += 1
         sequence.status = DECODING
-    if sequence.planned >= (sequence.allocation.published + 1) * replica.capacity.block_size:
-        replica.cache.publish(sequence)
+    replica.cache.publish(sequence)
 
 
 def _draft(replica: Replica, sequence: Sequence) -> list[int]:

@@ -2,6 +2,7 @@
 
 from codecs import utf_8_decode
 from collections.abc import Sequence
+from itertools import repeat
 
 from shardline_router.events import FinishReason
 from shardline_router.request import Candidate, Request
@@ -55,7 +56,6 @@ class TextStream:
 
     __slots__ = (
         "_detokenizer",
-        "_is_plain",
         "_keep_stop",
         "_shown",
         "_skip_special",
@@ -76,18 +76,17 @@ class TextStream:
         self._stops = Finder(request.stop) if request.stop else None
         self._keep_stop = request.keep_stop_text
         self._unstoppable = request.sampling.min_new_tokens  # tokens still to come
-        self._is_plain = False  # an ordinary token would add just its own text
+
+    def extend(self, token_ids: list[int]) -> tuple[list[str], list[str]]:
+        """The texts and the growths of some tokens before the last. Needs no stop strings."""
+        texts = list(map(self._vocabulary.ordinary_texts.get, token_ids, repeat("")))
+        if all(texts) and self._detokenizer.is_between_characters:
+            return texts, texts
+        pushed = [self.push(token_id, None) for token_id in token_ids]
+        return [text for text, _, _ in pushed], [delta for _, delta, _ in pushed]
 
     def push(self, token_id: int, reason: FinishReason | None) -> tuple[str, str, str | None]:
         """Return the token's text, the reply's growth, and the stop string that matched."""
-        piece = self._vocabulary[token_id]
-        if self._is_plain and not (reason or piece.special) and (text := piece.text):
-            return text, text, None  # nearly every token
-        found = self._push(token_id, reason)
-        self._is_plain = self._stops is None and self._detokenizer.is_between_characters
-        return found
-
-    def _push(self, token_id: int, reason: FinishReason | None) -> tuple[str, str, str | None]:
         piece = self._vocabulary[token_id]
         hidden = reason == "eos_token" or (
             piece.special and self._skip_special and token_id not in self._shown

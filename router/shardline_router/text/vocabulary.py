@@ -28,6 +28,7 @@ class Vocabulary(dict[int, Piece]):
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         super().__init__()
+        self.ordinary_texts: dict[int, str] = {}  # of the entries that are not special
         self._tokenizer = tokenizer
         self._alphabet = _byte_level_alphabet()
         added = tokenizer.get_added_tokens_decoder()
@@ -42,6 +43,8 @@ class Vocabulary(dict[int, Piece]):
         data = self._raw_bytes(token_id) if "\ufffd" in text else None
         piece = Piece(text.encode(), text, special) if data is None else Piece(data, None, special)
         self[token_id] = piece
+        if piece.text and not special:
+            self.ordinary_texts[token_id] = piece.text
         return piece
 
     def opening(self, token_id: int) -> Piece:

@@ -67,7 +67,10 @@ class Supervisor:
 
 class TextStreams:
     def stream(self, request, candidate):
-        return SimpleNamespace(push=lambda token, reason: ("", "", str(token) in request.stop))
+        return SimpleNamespace(
+            push=lambda token, reason: ("", "", str(token) in request.stop),
+            extend=lambda ids: ([""] * len(ids), [""] * len(ids)),
+        )
 
 
 def request(seed=0, prompt=4, new=20, count=1, **fields):

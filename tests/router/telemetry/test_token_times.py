@@ -29,7 +29,7 @@ def accept_drafts(shard, command, reply):
 @pytest.mark.parametrize("speculate", [0, 3])
 def test_gaps_are_right_through_preemption_drafts_and_stop_strings(monkeypatch, speculate):
     ticks, clock, moments = count(1), [0], defaultdict(list)
-    deliver, add_token = dispatcher.Dispatcher.deliver, Output.add_token
+    deliver = dispatcher.Dispatcher.deliver
 
     def deliver_a_second_later(*arguments):
         clock[0] = next(ticks)
@@ -37,15 +37,19 @@ def test_gaps_are_right_through_preemption_drafts_and_stop_strings(monkeypatch, 
             patch.setattr(dispatcher, "monotonic", lambda: clock[0])
             deliver(*arguments)
 
-    def note_token(output, *arguments):
-        moments[output].append(clock[0])
-        return add_token(output, *arguments)
+    def noting(take):
+        def take_token(output, *arguments):
+            moments[output].append(clock[0])
+            return take(output, *arguments)
+
+        return take_token
 
     def guess_right(drafter, tokens, limit):
         return expected(tokens[0], prompt=len(tokens), new=limit)
 
     monkeypatch.setattr(dispatcher.Dispatcher, "deliver", deliver_a_second_later)
-    monkeypatch.setattr(Output, "add_token", note_token)
+    for name in ("hold", "add_next"):
+        monkeypatch.setattr(Output, name, noting(getattr(Output, name)))
     monkeypatch.setattr(Drafter, "propose", guess_right)
 
     async def scenario():

@@ -50,6 +50,20 @@ def test_any_byte_level_tokens_decode_as_they_do_at_once(tiny, ids, skip):
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
 @seeded
+@given(text=texts, size=st.integers(1, 5))
+def test_tokens_that_were_held_decode_as_they_do_at_once(tiny, tiny_pieces, kind, text, size):
+    codec, oracle = (tiny[1], BYTES) if kind == "bytes" else (tiny_pieces[1], PIECES)
+    ids = [*oracle.encode(text, add_special_tokens=False).ids, BOS]
+    candidate = Candidate(prompt_ids=(BOS,), max_new_tokens=len(ids) + 1, seed=0)
+    for _ in range(2):  # the second time, the vocabulary has met every token
+        text = codec.stream(Request(candidates=(candidate,)), candidate)
+        runs = [text.extend(ids[start : start + size]) for start in range(0, len(ids), size)]
+        assert [len(texts) for texts, _ in runs] == [len(deltas) for _, deltas in runs]
+        assert "".join("".join(deltas) for _, deltas in runs) == oracle.decode(ids)
+
+
+@pytest.mark.parametrize("kind", ["bytes", "pieces"])
+@seeded
 @given(text=texts, data=st.data())
 def test_prompt_and_output_join_to_one_decode_wherever_they_meet(
     tiny, tiny_pieces, kind, text, data
@@ -94,6 +108,7 @@ def test_finder_holds_back_only_what_may_start_a_match(pieces, targets):
 def test_streamed_pieces_join_to_the_unstreamed_reply(shared_server, text, limit, data):
     server, text = shared_server, text.replace("</s>", "s")
     server.engine.script = ids = BYTES.encode(text).ids
+    server.engine.steps_at_once = data.draw(st.integers(1, 4))
     parts = st.slices(len(text)).map(lambda span: text[span])
     stops = data.draw(st.lists((parts | texts).filter(bool), max_size=3))
     said = BYTES.decode(ids[:limit])
@@ -104,6 +119,7 @@ def test_streamed_pieces_join_to_the_unstreamed_reply(shared_server, text, limit
     (whole,) = server.ok("/v1/completions", **body)["choices"]
     assert "".join(chunk["text"] for chunk in chunks) == whole["text"] == expected
     assert chunks[-1]["finish_reason"] == whole["finish_reason"]
+    assert stops or len(chunks) == min(len(ids) + 1, limit)
     chunks = [event["choices"][0] for event in server.events("/v1/chat/completions", **body)]
     assert "".join(chunk["delta"]["content"] for chunk in chunks) == expected
 

@@ -4,6 +4,7 @@ import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
+from json.encoder import encode_basestring_ascii
 
 from shardline_router.api.context import Context
 from shardline_router.api.exchange import Reply
@@ -41,7 +42,7 @@ class ChoicesReply(Reply):
             "model": context.model.name,
         }
         self._chunk_tail = b'],"usage":null}\n\n' if self._options.include_usage else b"]}\n\n"
-        self._around_text: tuple[bytes, bytes] | None = None  # the rest of such a chunk
+        self._around_text: tuple[str, str] | None = None  # the rest of such a chunk
         self._generated = 0
         self._cached = 0
 
@@ -60,22 +61,24 @@ class ChoicesReply(Reply):
         """What the envelope says of the prompt, given the first token of a reply or a chunk."""
         return {}
 
+    def events(self, tokens: list[Token]) -> bytes:
+        if not self._around_text or tokens[-1].finish_reason:
+            return super().events(tokens)
+        self._generated += len(tokens)
+        before, after = self._around_text
+        texts = [encode_basestring_ascii(token.delta) for token in tokens]
+        return f"{before}{(after + before).join(texts)}{after}".encode()
+
     def event(self, token: Token) -> bytes:
-        if self._around_text and not token.finish_reason:  # nearly every token
-            self._generated += 1
-            return dump_line(token.delta).join(self._around_text)
         self._count(token)
-        choice = self.chunk_choice(token)
         if self._is_short:
-            if (
-                self.says_only_text
-                and len(self.request.candidates) == 1
-                and not token.finish_reason
-            ):
-                blank = dump_line(self.chunk_choice(Token(0, token.id, 0.0, "", "\0")))
-                before, after = blank.split(dump_line("\0"))
-                self._around_text = self._chunk_head + before, after + self._chunk_tail
-            return self._chunk_head + dump_line(choice) + self._chunk_tail
+            chunk_bytes = self._short_chunk(token)
+            if token.prompt and self.says_only_text and len(self.request.candidates) == 1:
+                blank = self._short_chunk(Token(0, token.id, 0.0, "", "\0")).decode()
+                before, _, after = blank.rpartition(encode_basestring_ascii("\0"))
+                self._around_text = before, after
+            return chunk_bytes
+        choice = self.chunk_choice(token)
         chunk = {**self._envelope, "choices": [choice], **self.beside_choices(token)}
         if self._options.continuous_usage_stats:
             return event(chunk | {"usage": self._usage()})
@@ -92,6 +95,9 @@ class ChoicesReply(Reply):
                 self._count(token)
         reply = {**self._envelope, "choices": self.choices(outputs), "usage": self._usage()}
         return reply | self.beside_choices(outputs[0][0])
+
+    def _short_chunk(self, token: Token) -> bytes:
+        return self._chunk_head + dump_line(self.chunk_choice(token)) + self._chunk_tail
 
     def _count(self, token: Token) -> None:
         self._generated += 1

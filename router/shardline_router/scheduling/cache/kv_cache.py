@@ -86,15 +86,17 @@ class KvCache:
         self.detach(sequence)
         self.attach(sequence, self.hit(sequence) if self.has_room([sequence]) else earlier_hit)
 
-    def route_states(self, plan: Plan, sequence: Sequence, length: int, drafts: int = 0) -> None:
-        """For the chunk just added to the plan, which has `length` tokens before its drafts."""
-        table, start = sequence.allocation.states, sequence.planned
-        assert self.states and table
+    def route_states(self, plan: Plan, chunk: int, length: int, drafts: int = 0) -> None:
+        """For each chunk in turn. It has `length` tokens before its drafts."""
+        if not self.states:
+            return
+        table, start = plan.sequences[chunk].allocation.states, plan.starts[chunk]
+        assert table
         self.states.trim(table, start)
         read, writes = self.states.route(table, start, start + length, drafts)
         plan.state_reads.append(read)
         for end, block in writes.items():
-            plan.state_writes += (len(plan.slots) - 1, end - 1, block)
+            plan.state_writes += (chunk, end - 1, block)
 
     def publish_states(self, sequence: Sequence) -> None:
         """Not while a step is being planned: none of its chunks may read what another writes."""

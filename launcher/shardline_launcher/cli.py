@@ -15,7 +15,7 @@ from shardline_launcher import commands, entry_points, logs
 from shardline_launcher.config.parsing import add_flags
 from shardline_launcher.config.vllm_line import translate
 from shardline_launcher.output import OutputRelay
-from shardline_launcher.planning.command import add_plan_flags
+from shardline_launcher.planning.flags import add_plan_flags
 from shardline_proto.flags import Command, LogFlags
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,9 @@ def shardline_parser() -> argparse.ArgumentParser:
         if name == "serve":
             sub.take_vllm_flags()
     summary = "Work out whether a model fits, from its config.json"
-    add_plan_flags(subcommands.add_parser("plan", help=summary, allow_abbrev=False))
+    plan = subcommands.add_parser("plan", help=summary, allow_abbrev=False)
+    add_plan_flags(plan)
+    plan.set_defaults(run=commands.plan)
     doctor = subcommands.add_parser("doctor", help="Check the devices, kernels and collectives")
     doctor.add_argument("--num-shard", type=int, help="Ranks to test; by default one for each GPU")
     doctor.set_defaults(run=commands.doctor)

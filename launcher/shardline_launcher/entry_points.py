@@ -9,3 +9,6 @@ PREFLIGHT = "shardline_shards.models.transformers_backend.preflight:check"
 DOCTOR = "shardline_shards.worker.doctor:run"  # takes a shard count, and returns an exit status
 BENCH = "shardline_bench.cli:main"  # takes the arguments, and returns an exit status
 BATCH = "shardline._batch.cli:main"  # likewise
+
+# For an entry point, the module that takes most of its time to start.
+SLOW_IMPORTS = {SHARD: "shardline_shards.worker.shard"}

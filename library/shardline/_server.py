@@ -19,7 +19,8 @@ _STOP_SECONDS = 15.0
 async def serving(flags: Sequence[str], api_key: str) -> AsyncIterator[Client]:
     """Other users of the machine can reach the port, so it needs a key."""
     job = partial(embedded.serve, [*flags, f"--api-key={api_key}"])
-    launcher = await Child.start("launcher", job, LogFlags(), os.environ)
+    launcher = await Child.spawn("launcher", os.environ)
+    launcher.assign("launcher", job, LogFlags())
     url: asyncio.Future[str] = asyncio.Future()
     stopped = asyncio.create_task(_listen(launcher, url))
     try:

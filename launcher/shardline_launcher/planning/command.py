@@ -1,10 +1,8 @@
-"""Reads the command's flags, and prints the plan."""
+"""Prints the plan for the command's flags."""
 
 import argparse
 import json
-import math
 import os
-import re
 from dataclasses import asdict, replace
 
 from shardline_checkpoint.errors import SetupError
@@ -15,24 +13,11 @@ from shardline_launcher.config import hardware
 from shardline_launcher.config.fit import Fit
 from shardline_launcher.config.limits import least_cache_tokens, least_total_tokens
 from shardline_launcher.config.models import check_flags, settle_model
-from shardline_launcher.config.parsing import add_flags
 from shardline_launcher.config.reload import read_command
 from shardline_launcher.planning.cards import CARDS
 from shardline_launcher.planning.plan import Plan, make_plan
 from shardline_proto.flags import Flags
 from shardline_router.config import GeneratorConfig
-
-_UNITS = {"MB": 10**6, "GB": 10**9, "MIB": 1 << 20, "GIB": 1 << 30}
-
-
-def add_plan_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("The machine; by default, this one").add_argument
-    add("--gpu", type=str.upper, choices=CARDS, help="Sets the next two")
-    add("--gpu-memory", type=_size, metavar="SIZE", help="Of each GPU, as in 80GiB or 24GB")
-    add("--bandwidth", type=_positive, metavar="X", help="Of each GPU, or of the host, in GB/s")
-    parser.add_argument("--json", action="store_true", help="Print the plan as JSON")
-    add_flags(parser, "serve")
-    parser.set_defaults(run=plan)
 
 
 def plan(arguments: argparse.Namespace) -> int:
@@ -97,16 +82,3 @@ def _as_text(made: Plan, fit: Fit) -> str:
     speed = f"so one stream gets at most {bound:g} tokens/s" if bound else "see --bandwidth"
     lines.append(f"A token reads {made.decode_bytes / 1e9:.2f} GB of weights: {speed}.")
     return "\n".join(lines)
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([MG]I?B)", text.strip().upper())
-    if not match or not (size := int(float(match[1]) * _UNITS[match[2]])):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GiB or 24GB")
-    return size
-
-
-def _positive(text: str) -> float:
-    if not 0 < (value := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not above 0")
-    return value

@@ -1,24 +1,35 @@
 """The entry point of the router and of each shard. process.py is the launcher's side."""
 
+import gc
 import logging
 import os
 import pickle
-import socket
 import sys
 from contextlib import suppress
+from importlib import import_module
 
 from shardline_checkpoint.errors import SetupError
 from shardline_launcher import logs
+from shardline_launcher.processes import descriptors
 from shardline_launcher.processes.control import Message
 
 log = logging.getLogger(__name__)
 
 
-def main(name: str, control_fd: str) -> int:
-    control = socket.socket(fileno=int(control_fd))
-    control.set_inheritable(False)
-    job, log_flags = pickle.load(sys.stdin.buffer)
+def main(control_fd: str, *modules: str) -> int:
+    gc.disable()  # imports make many objects, and little garbage
+    with suppress(Exception):  # the job will import them too, and report the failure
+        for module in modules:
+            import_module(module)
+    if not sys.stdin.buffer.peek():  # type: ignore[union-attr]
+        return 0  # the launcher has gone
+    name, log_flags, files = pickle.load(sys.stdin.buffer)
     logs.configure(name, log_flags)
+    control = descriptors.receive(int(control_fd), files)
+    control.set_inheritable(False)
+    job = pickle.load(sys.stdin.buffer)
+    gc.freeze()
+    gc.enable()
     try:
         job(control)
     except Exception as error:
@@ -33,6 +44,6 @@ def main(name: str, control_fd: str) -> int:
 
 
 if __name__ == "__main__":
-    status = main(*sys.argv[1:])
+    status = main(*sys.argv[2:])
     logging.shutdown()
     os._exit(status)  # a thread that is stuck in a collective or a tokenizer must not hold it up

@@ -18,6 +18,7 @@ from shardline_launcher.processes.control import Message
 from shardline_launcher.processes.held import HeldCheckpoint
 from shardline_launcher.processes.preflight import preflight
 from shardline_launcher.processes.replica import ReplicaProcesses
+from shardline_launcher.processes.spare import Spare
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +41,8 @@ class _Replica:
 class Fleet:
     """From its making on, every process reads a checkpoint's files as they were then."""
 
-    def __init__(self, settings: Settings, folder: Path) -> None:
-        self._folder, self._numbers = folder, count()
+    def __init__(self, settings: Settings, folder: Path, spare: Spare) -> None:
+        self._folder, self._spare, self._numbers = folder, spare, count()
         # Not the loop's own executor, which it waits for: a signal need not wait for a download.
         self._downloader = ThreadPoolExecutor(1)
         self._weights: dict[int, _Weights] = {}
@@ -71,6 +72,8 @@ class Fleet:
 
     async def run(self, tell_router: Callable[[Message], None]) -> None:
         """Until cancelled. No process outlives the call."""
+        if all(weights.model.program for weights in self._weights.values()):
+            await self._spare.discard()
         for weights in self._weights.values():
             await preflight(weights.model)
         for weights in self._weights.values():
@@ -151,7 +154,7 @@ class Fleet:
         )
         index, folder = len(self._replicas), self._folder
         held = weights.held, *filter(None, [self._drafts.get(weights.name)])
-        processes = ReplicaProcesses(index, settings, weights.name, nth, folder, held)
+        processes = ReplicaProcesses(index, settings, weights.name, nth, folder, held, self._spare)
         self._replicas.append(_Replica(processes, weights, nth))
         return self._replicas[-1]
 

@@ -24,8 +24,9 @@ async def preflight(settings: ModelSettings) -> None:
         return
     log.info("Checking %s before its weights are downloaded", settings.router.model.id)
     job = partial(_check, settings.model, settings.router, settings.placement.world_size)
-    child = await Child.start("preflight", job, settings.flags.logs, without_secrets(os.environ))
+    child = await Child.spawn("preflight", without_secrets(os.environ))
     try:
+        child.assign("preflight", job, settings.flags.logs)
         if last_word := await child.channel.receive():
             raise SetupError(last_word.text)
     finally:

@@ -15,6 +15,7 @@ from shardline_launcher.processes.held import HeldCheckpoint
 from shardline_launcher.processes.process import Child
 from shardline_launcher.processes.run_folder import advice_if_full
 from shardline_launcher.processes.shard_job import become_shard
+from shardline_launcher.processes.spare import Spare
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +31,10 @@ class ReplicaProcesses:
         nth: int,
         folder: Path,
         held: Sequence[HeldCheckpoint],
+        spare: Spare,
     ) -> None:
         self._held = held
+        self._spare = spare
         self._settings = settings.models[model]
         placement = self._settings.placement
         ranks = range(placement.world_size)
@@ -88,18 +91,19 @@ class ReplicaProcesses:
 
     async def _start_all(self, children: list[Child]) -> str | None:
         """Return why they could not be started, as when the system is out of processes."""
+        rank = 0
         try:
             for leftover in self._folder.glob(f"{self._index}-*"):
                 leftover.unlink(missing_ok=True)
             # The ranks meet through a file in memory, which a full disk cannot keep from growing.
             with os.fdopen(memory_file("rendezvous")) as store:
                 for rank in range(len(self.addresses)):
-                    children.append(await self._start(rank, store.fileno()))
+                    await self._start(rank, store.fileno(), children)
         except OSError as error:
-            return f"rank {len(children)} could not be started: {error.strerror}"
+            return f"rank {rank} could not be started: {error.strerror}"
         return None
 
-    async def _start(self, rank: int, store: int) -> Child:
+    async def _start(self, rank: int, store: int, children: list[Child]) -> None:
         environment = without_secrets(os.environ)  # a model's own code may run there
         if self._gpus:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in self._gpus)
@@ -108,6 +112,7 @@ class ReplicaProcesses:
         job = partial(become_shard, config, os.getpid(), self._entry_point)
         name = f"{self._name}-{rank}"
         inherited = store, *(each for held in self._held for each in held.descriptors)
-        child = await Child.start(name, job, self._logs, environment, inherited)
+        spare = None if config.program else await self._spare.take(environment)
+        children.append(child := spare or await Child.spawn(name, environment))
+        child.assign(name, job, self._logs, inherited)
         log.info("Started %s, process %d", name, child.pid)
-        return child

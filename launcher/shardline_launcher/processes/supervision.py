@@ -14,23 +14,27 @@ from shardline_launcher.processes.control import Message
 from shardline_launcher.processes.fleet import Fleet
 from shardline_launcher.processes.process import Child
 from shardline_launcher.processes.router_job import run_router
+from shardline_launcher.processes.spare import Spare
 
 log = logging.getLogger(__name__)
 
 ROUTER_EXIT_SECONDS = 5.0  # past the graceful timeout, for it to send its last errors
 
 
-async def supervise(settings: Settings, listeners: list[socket.socket], folder: Path) -> None:
+async def supervise(
+    settings: Settings, listeners: list[socket.socket], folder: Path, spare: Spare
+) -> None:
     """Return after a signal. Raises SetupError if the server stops for any other reason."""
     signals: asyncio.Queue[None] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, None)
-    fleet = Fleet(settings, folder)
+    fleet = Fleet(settings, folder, spare)
     config = fleet.settings.router(fleet.addresses)
     fds = [listener.fileno() for listener in listeners]
     job = partial(run_router, config, fds, folder)
     inherited = [*fds, settings.output.fd] if settings.output else fds
-    router = await Child.start("router", job, settings.flags.logs, os.environ, inherited)
+    router = await Child.spawn("router", os.environ, "shardline_router.main")
+    router.assign("router", job, settings.flags.logs, inherited)
     reload = partial(router.channel.send, Message("reload"))
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
     log.info("Started router, process %d", router.pid)

@@ -1,5 +1,9 @@
 #include "instruction_sets.h"
 
+#ifdef HAVE_ARM_BUILDS
+#include <sys/auxv.h>
+#endif
+
 namespace shardline {
 
 // kernels.cmake compiles kernels/table.cpp into each of these.
@@ -10,6 +14,9 @@ namespace avx512 {
 extern const InstructionSet kernels;
 }
 namespace avx2 {
+extern const InstructionSet kernels;
+}
+namespace neon_dotprod {
 extern const InstructionSet kernels;
 }
 namespace portable {
@@ -29,6 +36,9 @@ std::vector<std::pair<std::string, const InstructionSet*>> instruction_sets() {
   }
   if (has_avx512) sets.emplace_back("avx512", &avx512::kernels);
   if (has_avx2) sets.emplace_back("avx2", &avx2::kernels);
+#endif
+#ifdef HAVE_ARM_BUILDS
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.emplace_back("neon_dotprod", &neon_dotprod::kernels);
 #endif
   sets.emplace_back("portable", &portable::kernels);
   return sets;

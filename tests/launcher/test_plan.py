@@ -61,9 +61,10 @@ def test_what_does_not_fit_comes_with_set_ups_that_do(plan, line):
     status, made = plan(f"{line} --json")
     assert (status, made["fits"]) == (1, False)
     assert made["remedies"]
+    text = plan(line)[1]
     for remedy in made["remedies"]:
         assert plan(f"{line} {remedy}")[0] == 0
-        assert remedy in plan(line)[1]
+        assert remedy in text
 
 
 @pytest.mark.parametrize("line", ["--gpu-memory 80", "--gpu-memory 0GB", "--bandwidth nan"])

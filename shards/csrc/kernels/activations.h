@@ -54,7 +54,7 @@ INLINE RunHeader write_run(const float* x, Index count, Meaning meaning,
     if (as_bytes) narrowed = split_into_bytes(narrowed);
 #endif
     store(to + i, load<Narrow>(&narrowed));
-    sums += (Words)rounded;
+    sums += (Words)max(rounded, INT16_MIN - Ints{});  // as it is stored
   }
   const uint32_t sum =
       fold<kLanes, uint32_t>(&sums, [](auto a, auto b) INLINE_LAMBDA { return a + b; });

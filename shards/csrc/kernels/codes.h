@@ -10,7 +10,7 @@
 #include "fixed_point.h"
 #include "float8.h"
 
-#if defined(__AVX2__)
+#if defined(__AVX2__) || defined(__ARM_FEATURE_DOTPROD)
 #include "integers/bytes.h"
 #endif
 
@@ -156,20 +156,22 @@ struct AsShorts {
 };
 #endif
 
+template <class Reader>
+constexpr bool kReadsBytes = false;
+
+#ifdef HAVE_BYTE_PRODUCTS
 // Has no strips: its codes are multiplied as bytes (integers/bytes.h).
 template <class Codes>
 struct AsBytes {
   using Sum = Ints;
   static constexpr Index kStepBytes = Codes::kStepBytes;
+  static constexpr int kTallestTile = kByteTileRows;
   Codes codes;
 };
 
-template <class Reader>
-constexpr bool kReadsBytes = false;
 template <class Codes>
 constexpr bool kReadsBytes<AsBytes<Codes>> = true;
-
-constexpr int kByteRows = 2;  // more rows share the widening to 16 bits
+#endif
 
 // A code's value is (what its reader gives - zero) * unit.
 struct Meaning {
@@ -185,7 +187,8 @@ void with_reader(const Matrix& matrix, [[maybe_unused]] bool fixed, [[maybe_unus
   const auto use_integers = [&](auto codes, Meaning meaning) {
 #ifdef HAVE_BYTE_PRODUCTS
     if constexpr (decltype(codes)::kLargest <= kLargestByteCode) {
-      if (fixed && rows <= kByteRows) return use(AsBytes<decltype(codes)>{codes}, meaning);
+      const Meaning of_bytes{meaning.zero - byte_offset(codes.kLargest), meaning.unit};
+      if (fixed && rows <= kMostByteRows) return use(AsBytes<decltype(codes)>{codes}, of_bytes);
     }
 #endif
 #ifdef HAVE_FIXED_POINT

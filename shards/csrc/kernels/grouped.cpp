@@ -52,7 +52,7 @@ template <class Reader>
 constexpr int tallest_tile() {
   using Sum = typename Reader::Sum;
   if (kIsDecoded<Reader>) return kMostRows<FactorOf<Sum>>;
-  if (kReadsBytes<Reader>) return kByteRows;
+  if constexpr (kReadsBytes<Reader>) return Reader::kTallestTile;
   if (std::is_same_v<Sum, Floats>) return Reader::kStepBytes == step_bytes_of(8) ? 2 : 1;
   return Reader::kStepBytes == step_bytes_of(4) ? kDecodingRows : 4;
 }

@@ -1,5 +1,5 @@
-// Products of byte codes with 16-bit activations, on x86-64. The codes need no widening, which
-// suits few rows. Each activation is split into two signed bytes, and the sum is still exact.
+// Products of byte codes with 16-bit activations. The codes need no widening. Each activation is
+// split into two signed bytes, and the sum is still exact.
 #pragma once
 
 #include "kernels/lookup.h"
@@ -8,7 +8,19 @@
 
 namespace shardline::ISA {
 
-#if defined(__AVX512VNNI__)
+#if defined(__aarch64__)
+// A dot product does four times the work of a widening one, at twice the rate. So it suits any
+// number of rows. Both its operands are signed.
+constexpr Index kMostByteRows = PTRDIFF_MAX;
+constexpr int kByteTileRows = 4;
+constexpr int byte_offset(int largest) { return largest > 127 ? 128 : 0; }
+#else
+constexpr Index kMostByteRows = 2;  // more rows share the widening to 16 bits
+constexpr int kByteTileRows = 2;
+constexpr int byte_offset(int) { return 0; }
+#endif
+
+#if defined(__AVX512VNNI__) || defined(__aarch64__)
 constexpr int kLargestByteCode = 255;
 #else
 constexpr int kLargestByteCode = 63;  // sums of larger ones would not fit in 16 bits
@@ -23,6 +35,20 @@ INLINE Shorts split_into_bytes(Shorts values) {
   return (Shorts)look_up_bytes((Bytes)((values + 128) ^ 128), order);
 }
 
+#if defined(__aarch64__)
+// Adds the products of four quads, less byte_offset(largest), with 16 split activations.
+INLINE Ints add_byte_products(Ints sum, const Words (&quads)[4], int largest, const std::byte* x) {
+  Ints high{};
+  UNROLL for (int quad = 0; quad < 4; quad += 2) {
+    const auto factors = load<int8x16_t>(x + 8 * quad);
+    const auto first = (int8x16_t)(quads[quad] ^ 0x01010101u * byte_offset(largest));
+    const auto second = (int8x16_t)(quads[quad + 1] ^ 0x01010101u * byte_offset(largest));
+    sum = vdotq_laneq_s32(vdotq_laneq_s32(sum, first, factors, 0), second, factors, 2);
+    high = vdotq_laneq_s32(vdotq_laneq_s32(high, first, factors, 1), second, factors, 3);
+  }
+  return (Ints)((Words)sum + ((Words)high << 8));
+}
+#else
 // Sums of two neighbouring products. Of the bytes, `a`'s are unsigned and `b`'s signed.
 #if defined(__AVX512F__)
 INLINE Shorts multiply_pairs(Bytes a, Ints b) {
@@ -67,5 +93,6 @@ INLINE Ints add_byte_products(Ints sum, const Words (&quads)[4], [[maybe_unused]
   return sum;
 #endif
 }
+#endif
 
 }  // namespace shardline::ISA

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import platform
 import random
 import shlex
 import subprocess
@@ -65,12 +64,12 @@ def activations(rows, width):
     return x
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="other processors have one build")
 def test_the_builds_on_offer_are_those_that_linux_reports_flags_for():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     avx2 = {"avx2", "fma", "f16c"}
     avx512 = avx2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
     needs = {"avx512_vnni": avx512 | {"avx512_vnni"}, "avx512": avx512, "avx2": avx2}
+    needs["neon_dotprod"] = {"asimddp"}
     expected = [build for build, needed in needs.items() if needed <= flags]
     assert [*expected, "portable"] == INSTRUCTION_SETS
 
@@ -208,5 +207,5 @@ def test_replies_do_not_depend_on_what_the_libraries_run(tmp_path, pytestconfig)
 @pytest.mark.skipif("ARM_PYTHON" not in os.environ, reason="it needs an Arm Python, in ARM_PYTHON")
 def test_replies_are_the_same_on_arm(tmp_path, pytestconfig):
     cases, root = checkpoints_to_digest(tmp_path), pytestconfig.rootpath
-    arm = digests_of(cases, root, "portable", shlex.split(os.environ["ARM_PYTHON"]))
-    assert arm == digests_of(cases, root, SAME_BITS[0])
+    expected, python = digests_of(cases, root, SAME_BITS[0]), shlex.split(os.environ["ARM_PYTHON"])
+    assert digests_of(cases, root, "neon_dotprod", python) == expected

@@ -4,16 +4,20 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint proto install docs test-gpu test-gpu-compile lm-eval chaos parity test-install test-dashboards test-example
+.PHONY: serve test test-servers lint proto install docs test-gpu test-gpu-compile lm-eval chaos parity test-install test-dashboards test-example
 .PHONY: test-instruction-sets test-training test-firefox bench-adapters bench-experts bench-transformers
 .PHONY: test-gguf test-modelopt test-release bench bench-behaviour bench-router bench-rows bench-telemetry offline-kit
 
 serve: install
 	exec shardline serve $(ARGS)
 
-# Tests that start servers run one at a time, since a server takes every core.
-test: lint
+# Tests that start servers run one at a time, since a server takes every core. They often wait,
+# which leaves time for mypy.
+test: .venv/.dev
 	pytest --numprocesses 2 --dist loadfile tests $(ARGS)
+	$(MAKE) --jobs 2 lint test-servers
+
+test-servers: .venv/.dev
 	pytest integration-tests $(ARGS)
 
 lint: .venv/.dev
@@ -30,12 +34,13 @@ test-gpu-compile: .venv/.dev
 
 chaos: .venv/.dev
 	pytest -m "" -s integration-tests/test_recovery.py integration-tests/test_chaos.py \
-		integration-tests/test_families.py integration-tests/test_soak.py $(ARGS)
+		integration-tests/test_families.py integration-tests/test_soak.py \
+		integration-tests/test_bit_exact.py integration-tests/test_fuzz.py $(ARGS)
 
 parity: .venv/.dev
 	pytest -m "" tests/shards/models/test_families.py integration-tests/test_parity.py \
 		integration-tests/test_quantization.py integration-tests/test_images.py \
-		integration-tests/test_t5.py $(ARGS)
+		integration-tests/test_t5.py integration-tests/test_tokenizers.py $(ARGS)
 	pytest -m "long and not gpu" tests/shards/backends/cuda/test_mixture.py \
 		tests/shards/backends/cuda/test_exact.py tests/shards/worker/test_draft_head.py $(ARGS)
 

@@ -57,7 +57,9 @@ def check_with_a_draft_model_on_two_shards(folder, expected, clients):
         assert replies.result() == expected
 
 
-@pytest.mark.parametrize("model", ["smol", "quantised experts on 2 shards"])
+@pytest.mark.parametrize(
+    "model", ["smol", pytest.param("quantised experts on 2 shards", marks=pytest.mark.long)]
+)
 def test_load_does_not_change_answers(model, tmp_path, clients):
     flags = ["--max-batch-total-tokens", 160]
     if model != "smol":

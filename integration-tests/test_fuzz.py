@@ -15,9 +15,16 @@ def tiny(tmp_path_factory):
         yield server
 
 
-def test_schemathesis_finds_no_5xx(tiny, tmp_path):
-    options = "--checks not_a_server_error --seed 1 --max-examples 30 --phases fuzzing --mode all"
-    command = [BIN / "schemathesis", "run", *options.split(), "--suppress-health-check=all"]
+@pytest.mark.parametrize("examples", [8, pytest.param(100, marks=pytest.mark.long)])
+def test_schemathesis_finds_no_5xx(tiny, tmp_path, examples):
+    options = f"--checks not_a_server_error --seed 1 --max-examples {examples} --phases fuzzing"
+    command = [
+        BIN / "schemathesis",
+        "run",
+        *options.split(),
+        "--mode=all",
+        "--suppress-health-check=all",
+    ]
     result = subprocess.run(
         [*command, f"{tiny.url}/api-doc/openapi.json"], cwd=tmp_path, capture_output=True, text=True
     )

@@ -19,8 +19,6 @@ PROMPTS = (
 IN_EVERY_RUN = {
     (SMOL, 1, "cpu", "auto"),
     (SMOL, 2, "cpu", "shm"),
-    (SMOL, 3, "reference", "gloo"),
-    (GPT2, 1, "reference", "auto"),
     (GPT2, 2, "cpu", "gloo"),
     (GPT2, 3, "reference", "shm"),
 }

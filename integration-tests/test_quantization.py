@@ -65,6 +65,7 @@ def test_a_saved_checkpoint_on_one_two_and_three_shards(folder, ids, tmp_path, m
         assert_close(logprobs(tmp_path, ids, ranks), expected, within=1e-3)
 
 
+@pytest.mark.long
 def test_a_server_shards_and_quantises_a_model_that_transformers_runs(tmp_path):
     make_checkpoint(tmp_path, "starcoder2")
     model = quantized_oracle(tmp_path, **BITSANDBYTES["bitsandbytes-nf4"])

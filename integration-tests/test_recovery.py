@@ -15,8 +15,7 @@ RESTRICTED = {
     "repeat_penalty": 1.5,
     "repeat_last_n": 2,
 }
-IN_EVERY_RUN = {(0, SIGKILL, "prefill"), (1, SIGKILL, "decode"), (1, SIGSTOP, "idle")}
-IN_EVERY_RUN |= {(0, SIGSTOP, "decode")}
+IN_EVERY_RUN = {(0, SIGKILL, "prefill"), (1, SIGKILL, "idle"), (0, SIGSTOP, "decode")}
 CASES = [
     pytest.param(
         *case,

@@ -1,6 +1,7 @@
 """Models with sliding windows, in a cache that could not hold their sequences whole."""
 
 import random
+from concurrent.futures import wait
 
 import pytest
 import torch
@@ -41,6 +42,7 @@ def test_windows_free_their_blocks_and_change_no_answer(
         most_held = 0
         while not all(reply.done() for reply in replies):
             most_held = max(most_held, server.metrics()["tgi_batch_current_max_tokens"])
+            wait(replies, timeout=0.02)
         together = [reply.result()[0] for reply in replies]
         model = oracle(folder)
         for prompt, found in zip(PROMPTS, together, strict=True):

@@ -109,7 +109,8 @@ def observe_variables(installation, commands):
         names = sorted({flag[1].upper().replace("-", "_") for flag in flags if flag} - {*surface})
         argv = [script, command]
         runs = [(argv, base), (argv, base), *((argv, base | {name: NONSENSE}) for name in names)]
-        outputs = installation.run([([script, "--help"], None), *runs])[1:]
+        imports = [([script, "--help"], None), (["shardline_launcher.serving"], None)]
+        outputs = installation.run([*imports, *runs])[len(imports) :]
         plain, again, *others = (re.sub(r"\d{4}-\d\d-\d\d[T ]\S+", "", each) for each in outputs)
         assert plain == again, "runs differ by themselves, so a difference proves nothing"
         for name, output in zip(names, others, strict=True):

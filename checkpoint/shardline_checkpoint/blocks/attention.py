@@ -1,7 +1,8 @@
 """Attention with grouped queries."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
 from shardline_checkpoint.blocks.base import BlockLayout, BlockSpec
@@ -70,8 +71,9 @@ class AttentionSpec(BlockSpec):
         whole = queries + 2 * keys if q == k else None
 
         def piece(name: str, first: int, heads: range, stride: int, within: Iterable[int]) -> Piece:
-            rows = (first + head * stride + i for head in heads for i in within)
-            return slicer.piece(name, whole or (queries if name == q else keys), rows)
+            outputs = whole or (queries if name == q else keys)
+            rows = _rows_of_heads(first, heads, stride, tuple(within))
+            return replace(rows, name=slicer.prefix + name, outputs=outputs)
 
         pieces = [piece(q, 0, share.heads, stride, order)]
         if not self.shares_cache:
@@ -87,6 +89,11 @@ class AttentionSpec(BlockSpec):
             slicer.second(self.out, [scaled(each.heads, size) for each in shares], self.out_bias),
             slicer.stacked(gates, self.qkv_bias) if gates else None,
         )
+
+
+@lru_cache(256)  # they are thousands, and alike in every layer
+def _rows_of_heads(first: int, heads: range, stride: int, within: tuple[int, ...]) -> Piece:
+    return Piece.of("", 0, (first + head * stride + i for head in heads for i in within))
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ chaos: .venv/.dev
 parity: .venv/.dev
 	pytest -m "" tests/shards/models/test_families.py integration-tests/test_parity.py \
 		integration-tests/test_quantization.py integration-tests/test_images.py \
-		integration-tests/test_t5.py integration-tests/test_tokenizers.py $(ARGS)
+		integration-tests/test_t5.py $(ARGS)
 	pytest -m "long and not gpu" tests/shards/backends/cuda/test_mixture.py \
 		tests/shards/backends/cuda/test_exact.py tests/shards/worker/test_draft_head.py $(ARGS)
 

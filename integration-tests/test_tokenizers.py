@@ -92,7 +92,6 @@ def test_only_a_sentencepiece_model(tmp_path, name, settings):
         assert codec.encode(oracle.id_to_piece(token_id), False).ids == [token_id]
 
 
-@pytest.mark.long
 def test_only_tekken_and_then_its_conversion_with_the_wrong_regex(tmp_path):
     """Mistral's own tokenizer is tiktoken over this file, after 1,000 special tokens."""
     path = Path(shutil.copy(mistral_file("tekken_240718.json"), tmp_path / "tekken.json"))

@@ -13,7 +13,7 @@ import signal
 import sys
 import tempfile
 import traceback
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 
 
@@ -63,8 +63,6 @@ def run_forked(argv, environment):
 
 if __name__ == "__main__":
     argparse.ArgumentParser.print_help = print_parser
-    with suppress(ImportError):  # where there is one, every fork would import it
-        import shardline_launcher.serving  # noqa: F401
     outputs = [
         run_here(argv) if environment is None else run_forked(argv, environment)
         for argv, environment in json.load(sys.stdin)

@@ -19,7 +19,7 @@ from shardline_bench.random_llama import SHAPES, write_random_llama
 from shardline_checkpoint.config import DType, ModelConfig, Quantize
 from shardline_checkpoint.hub import download_weights, locate
 from shardline_shards.backends.base import AnyBackend
-from shardline_shards.hardware.base import Hardware
+from shardline_shards.worker.shard import Shard
 
 _LLAMA_3_8B = SHAPES["llama-3-8b"]
 _UNTIMED_STEPS = 4
@@ -60,7 +60,7 @@ def _report(model: ModelConfig, options: argparse.Namespace) -> None:
         exact=options.exact,
     )
     shard, ready = direct.shard, direct.ready
-    bandwidth = options.bandwidth or _read_speed(shard.hardware, threads) / 1e9
+    bandwidth = options.bandwidth or _read_speed(shard, threads) / 1e9
     weights = ready.weight_bytes - _lookup_bytes(model.folder, shard.backend)
     print(f"{ready.device_name}, {bandwidth:.0f} GB/s; {ready.backend} backend, {ready.dtype}")
     print(f"A step reads {weights / 1e9:.2f} GB of weights; prompts have {options.context} tokens")
@@ -85,9 +85,13 @@ def _report(model: ModelConfig, options: argparse.Namespace) -> None:
         print(f"One stream has {alone:.0%}, and the target for Llama-3-8B on an H100 is 80%")
 
 
-def _read_speed(hardware: Hardware, threads: int) -> float:
+def _read_speed(shard: Shard, threads: int) -> float:
     """Bytes a second: the best of several sums over far more data than any cache holds."""
-    serving_threads = torch.get_num_threads()
+    if shard.backend.name == "cpu":  # its kernels read faster than torch sums
+        from shardline_bench.limits import Machine
+
+        return Machine().limits().bytes_read
+    hardware, serving_threads = shard.hardware, torch.get_num_threads()
     torch.set_num_threads(threads)
     data, timings = torch.ones(1 << 28, device=hardware.device), []
     for _ in range(10):

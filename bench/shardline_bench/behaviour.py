@@ -125,7 +125,8 @@ def draft_model() -> dict[str, float]:
             "least": min(greedy),
             "most": max(greedy),
             "sampled": statistics.median(ratio([each], 0.7) for each in QUESTIONS[:3]),
-            "eight_clients": ratio(QUESTIONS),
+            "four_clients": statistics.median(ratio(QUESTIONS[n::2]) for n in (0, 1, 0)),
+            "eight_clients": statistics.median(ratio(QUESTIONS) for _ in range(5)),
         }
 
 

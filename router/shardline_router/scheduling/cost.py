@@ -1,7 +1,7 @@
 """How long a step takes, and so how much optional work fits in one."""
 
 from dataclasses import dataclass
-from math import sqrt
+from math import hypot, sqrt
 
 # Prompt chunks may add to a step the larger of: so many seconds, so many times its other work.
 # Beside decoding sequences that bounds the pause in their streams. With none, it bounds how long
@@ -42,15 +42,19 @@ class StepCost:
         """True while a step's time goes mostly to reading weights, which extra tokens share."""
         return sequences == 1 or sequences * self.token_seconds <= self.step_seconds
 
+    def of_decodes(self, tokens: int, context: int) -> float:
+        """A step with few tokens, which are multiplied while the weights are being read."""
+        products = hypot(self.step_seconds + self.token_seconds, tokens * self.token_seconds)
+        return products + tokens * context * self.pair_seconds
+
     def best_draft_count(self, acceptance: float, sequences: int, context: int, most: int) -> int:
         """The guesses that give the most tokens a second, if all sequences were like this one."""
         assert self.draft
-        each = sequences * self.of_chunk(context, 1)
-        guess = each + self.draft.step_seconds + sequences * self.draft.of_chunk(context, 1)
-        tokens, seconds = 1.0, self.step_seconds + each
-        for count in range(most):
-            gain = acceptance ** (count + 1)
-            if gain * seconds <= guess * tokens:
-                return count
-            tokens, seconds = tokens + gain, seconds + guess
+        guess = self.draft.of_decodes(sequences, context)
+        tokens, speed = 1.0, 0.0
+        for count in range(most + 1):
+            seconds = self.of_decodes(sequences * (1 + count), context) + count * guess
+            if tokens <= speed * seconds:
+                return count - 1
+            tokens, speed = tokens + acceptance ** (count + 1), tokens / seconds
         return most

@@ -3,6 +3,8 @@
 import random
 from itertools import product
 
+import pytest
+
 from shardline_router.scheduling.cost import StepCost
 from shardline_router.scheduling.drafts import ModelDrafter
 
@@ -10,8 +12,16 @@ COST = StepCost(0.08, 0.01, 1e-6, draft=StepCost(0.008, 0.001, 1e-7))
 
 
 def seconds(count, sequences=1, context=100):
-    checked = COST.step_seconds + sequences * (1 + count) * COST.of_chunk(context, 1)
-    return checked + count * (COST.draft.step_seconds + sequences * COST.draft.of_chunk(context, 1))
+    checked = COST.of_decodes(sequences * (1 + count), context)
+    return checked + count * COST.draft.of_decodes(sequences, context)
+
+
+def test_two_timings_predict_the_steps_between():
+    """As measured with SmolLM2-1.7B on two cores of a Zen 3. A straight line is 37% off at 4."""
+    ms = {1: 103, 2: 95, 4: 109, 6: 132, 8: 174, 12: 237, 16: 306, 24: 450, 32: 597}
+    token = (ms[32] - ms[1]) / 31
+    cost = StepCost(ms[1] - token, token)
+    assert {n: cost.of_decodes(n, 0) for n in ms} == pytest.approx(ms, rel=0.15)
 
 
 def test_the_count_is_the_best_of_all():

@@ -51,10 +51,11 @@ class StepCost:
         """The guesses that give the most tokens a second, if all sequences were like this one."""
         assert self.draft
         guess = self.draft.of_decodes(sequences, context)
-        tokens, speed = 1.0, 0.0
-        for count in range(most + 1):
-            seconds = self.of_decodes(sequences * (1 + count), context) + count * guess
-            if tokens <= speed * seconds:
+        tokens, seconds = 1.0, self.of_decodes(sequences, context)
+        for count in range(1, most + 1):
+            more = tokens + acceptance**count
+            longer = self.of_decodes(sequences * (1 + count), context) + count * guess
+            if more * seconds <= tokens * longer:
                 return count - 1
-            tokens, speed = tokens + acceptance ** (count + 1), tokens / seconds
+            tokens, seconds = more, longer
         return most

@@ -5,7 +5,7 @@ from collections.abc import Callable
 MATCH_LENGTHS = (4, 3, 2)
 MOST_SKIPS = 32  # steps
 USUAL_ACCEPTANCE, WEIGHT_OF_USUAL = 0.7, 3  # it counts as so many guesses
-MEMORY = 0.97  # what a guess still counts for a step later
+MEMORY = 0.98  # what a guess still counts for a step later
 
 
 class Drafter:

@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test test-servers lint proto install docs test-gpu test-gpu-compile lm-eval chaos parity test-install test-dashboards test-example
+.PHONY: serve test test-servers lint ruff proto install docs test-gpu test-gpu-compile lm-eval chaos parity test-install test-dashboards test-example
 .PHONY: test-instruction-sets test-training test-firefox bench-adapters bench-experts bench-transformers
 .PHONY: test-gguf test-modelopt test-release bench bench-behaviour bench-router bench-rows bench-telemetry offline-kit
 
@@ -13,18 +13,20 @@ serve: install
 
 # Tests that start servers run one at a time, since a server takes every core. They often wait,
 # which leaves time for mypy.
-test: .venv/.dev
+test: ruff
 	pytest --numprocesses 2 --dist loadfile tests $(ARGS)
 	$(MAKE) --jobs 2 lint test-servers
 
 test-servers: .venv/.dev
 	pytest integration-tests $(ARGS)
 
-lint: .venv/.dev
-	ruff check .
-	ruff format --check .
+lint: ruff
 	mypy
 	lint-imports
+
+ruff: .venv/.dev
+	ruff check .
+	ruff format --check .
 
 test-gpu: .venv/.dev
 	pytest -m gpu $(ARGS)

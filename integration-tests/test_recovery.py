@@ -16,6 +16,7 @@ RESTRICTED = {
     "repeat_last_n": 2,
 }
 IN_EVERY_RUN = {(0, SIGKILL, "prefill"), (1, SIGKILL, "idle"), (0, SIGSTOP, "decode")}
+IN_EVERY_RUN |= {(1, SIGKILL, "decode")}
 CASES = [
     pytest.param(
         *case,

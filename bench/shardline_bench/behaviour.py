@@ -1,6 +1,6 @@
-"""python -m shardline_bench.behaviour [start_up pause speculation draft_model precision]
+"""python -m shardline_bench.behaviour [start_up pause speculation draft_model precision reading]
 
-What the manual says of SmolLM2, apart from throughput. One JSON line each.
+What the manual says of the SmolLM models, apart from throughput. One JSON line each.
 """
 
 import json
@@ -19,6 +19,8 @@ from urllib.request import urlopen
 
 from shardline_bench.named import chosen, report
 from shardline_bench.router.target import Target, server
+from shardline_checkpoint.config import ModelConfig
+from shardline_checkpoint.hub import download_weights, locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGE = " ".join(topics["with"].split()[:120])
@@ -157,8 +159,31 @@ def precision() -> dict[str, float]:
     }
 
 
+def reading() -> dict[str, float]:
+    """How fast one stream reads the weights, over a plain read just before each step."""
+    import torch
+
+    from shardline_bench.direct import DirectShard
+    from shardline_bench.limits import Machine
+
+    @torch.inference_mode()
+    def share(model_id: str) -> float:
+        download_weights(checkpoint := locate(model_id, None, None))
+        direct, shares = DirectShard(ModelConfig(folder=checkpoint.folder), 1, 128, 64), []
+        direct.run(direct.prompts())
+        for step in direct.decodes(1, 64):
+            time.sleep(0.003)  # until the idle threads of the other have stopped spinning
+            plain = machine.read_speed()
+            time.sleep(0.003)
+            shares.append(direct.ready.weight_bytes / direct.run([step]) / plain)
+        return statistics.median(shares)
+
+    machine = Machine()
+    return {"smollm2_1.7b": share(LARGE_MODEL), "smollm3_3b": share("HuggingFaceTB/SmolLM3-3B")}
+
+
 def main() -> None:
-    every = start_up, pause, speculation, draft_model, precision
+    every = start_up, pause, speculation, draft_model, precision, reading
     benchmarks = {each.__name__: each for each in every}
     for name in chosen(__doc__, benchmarks):
         report(name, **benchmarks[name]())

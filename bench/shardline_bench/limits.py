@@ -3,6 +3,7 @@
 import math
 import timeit
 from dataclasses import dataclass
+from functools import partial
 
 from shardline_bench.workloads import Workload
 from shardline_checkpoint.config import ModelConfig
@@ -28,17 +29,17 @@ class Machine:
         self._kernels = _kernels.Kernels(self.instruction_set, self.cores, spin_seconds())
         self._memory = untouched(_PROBE_BYTES, huge_pages=True).fill_(1)
 
+    def read_speed(self) -> float:
+        """Bytes a second, over one pass."""
+        read = partial(self._kernels.read_memory, self._memory.data_ptr(), _PROBE_BYTES)
+        return _PROBE_BYTES / timeit.timeit(read, number=1)
+
     def limits(self) -> Work:
         """For one second, as of now: on a shared host they change from minute to minute."""
         operations = 3 * 10**9 * self.cores
-        reading, arithmetic = (
-            min(timeit.repeat(probe, number=1, repeat=5))
-            for probe in (
-                lambda: self._kernels.read_memory(self._memory.data_ptr(), _PROBE_BYTES),
-                lambda: self._kernels.do_arithmetic(operations),
-            )
-        )
-        return Work(_PROBE_BYTES / reading, operations / arithmetic)
+        multiply = partial(self._kernels.do_arithmetic, operations)
+        seconds = min(timeit.repeat(multiply, number=1, repeat=5))
+        return Work(max(self.read_speed() for _ in range(5)), operations / seconds)
 
 
 @dataclass(frozen=True)

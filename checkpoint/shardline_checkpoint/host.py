@@ -44,14 +44,19 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(min([cores, *_quotas(root)]), 1)
 
 
-def node_cpus(rank: int, ranks: int, root: Path = Path("/")) -> set[int] | None:
-    """The usable CPUs of a rank's NUMA node, if the ranks divide evenly over several equal ones."""
+def numa_nodes(root: Path = Path("/")) -> list[set[int]]:
+    """The usable CPUs of each that has any."""
     usable = os.sched_getaffinity(0)
-    nodes = [
+    return [
         cpus
         for node in sorted(root.glob("sys/devices/system/node/node[0-9]*"))
         if (cpus := {int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")} & usable)
     ]
+
+
+def node_cpus(rank: int, ranks: int, root: Path = Path("/")) -> set[int] | None:
+    """The usable CPUs of a rank's NUMA node, if the ranks divide evenly over several equal ones."""
+    nodes = numa_nodes(root)
     if len(nodes) < 2 or ranks % len(nodes) or len(set(map(len, nodes))) > 1:
         return None
     return nodes[rank * len(nodes) // ranks]

@@ -20,8 +20,10 @@ def serve(
 ) -> None:
     _prepare_for_children(arguments)
     with asyncio.Runner() as runner:
-        spare = runner.run(Spare.start(entry_points.SLOW_IMPORTS.get(shard_entry_point)))
+        spare = Spare()
         try:
+            if module := entry_points.SLOW_IMPORTS.get(shard_entry_point):
+                runner.run(spare.start(module))
             from shardline_launcher import serving
 
             serving.serve(arguments, default_host, shard_entry_point, on_listening, runner, spare)
@@ -66,4 +68,5 @@ def _prepare_for_children(arguments: argparse.Namespace) -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or its own notes break the log's format
     # numpy's and torch's idle threads spin for about 0.3 ms, and not for tens, on shared cores.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")

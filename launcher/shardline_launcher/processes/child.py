@@ -6,25 +6,25 @@ import os
 import pickle
 import sys
 from contextlib import suppress
-from importlib import import_module
 
 from shardline_checkpoint.errors import SetupError
 from shardline_launcher import logs
 from shardline_launcher.processes import descriptors
 from shardline_launcher.processes.control import Message
+from shardline_launcher.processes.shard_job import import_early
 
 log = logging.getLogger(__name__)
 
 
-def main(control_fd: str, *modules: str) -> int:
+def main(_title: str, control_fd: str, *modules: str) -> int:
     gc.disable()  # imports make many objects, and little garbage
-    with suppress(Exception):  # the job will import them too, and report the failure
-        for module in modules:
-            import_module(module)
+    early_records = import_early(modules) if modules else []
     if not sys.stdin.buffer.peek():  # type: ignore[union-attr]
         return 0  # the launcher has gone
     name, log_flags, files = pickle.load(sys.stdin.buffer)
     logs.configure(name, log_flags)
+    for record in early_records:
+        logging.root.handle(record)
     control = descriptors.receive(int(control_fd), files)
     control.set_inheritable(False)
     job = pickle.load(sys.stdin.buffer)
@@ -44,6 +44,6 @@ def main(control_fd: str, *modules: str) -> int:
 
 
 if __name__ == "__main__":
-    status = main(*sys.argv[2:])
+    status = main(*sys.argv[1:])
     logging.shutdown()
     os._exit(status)  # a thread that is stuck in a collective or a tokenizer must not hold it up

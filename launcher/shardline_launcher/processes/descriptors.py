@@ -18,7 +18,7 @@ def send(end: socket.socket, numbers: Sequence[int]) -> None:
 def receive(end_fd: int, numbers: Sequence[int]) -> socket.socket:
     """Return the socket that they came through, which is moved out of their way."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # as the launcher has
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # for the launcher's high numbers
     above = max([end_fd, *numbers]) + 1
     end = socket.socket(fileno=_move(end_fd, above))
     arrived: list[int] = []

@@ -28,7 +28,7 @@ class Child:
 
     @classmethod
     async def spawn(cls, title: str, environment: Mapping[str, str], *modules: str) -> Self:
-        """It imports the modules, and waits for a job. `ps` shows the title."""
+        """It waits for a job. A future shard first imports the modules. `ps` shows the title."""
         ours, theirs = socket.socketpair()
         channel = await Channel.open(ours)
         with theirs:
@@ -50,6 +50,10 @@ class Child:
         assert self._process.stdin is not None
         self._process.stdin.write(pickle.dumps((name, logs, files)) + pickle.dumps(job))
         self._process.stdin.close()
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.returncode is None
 
     async def ending(self) -> str | None:
         """Wait for it to exit, and say how it did. None if it succeeded."""

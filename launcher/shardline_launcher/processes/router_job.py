@@ -1,6 +1,7 @@
 """What the router's process runs. Its heavy imports happen there, never in the launcher."""
 
 import asyncio
+import gc
 import os
 import resource
 import shutil
@@ -25,9 +26,12 @@ async def route(
     on_draining: Callable[[], None] = lambda: None,
 ) -> None:
     """Be the router, until it has drained. Listeners after the first are for metrics."""
+    gc.disable()  # imports make many objects, and little garbage
     from shardline_router.errors import CannotServe
     from shardline_router.main import serve
 
+    gc.freeze()
+    gc.enable()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # for --max-connections
     try:

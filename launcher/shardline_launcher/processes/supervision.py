@@ -33,7 +33,7 @@ async def supervise(
     fds = [listener.fileno() for listener in listeners]
     job = partial(run_router, config, fds, folder)
     inherited = [*fds, settings.output.fd] if settings.output else fds
-    router = await Child.spawn("router", os.environ, "shardline_router.main")
+    router = await Child.spawn("router", os.environ)
     router.assign("router", job, settings.flags.logs, inherited)
     reload = partial(router.channel.send, Message("reload"))
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)

@@ -11,7 +11,7 @@ from shardline_proto import shard_pb2 as pb
 from shardline_router.engine.lifecycle import LOADING, Lifecycle, charging, start_queue_timeout
 from shardline_router.engine.masks import Masks
 from shardline_router.engine.output import Output, TextStream, TextStreams
-from shardline_router.engine.readers import Rounds, Turns
+from shardline_router.engine.pacing import Rounds, Turns
 from shardline_router.engine.request_state import RequestState
 from shardline_router.engine.token_times import TokenTimes
 from shardline_router.errors import (
@@ -56,6 +56,7 @@ class Dispatcher(Lifecycle[RequestState]):
         self.wake = wake
         self.text_streams: TextStreams | None = None  # until the model has loaded
         self._turns = Turns()
+        self._round_seconds = 0.0  # spent making text, and not yet reported
         self._rounds = Rounds(self._turns, self._hand_over, longest_hold)
         self._validating: dict[RequestState, None] = {}  # oldest first
         self._outputs: dict[Sequence, Output] = {}  # of the sequences that still owe tokens
@@ -146,6 +147,11 @@ class Dispatcher(Lifecycle[RequestState]):
         self._rounds.include(advanced)
         times.end_step(len(sampled) - unwanted, now)
 
+    def take_round_seconds(self) -> float:
+        """The time that held tokens have taken to become text, since the last call."""
+        seconds, self._round_seconds = self._round_seconds, 0.0
+        return seconds
+
     def fail_sequence(self, sequence: Sequence, error: Exception) -> None:
         """Fail its whole request, and no other."""
         if not isinstance(error, RequestError):
@@ -174,7 +180,9 @@ class Dispatcher(Lifecycle[RequestState]):
             self.fail_sequence(output.sequence, error)
 
     def _hand_over(self, output: Output) -> None:
+        began = monotonic()
         self._add_held(output)
+        self._round_seconds += monotonic() - began
         if output.state.is_streamed:
             output.state.wake()
 

@@ -49,7 +49,7 @@ class Output:
         self.sequence = sequence
         self.guide: Guide | None = None
         self.last_token_at = 0.0  # 0 until its first
-        self.may_hold = False  # any token but the last
+        self.may_hold = False  # until its first token, and if each needs a check or alternatives
         self._index = index
         self._text = text
         self._added = sequence.prompt_length  # of the sequence's tokens; those that are held follow
@@ -76,10 +76,11 @@ class Output:
             return
         ids = self.sequence.tokens[self._added : self._added + self._held]
         self._added, self._held = self._added + self._held, 0
-        logprobs = self._logprobs or repeat(0.0)
-        self._logprobs = self._logprobs and []
         texts, deltas = self._text.extend(ids)
+        logprobs = self._logprobs or repeat(0.0)
         self.state.add(list(map(Token, repeat(self._index), ids, logprobs, texts, deltas)))
+        if self._logprobs:
+            self._logprobs.clear()
 
     def add_next(self, logprob: float, top: TopTokens, reason: FinishReason | None) -> Token:
         """Take the sequence's next token, and make its event now."""

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic
 
-from shardline_router.engine.readers import Turns
+from shardline_router.engine.pacing import Turns
 from shardline_router.errors import RequestError
 from shardline_router.events import Token
 from shardline_router.request import Request

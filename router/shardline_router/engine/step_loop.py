@@ -123,7 +123,8 @@ class StepLoop(ShardLoop):
             await asyncio.sleep(0)
             began = monotonic()
             self._dispatcher.deliver(plan, result, sampled, self._token_times)
-            self._metrics.steps[plan.method].decode.observe(monotonic() - began)
+            seconds = monotonic() - began + self._dispatcher.take_round_seconds()
+            self._metrics.steps[plan.method].decode.observe(seconds)
 
     def _send_steps(self, link: ShardLink, epoch: int) -> None:
         while True:

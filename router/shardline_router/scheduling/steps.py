@@ -24,6 +24,7 @@ def plan_decodes(replica: Replica, plan: Plan, now: float) -> None:
     """One token for each decoding sequence, with drafts where they are cheap.
 
     Room is made here for prompts too, most urgent first, so that no victim is in the step yet.
+    A block that a decode fills is published only when its sequence takes another, or ends.
     """
     speculating, decoding = _speculating(replica), []
     for sequence in replica.members:
@@ -43,7 +44,6 @@ def plan_decodes(replica: Replica, plan: Plan, now: float) -> None:
             sequence.drafted = len(drafts)
             plan.lengths[chunk] = plan.sample_counts[chunk] = 1 + len(drafts)
         replica.cache.route_states(plan, chunk, 1, sequence.drafted)
-    # A block that these fill is published when its sequence next takes one, or ends.
     for chunk, sequence in enumerate(decoding):
         if sequence.allocation.unsent or sequence.mask is not None:
             plan.inform_shards(chunk)

@@ -78,7 +78,7 @@ class TextStream:
         self._unstoppable = request.sampling.min_new_tokens  # tokens still to come
 
     def extend(self, token_ids: list[int]) -> tuple[list[str], list[str]]:
-        """The texts and the growths of some tokens before the last. Needs no stop strings."""
+        """Texts and growths of some tokens before the last, for a request with no stop strings."""
         texts = list(map(self._vocabulary.ordinary_texts.get, token_ids, repeat("")))
         if all(texts) and self._detokenizer.is_between_characters:
             return texts, texts

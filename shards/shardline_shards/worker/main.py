@@ -41,7 +41,7 @@ def _on_one_node(config: ShardConfig) -> ShardConfig:
 
 
 def _serve(config: ShardConfig, link: RouterLink) -> None:
-    """Imports take seconds, and the router's pings are answered meanwhile."""
+    """Imports that are still to do take seconds, and the router's pings are answered meanwhile."""
     if config.program:
         from shardline_shards.worker.program_shard import serve_program
 

@@ -87,7 +87,7 @@ class KvCache:
         self.attach(sequence, self.hit(sequence) if self.has_room([sequence]) else earlier_hit)
 
     def route_states(self, plan: Plan, chunk: int, length: int, drafts: int = 0) -> None:
-        """For each chunk in turn. It has `length` tokens before its drafts."""
+        """Call this in the chunks' order. The chunk has `length` tokens before its drafts."""
         if not self.states:
             return
         table, start = plan.sequences[chunk].allocation.states, plan.starts[chunk]

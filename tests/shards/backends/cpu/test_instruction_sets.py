@@ -205,7 +205,8 @@ def test_replies_do_not_depend_on_what_the_libraries_run(tmp_path, pytestconfig)
 @pytest.mark.long
 @pytest.mark.timeout(3600)
 @pytest.mark.skipif("ARM_PYTHON" not in os.environ, reason="it needs an Arm Python, in ARM_PYTHON")
-def test_replies_are_the_same_on_arm(tmp_path, pytestconfig):
+@pytest.mark.parametrize("build", ["portable", "neon_dotprod"])
+def test_replies_are_the_same_on_arm(build, tmp_path, pytestconfig):
     cases, root = checkpoints_to_digest(tmp_path), pytestconfig.rootpath
     expected, python = digests_of(cases, root, SAME_BITS[0]), shlex.split(os.environ["ARM_PYTHON"])
-    assert digests_of(cases, root, "neon_dotprod", python) == expected
+    assert digests_of(cases, root, build, python) == expected

@@ -1,4 +1,4 @@
-"""Wakes the tasks that write to clients. A write costs more than all the rest of a token's way."""
+"""When tokens are handed to their readers. A write costs more than the rest of a token's way."""
 
 import asyncio
 from collections import deque
@@ -7,7 +7,7 @@ from functools import partial
 from time import thread_time
 from typing import Generic, TypeVar
 
-READERS_PER_TURN = 8
+CALLS_PER_TURN = 8
 BUSY_SHARE = 0.5  # of the event loop's time, beyond which tokens are held and written together
 
 Holder = TypeVar("Holder")
@@ -25,7 +25,7 @@ class Turns:
         self._due.append(call)
 
     def _take(self) -> None:
-        calls = [self._due.popleft() for _ in range(min(len(self._due), READERS_PER_TURN))]
+        calls = [self._due.popleft() for _ in range(min(len(self._due), CALLS_PER_TURN))]
         if self._due:
             asyncio.get_running_loop().call_soon(self._take)
         for call in calls:
@@ -33,7 +33,7 @@ class Turns:
 
 
 class Rounds(Generic[Holder]):
-    """Has held tokens handed over. The pause between rounds grows while the event loop is busy."""
+    """A round hands over all held tokens. Rounds draw apart while the event loop is busy."""
 
     def __init__(self, turns: Turns, hand_over: Callable[[Holder], None], longest: float) -> None:
         self._turns = turns

@@ -6,7 +6,7 @@ from operator import itemgetter
 import pytest
 
 from shardline_proto.sampling import Sampling
-from shardline_router.engine import readers
+from shardline_router.engine import pacing
 from shardline_router.errors import Unavailable
 from tests.router.engine.rig import expected, request, running, until
 
@@ -43,8 +43,8 @@ def test_rounds_draw_apart_until_writes_take_half_the_time(streams, longest, gap
     """Steps take 10 ms, and a write 0.1 ms."""
     clock, writes = Clock(), []
     monkeypatch.setattr(asyncio, "get_running_loop", lambda: clock)
-    monkeypatch.setattr(readers, "thread_time", lambda: len(writes) / 10_000)
-    rounds = readers.Rounds(readers.Turns(), lambda _: writes.append(clock.now), longest)
+    monkeypatch.setattr(pacing, "thread_time", lambda: len(writes) / 10_000)
+    rounds = pacing.Rounds(pacing.Turns(), lambda _: writes.append(clock.now), longest)
 
     def mean_gap(streams):
         for _ in range(2):  # the first second lets it settle
@@ -60,7 +60,7 @@ def test_rounds_draw_apart_until_writes_take_half_the_time(streams, longest, gap
 
 @pytest.fixture
 def no_rounds(monkeypatch):
-    monkeypatch.setattr(readers.Rounds, "include", lambda *_: None)
+    monkeypatch.setattr(pacing.Rounds, "include", lambda *_: None)
 
 
 def test_the_first_and_the_last_token_are_never_held(no_rounds):

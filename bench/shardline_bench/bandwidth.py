@@ -60,24 +60,24 @@ def _report(model: ModelConfig, options: argparse.Namespace) -> None:
         exact=options.exact,
     )
     shard, ready = direct.shard, direct.ready
+    bandwidth = options.bandwidth or _read_speed(shard, threads) / 1e9
     weights = ready.weight_bytes - _lookup_bytes(model.folder, shard.backend)
-    print(f"{ready.device_name}; {ready.backend} backend, {ready.dtype}")
+    print(f"{ready.device_name}, {bandwidth:.0f} GB/s; {ready.backend} backend, {ready.dtype}")
     print(f"A step reads {weights / 1e9:.2f} GB of weights; prompts have {options.context} tokens")
     groups = shard.model.cache_groups
     prefill = direct.run(list(direct.prompts()))
     print(f"Prefill: {max(options.batch_sizes) * options.context / prefill:.0f} tokens/s")
-    print(f"{'batch':>5} {'ms/step':>8} {'tokens/s':>9} {'GB/s':>7} {'of':>7} {'share':>6}")
+    print(f"{'batch':>5} {'ms/step':>8} {'tokens/s':>9} {'GB/s':>7} {'share':>6}")
     for size in options.batch_sizes:
         steps = direct.decodes(size, _UNTIMED_STEPS + options.steps)
         direct.run(steps[:_UNTIMED_STEPS])
         seconds = direct.run(steps[_UNTIMED_STEPS:]) / options.steps
-        bandwidth = options.bandwidth or _read_speed(shard, threads) / 1e9  # a shared host's varies
         keys = length - options.steps / 2
         cached = size * sum(
             min(keys, window or keys) * each + state for window, each, state in groups
         )
         speed = (weights + cached) / seconds / 1e9
-        figures = f"{seconds * 1000:8.2f} {size / seconds:9.0f} {speed:7.1f} {bandwidth:7.1f}"
+        figures = f"{seconds * 1000:8.2f} {size / seconds:9.0f} {speed:7.1f}"
         print(f"{size:5} {figures} {speed / bandwidth:6.0%}", flush=True)
         if size == 1:
             alone = speed / bandwidth

@@ -10,6 +10,11 @@ from collections.abc import Sequence
 _AT_ONCE = 250  # Linux takes 253 in a message
 
 
+def raise_file_limit() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 def send(end: socket.socket, numbers: Sequence[int]) -> None:
     for start in range(0, len(numbers), _AT_ONCE):
         socket.send_fds(end, [b"\0"], numbers[start : start + _AT_ONCE])
@@ -17,8 +22,7 @@ def send(end: socket.socket, numbers: Sequence[int]) -> None:
 
 def receive(end_fd: int, numbers: Sequence[int]) -> socket.socket:
     """Return the socket that they came through, which is moved out of their way."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # for the launcher's high numbers
+    raise_file_limit()  # for the launcher's high numbers
     above = max([end_fd, *numbers]) + 1
     end = socket.socket(fileno=_move(end_fd, above))
     arrived: list[int] = []

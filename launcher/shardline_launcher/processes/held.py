@@ -6,7 +6,6 @@ can still be read after its name has been deleted or given to another.
 
 import logging
 import os
-import resource
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from shardline_checkpoint.encoders import module_folders
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.files import is_small, local_names, passed_over
 from shardline_checkpoint.fingerprint import DIGESTS, Stamp, all_weight_files
+from shardline_launcher.processes.descriptors import raise_file_limit
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +54,7 @@ class HeldCheckpoint:
         """Once they have been downloaded. A second call changes nothing."""
         if self._open:
             return
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        raise_file_limit()
         only = self._only
         files = all_weight_files(self.source) if only is None else [self.source / n for n in only]
         for path in files:

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import resource
 import shutil
 import socket
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from shardline_checkpoint.errors import SetupError
 from shardline_launcher.processes.control import Channel
+from shardline_launcher.processes.descriptors import raise_file_limit
 from shardline_router.config import RouterConfig
 
 if TYPE_CHECKING:
@@ -32,8 +32,7 @@ async def route(
 
     gc.freeze()
     gc.enable()
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # for --max-connections
+    raise_file_limit()  # for --max-connections
     try:
         await serve(config, supervisors, listeners[:1], listeners[1:], reload, on_draining)
     except CannotServe as error:

@@ -95,16 +95,16 @@ def _partial(rows, keys, values, bias, table, kv_head, begin, end, shape: tl.con
         starts = slots[:, None] * (shape.extra + shape.size)
         cells = starts + shape.extra + columns
         inside = held[:, None] & (columns < shape.size)
-        k = widen(tl.load(keys + cells, inside, 0), shape.cache_type).to(q.dtype)
+        k = widen(tl.load(keys + cells, inside, 0), tl.constexpr(shape.cache_type)).to(q.dtype)
         v = k
         if not shape.is_latent:
-            v = widen(tl.load(values + cells, inside, 0), shape.cache_type).to(q.dtype)
+            v = widen(tl.load(values + cells, inside, 0), tl.constexpr(shape.cache_type)).to(q.dtype)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if shape.extra > 0:
             extras = tl.arange(0, shape.padded_extra)[None, :]
             more = tl.load(keys + starts + extras, held[:, None] & (extras < shape.extra), 0)
-            more = widen(more, shape.cache_type).to(q.dtype)
+            more = widen(more, tl.constexpr(shape.cache_type)).to(q.dtype)
             scores = tl.dot(extra, tl.trans(more), scores, input_precision="ieee")
         if shape.soft_cap is None:
             scores *= shape.scale * _LOG2_E

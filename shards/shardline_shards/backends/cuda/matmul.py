@@ -263,7 +263,7 @@ def _unpack(matrix, outputs, start, tiling: tl.constexpr):
     if tiling.layout.values == "codebook":
         values = tl.load(matrix.codebook + codes)
     elif tiling.layout.values != "integer":
-        values = widen(codes, tiling.layout.values).to(tl.float32)
+        values = widen(codes, tl.constexpr(tiling.layout.values)).to(tl.float32)
     elif tiling.layout.has_zeros:
         zeros = _load(matrix.zeros, outputs, groups, tiling.groups)
         values = _whole(codes) - _repeat(_whole(zeros), tiling.run)
@@ -286,8 +286,8 @@ def _factors(matrix, outputs, groups, supers, tiling: tl.constexpr):
         scales, minimums = scales & 15, scales >> 4
     elif tiling.layout.has_minimums:
         minimums = _load(matrix.minimums, outputs, groups, tiling.groups)
-    scales = widen(scales, tiling.layout.scale_type).to(tl.float32)
-    minimums = widen(minimums, tiling.layout.scale_type).to(tl.float32)
+    scales = widen(scales, tl.constexpr(tiling.layout.scale_type)).to(tl.float32)
+    minimums = widen(minimums, tl.constexpr(tiling.layout.scale_type)).to(tl.float32)
     if tiling.layout.super_type is not None:
         outer = _load(matrix.super_scales, outputs, supers, tiling.supers).to(tl.float32)
         scales = tl.div_rn(scales, outer) if tiling.layout.super_divides else scales * outer

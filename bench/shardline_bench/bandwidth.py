@@ -90,7 +90,7 @@ def _read_speed(shard: Shard, threads: int) -> float:
     if shard.backend.name == "cpu":  # its kernels read faster than torch sums
         from shardline_bench.limits import Machine
 
-        return Machine().limits().bytes_read
+        return Machine().best_read_speed()
     hardware, serving_threads = shard.hardware, torch.get_num_threads()
     torch.set_num_threads(threads)
     data, timings = torch.ones(1 << 28, device=hardware.device), []

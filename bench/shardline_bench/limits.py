@@ -34,12 +34,15 @@ class Machine:
         read = partial(self._kernels.read_memory, self._memory.data_ptr(), _PROBE_BYTES)
         return _PROBE_BYTES / timeit.timeit(read, number=1)
 
+    def best_read_speed(self) -> float:
+        return max(self.read_speed() for _ in range(5))
+
     def limits(self) -> Work:
         """For one second, as of now: on a shared host they change from minute to minute."""
         operations = 3 * 10**9 * self.cores
         multiply = partial(self._kernels.do_arithmetic, operations)
         seconds = min(timeit.repeat(multiply, number=1, repeat=5))
-        return Work(max(self.read_speed() for _ in range(5)), operations / seconds)
+        return Work(self.best_read_speed(), operations / seconds)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The entry point of the router and of each shard. process.py is the launcher's side."""
 
-import gc
 import logging
 import os
 import pickle
@@ -8,6 +7,7 @@ import sys
 from contextlib import suppress
 
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.imports import without_collection
 from shardline_launcher import logs
 from shardline_launcher.processes import descriptors
 from shardline_launcher.processes.control import Message
@@ -17,19 +17,17 @@ log = logging.getLogger(__name__)
 
 
 def main(_title: str, control_fd: str, *modules: str) -> int:
-    gc.disable()  # imports make many objects, and little garbage
-    early_records = import_early(modules) if modules else []
-    if not sys.stdin.buffer.peek():  # type: ignore[union-attr]
-        return 0  # the launcher has gone
-    name, log_flags, files = pickle.load(sys.stdin.buffer)
-    logs.configure(name, log_flags)
-    for record in early_records:
-        logging.root.handle(record)
-    control = descriptors.receive(int(control_fd), files)
-    control.set_inheritable(False)
-    job = pickle.load(sys.stdin.buffer)
-    gc.freeze()
-    gc.enable()
+    with without_collection():
+        early_records = import_early(modules) if modules else []
+        if not sys.stdin.buffer.peek():  # type: ignore[union-attr]
+            return 0  # the launcher has gone
+        name, log_flags, files = pickle.load(sys.stdin.buffer)
+        logs.configure(name, log_flags)
+        for record in early_records:
+            logging.root.handle(record)
+        control = descriptors.receive(int(control_fd), files)
+        control.set_inheritable(False)
+        job = pickle.load(sys.stdin.buffer)
     try:
         job(control)
     except Exception as error:

@@ -1,7 +1,6 @@
 """What the router's process runs. Its heavy imports happen there, never in the launcher."""
 
 import asyncio
-import gc
 import os
 import shutil
 import socket
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardline_checkpoint.errors import SetupError
+from shardline_checkpoint.imports import without_collection
 from shardline_launcher.processes.control import Channel
 from shardline_launcher.processes.descriptors import raise_file_limit
 from shardline_router.config import RouterConfig
@@ -26,12 +26,9 @@ async def route(
     on_draining: Callable[[], None] = lambda: None,
 ) -> None:
     """Be the router, until it has drained. Listeners after the first are for metrics."""
-    gc.disable()  # imports make many objects, and little garbage
-    from shardline_router.errors import CannotServe
-    from shardline_router.main import serve
-
-    gc.freeze()
-    gc.enable()
+    with without_collection():
+        from shardline_router.errors import CannotServe
+        from shardline_router.main import serve
     raise_file_limit()  # for --max-connections
     try:
         await serve(config, supervisors, listeners[:1], listeners[1:], reload, on_draining)

@@ -1,6 +1,5 @@
 """The life of a shard process."""
 
-import gc
 import os
 from contextlib import closing
 from dataclasses import replace
@@ -9,6 +8,7 @@ from shardline_checkpoint.encoders import read_layout
 from shardline_checkpoint.errors import SetupError
 from shardline_checkpoint.fingerprint import Fingerprinting
 from shardline_checkpoint.host import node_cpus
+from shardline_checkpoint.imports import without_collection
 from shardline_proto import shard_pb2
 from shardline_proto.shard_config import ShardConfig
 from shardline_shards.errors import is_out_of_memory
@@ -51,9 +51,6 @@ def _serve(config: ShardConfig, link: RouterLink) -> None:
         from shardline_shards.worker.encoder_shard import EncoderShard
 
         return EncoderShard(config, layout).serve(link, weights.finish())
-    gc.disable()  # torch's import makes many objects, and little garbage
-    from shardline_shards.worker.shard import Shard
-
-    gc.freeze()
-    gc.enable()
+    with without_collection():
+        from shardline_shards.worker.shard import Shard
     return Shard.load(config).serve(link, weights.finish())

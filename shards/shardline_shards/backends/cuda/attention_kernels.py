@@ -98,7 +98,9 @@ def _partial(rows, keys, values, bias, table, kv_head, begin, end, shape: tl.con
         k = widen(tl.load(keys + cells, inside, 0), tl.constexpr(shape.cache_type)).to(q.dtype)
         v = k
         if not shape.is_latent:
-            v = widen(tl.load(values + cells, inside, 0), tl.constexpr(shape.cache_type)).to(q.dtype)
+            v = widen(tl.load(values + cells, inside, 0), tl.constexpr(shape.cache_type)).to(
+                q.dtype
+            )
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if shape.extra > 0:

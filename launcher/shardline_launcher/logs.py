@@ -4,6 +4,7 @@ import json
 import logging
 import sys
 from datetime import UTC, datetime
+from importlib import import_module
 
 from shardline_proto.flags import LogFlags
 
@@ -50,3 +51,5 @@ def configure(process: str, flags: LogFlags) -> None:
     logging.captureWarnings(True)
     for name in _OWN:
         logging.getLogger(name).setLevel(flags.log_level.upper())
+    if flags.json_output:  # a download's bar would break the lines
+        import_module("huggingface_hub.utils").disable_progress_bars()

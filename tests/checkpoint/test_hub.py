@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -103,6 +105,21 @@ def test_small_files_come_first_and_then_only_the_weights_that_load(tmp_path):
     assert names_in(checkpoint.folder) == small
     download_weights(checkpoint)
     assert names_in(checkpoint.folder) == small | {"one.safetensors", "two.safetensors"}
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_a_json_log_has_no_progress_bar(tmp_path, as_json):
+    program = f"""
+from pathlib import Path
+from shardline_checkpoint.hub import download_weights, locate
+from shardline_launcher import logs
+logs.configure("launcher", logs.LogFlags(json_output={as_json}))
+download_weights(locate("acme/open", None, Path({str(tmp_path)!r})))
+"""
+    variables = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_DISABLE_TELEMETRY": "1"}
+    command = [sys.executable, "-c", program]
+    ended = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
+    assert ("100%" in ended.stderr) != as_json
 
 
 def test_a_revision_is_honoured_and_may_have_only_pickles(tmp_path):

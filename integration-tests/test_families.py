@@ -80,7 +80,8 @@ def server(request, tmp_path_factory):
     """Its `alone` is the answer to each prompt with nothing else running, and nothing cached."""
     folder, flags = tmp_path_factory.mktemp("family"), FLAGS.split()
     if request.param.endswith(HEAD):
-        with_head(folder, request.param.removesuffix(HEAD), depth=12)  # or no guess would pay
+        # So deep that guessing pays by a wide margin, however noisy warm-up's timings are.
+        with_head(folder, request.param.removesuffix(HEAD), depth=24)
         flags.append("--draft-head")
     else:
         make_checkpoint(folder, request.param)

@@ -16,7 +16,8 @@ _IDLE_SECONDS = 75  # longer than a load balancer keeps a connection, so that it
 _BACKLOG = 4096
 # libuv accepts one connection from each listener in a turn of the loop, and a busy turn takes
 # milliseconds. With one listener, a flood would queue in the kernel, and probes behind it.
-_ACCEPTS_PER_TURN = 32
+# More would cost a flood dearly: a connection wakes them all, and all but one find nothing.
+_ACCEPTS_PER_TURN = 8
 _POLL_SECONDS = 0.02
 
 

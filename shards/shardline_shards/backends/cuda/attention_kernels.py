@@ -84,6 +84,7 @@ def _partial(rows, keys, values, bias, table, kv_head, begin, end, shape: tl.con
     q, extra, heads, positions, firsts, lasts = rows
     peak, total, sums = _nothing(q.shape[0], shape.padded_size)
     columns = tl.arange(0, shape.padded_size)[None, :]
+    cache_type: tl.constexpr = shape.cache_type
     # Keys fall into the same tiles wherever the span begins.
     for start in range(begin - begin % shape.keys_at_once, end, shape.keys_at_once):
         places = start + tl.arange(0, shape.keys_at_once)
@@ -95,18 +96,16 @@ def _partial(rows, keys, values, bias, table, kv_head, begin, end, shape: tl.con
         starts = slots[:, None] * (shape.extra + shape.size)
         cells = starts + shape.extra + columns
         inside = held[:, None] & (columns < shape.size)
-        k = widen(tl.load(keys + cells, inside, 0), tl.constexpr(shape.cache_type)).to(q.dtype)
+        k = widen(tl.load(keys + cells, inside, 0), cache_type).to(q.dtype)
         v = k
         if not shape.is_latent:
-            v = widen(tl.load(values + cells, inside, 0), tl.constexpr(shape.cache_type)).to(
-                q.dtype
-            )
+            v = widen(tl.load(values + cells, inside, 0), cache_type).to(q.dtype)
 
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if shape.extra > 0:
             extras = tl.arange(0, shape.padded_extra)[None, :]
             more = tl.load(keys + starts + extras, held[:, None] & (extras < shape.extra), 0)
-            more = widen(more, tl.constexpr(shape.cache_type)).to(q.dtype)
+            more = widen(more, cache_type).to(q.dtype)
             scores = tl.dot(extra, tl.trans(more), scores, input_precision="ieee")
         if shape.soft_cap is None:
             scores *= shape.scale * _LOG2_E

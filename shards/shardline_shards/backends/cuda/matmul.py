@@ -261,7 +261,10 @@ def _unpack(matrix, outputs, start, tiling: tl.constexpr):
         groups = firsts // tiling.group_size
 
     if tiling.layout.values == "codebook":
-        values = tl.load(matrix.codebook + codes)
+        # Through shared memory. A load for each weight would become as many asynchronous copies.
+        codebook = tl.load(matrix.codebook + tl.arange(0, 1 << tiling.layout.bits))
+        listed = tl.reshape(codes, [codes.shape[0] * tiling.width])
+        values = tl.reshape(tl.gather(codebook, listed, 0), codes.shape)
     elif tiling.layout.values != "integer":
         values = widen(codes, tl.constexpr(tiling.layout.values)).to(tl.float32)
     elif tiling.layout.has_zeros:

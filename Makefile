@@ -31,8 +31,11 @@ ruff: .venv/.dev
 test-gpu: .venv/.dev
 	pytest -m gpu $(ARGS)
 
+# Then again with the Triton of the oldest torch that pyproject.toml allows, which accepts less.
 test-gpu-compile: .venv/.dev
 	pytest -m "" tests/shards/backends/cuda/test_compile.py $(ARGS)
+	pip install --quiet --no-deps --upgrade --target .venv/oldest-triton triton==3.5.0
+	PYTHONPATH=.venv/oldest-triton pytest -m "" tests/shards/backends/cuda/test_compile.py $(ARGS)
 
 chaos: .venv/.dev
 	pytest -m "" -s integration-tests/test_recovery.py integration-tests/test_chaos.py \

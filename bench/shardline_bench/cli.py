@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import random
-import resource
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -19,6 +18,7 @@ from shardline_bench.traffic.prompts import Prompt, read_prompts, synthetic
 from shardline_bench.traffic.results import Results, describe, write_csv, write_json
 from shardline_bench.traffic.sample import LoadError
 from shardline_bench.traffic.windows import Level, Load, Method, Run
+from shardline_launcher.processes.descriptors import raise_file_limit
 
 _NOT_SAVED = ("api_key", "goal", "json", "csv", "plot", "concurrency", "rate")
 
@@ -29,8 +29,7 @@ def main(argv: list[str]) -> int:
     settings = {name: value for name, value in vars(options).items() if name not in _NOT_SAVED}
     results = Results("rate" if options.rate else "concurrency", options.goal, settings)
     with suppress(ValueError, OSError):  # each open request is a file
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        raise_file_limit()
     try:
         asyncio.run(_sweep(options, results))
         status = 3 if results.goals and not results.best else 0

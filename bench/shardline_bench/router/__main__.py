@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import resource
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -15,6 +14,7 @@ from shardline_bench.named import chosen, report
 from shardline_bench.router.simulated_shard import STEP_SECONDS
 from shardline_bench.router.target import Reading, Target, server
 from shardline_bench.traffic.arrivals import poisson
+from shardline_launcher.processes.descriptors import raise_file_limit
 
 PROMPT = "Tell me a long story about a lighthouse keeper and the sea. " * 5
 WARM_UP_SECONDS = 2.0
@@ -155,8 +155,7 @@ async def replicas() -> None:
 
 def main() -> None:
     benchmarks = {each.__name__: each for each in (streams, overload, backlog, replicas)}
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    raise_file_limit()
     for name in chosen(__doc__, benchmarks):
         uvloop.run(benchmarks[name]())
 

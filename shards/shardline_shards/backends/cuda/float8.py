@@ -57,7 +57,10 @@ def _round(
 
 @triton.jit
 def widen(held, kind: tl.constexpr):
-    """An 8-bit float in a wider type, exactly, though e4m3's NaN reads as 480. Others pass."""
+    """An 8-bit float in a wider type, exactly, though e4m3's NaN reads as 480. Others pass.
+
+    Callers mark `kind` as a constexpr: before 3.7, Triton cannot pass on a plain string attribute.
+    """
     if kind == "float8_e5m2":  # the high byte of a float16
         wide = (held.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     elif kind == "float8_e4m3fn":  # a float16's exponent has one more bit, and 8 more of bias

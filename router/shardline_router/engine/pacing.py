@@ -8,7 +8,7 @@ from time import thread_time
 from typing import Generic, TypeVar
 
 CALLS_PER_TURN = 8
-BUSY_SHARE = 0.5  # of the event loop's time, beyond which tokens are held and written together
+BUSY_SHARE = 0.4  # of the event loop's time, beyond which tokens are held and written together
 
 Holder = TypeVar("Holder")
 
@@ -19,10 +19,10 @@ class Turns:
     def __init__(self) -> None:
         self._due: deque[Callable[[], None]] = deque()
 
-    def add(self, call: Callable[[], None]) -> None:
+    def add(self, *calls: Callable[[], None]) -> None:
         if not self._due:
             asyncio.get_running_loop().call_soon(self._take)
-        self._due.append(call)
+        self._due += calls
 
     def _take(self) -> None:
         calls = [self._due.popleft() for _ in range(min(len(self._due), CALLS_PER_TURN))]
@@ -55,5 +55,5 @@ class Rounds(Generic[Holder]):
         excess = (cpu - self._began_cpu) - BUSY_SHARE * (now - self._began)
         self._pause = min(max(self._pause + excess / 2, 0), self._longest)
         self._began, self._began_cpu = now, cpu
-        for holder in holders:  # in turns, so that text is written while it is in the L2 cache
-            self._turns.add(partial(self._hand_over, holder))
+        # In turns, so that text is written while it is in the L2 cache.
+        self._turns.add(*[partial(self._hand_over, holder) for holder in holders])

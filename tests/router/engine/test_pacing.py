@@ -37,9 +37,9 @@ class Clock:
 
 @pytest.mark.parametrize(
     ("streams", "longest", "gap"),
-    [(20, 0.05, 0.01), (100, 0.05, 0.02), (900, 0.05, 0.05), (900, 0, 0.01)],
+    [(20, 0.05, 0.01), (100, 0.05, 0.025), (900, 0.05, 0.05), (900, 0, 0.01)],
 )
-def test_rounds_draw_apart_until_writes_take_half_the_time(streams, longest, gap, monkeypatch):
+def test_rounds_draw_apart_until_writes_take_two_fifths(streams, longest, gap, monkeypatch):
     """Steps take 10 ms, and a write 0.1 ms."""
     clock, writes = Clock(), []
     monkeypatch.setattr(asyncio, "get_running_loop", lambda: clock)

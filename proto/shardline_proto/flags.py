@@ -190,6 +190,9 @@ class ShardFlags:
     fp8_activations: bool = flag(
         BOOLEAN, "Round activations to use FP8 weights on FP8 tensor cores, if there are any", True
     )
+    int8_activations: bool = flag(
+        BOOLEAN, "On a CPU, round activations to 8 bits for weights in groups of up to 6 bits", True
+    )
     cuda_memory_fraction: float = flag(FRACTION, "The share of each GPU's memory to use", 1.0)
     skip_memory_check: bool = switch("Load a model that the launcher expects not to fit")
     steps_in_flight: int | None = flag(

@@ -17,8 +17,8 @@ endif()
 
 # Compiles kernels/ once more, into the namespace shardline::${name}.
 function(add_instruction_set target name)
-  set(sources attention.cpp codes.cpp fixed_point.cpp grouped.cpp linear.cpp probes.cpp rows.cpp
-    stack.cpp recurrence.cpp mixture.cpp routing.cpp lora.cpp logits.cpp table.cpp)
+  set(sources attention.cpp codes.cpp fixed_point.cpp grouped.cpp int8.cpp linear.cpp probes.cpp
+    rows.cpp stack.cpp recurrence.cpp mixture.cpp routing.cpp lora.cpp logits.cpp table.cpp)
   list(TRANSFORM sources PREPEND ${csrc}/kernels/)
   add_library(${name} OBJECT ${sources})
   set_target_properties(${name} PROPERTIES

@@ -47,12 +47,8 @@ _REFUSED_FOR_ENCODERS = (
 _IDLE_FOR_ENCODERS = (
     *("--model-impl", "--tokenizer-config-path", "--collectives", "--cuda-graphs"),
     *("--steps-in-flight", "--prefix-caching", "--speculate", "--max-total-tokens"),
-    *(
-        "--ignore-generation-config",
-        "--chat-template",
-        "--fp8-activations",
-        "--max-stream-delay-ms",
-    ),
+    *("--ignore-generation-config", "--chat-template", "--max-stream-delay-ms"),
+    *("--fp8-activations", "--int8-activations"),
     *("--max-batch-total-tokens", "--waiting-served-ratio", "--max-waiting-tokens"),
 )
 

@@ -36,16 +36,23 @@ INLINE RunHeader write_run(const float* x, Index count, Meaning meaning, bool, f
 #ifdef HAVE_FIXED_POINT
 constexpr int kLargestActivation = 127 * 256 + 127;  // two signed bytes hold it too
 
-INLINE RunHeader write_run(const float* x, Index count, Meaning meaning,
-                           [[maybe_unused]] bool as_bytes, int16_t* to) {
-  using Narrow = VectorOf<int16_t, kLanes>::Type;
+// The scale at which none of those activations exceeds `largest`. Its inverse is finite.
+INLINE float scale_of(const float* x, Index count, int largest) {
   Ints peaks{};  // as integers, NaNs are the largest
   for (Index i = 0; i < count; i += kLanes) peaks = max(peaks, load<Ints>(x + i) & 0x7fffffff);
   const int32_t bits =
       fold<kLanes, int32_t>(&peaks, [](auto a, auto b) INLINE_LAMBDA { return max(a, b); });
-  // The last term keeps the inverse finite.
-  const float scale = load<float>(&bits) * (1.0f / kLargestActivation) + 0x1p-100f;
-  const float inverse = 1.0f / scale;
+  return load<float>(&bits) * (1.0f / largest) + 0x1p-100f;
+}
+
+INLINE uint32_t total_of(Words lanes) {
+  return fold<kLanes, uint32_t>(&lanes, [](auto a, auto b) INLINE_LAMBDA { return a + b; });
+}
+
+INLINE RunHeader write_run(const float* x, Index count, Meaning meaning,
+                           [[maybe_unused]] bool as_bytes, int16_t* to) {
+  using Narrow = VectorOf<int16_t, kLanes>::Type;
+  const float scale = scale_of(x, count, kLargestActivation), inverse = 1.0f / scale;
   Words sums{};
   for (Index i = 0; i < count; i += kLanes) {
     const Ints rounded = round_to_ints(load<Floats>(x + i) * inverse);
@@ -56,15 +63,14 @@ INLINE RunHeader write_run(const float* x, Index count, Meaning meaning,
     store(to + i, load<Narrow>(&narrowed));
     sums += (Words)max(rounded, INT16_MIN - Ints{});  // as it is stored
   }
-  const uint32_t sum =
-      fold<kLanes, uint32_t>(&sums, [](auto a, auto b) INLINE_LAMBDA { return a + b; });
+  const uint32_t sum = total_of(sums);
   return {scale * meaning.unit, static_cast<int32_t>(sum) * scale, -meaning.zero * sum, 0};
 }
 #endif
 
-template <class Factor>
-void write_row(const Matrix& matrix, Meaning meaning, bool as_bytes, const float* x,
-               std::byte* to) {
+// Calls `use(values, steps)` with the activations of each run of a row.
+template <class Use>
+INLINE void for_each_run(const Matrix& matrix, const float* x, Use use) {
   const Grouping& grouping = *matrix.grouping;
   Index place = 0;
   for (const Run* run = grouping.runs; run < grouping.runs + grouping.run_count; ++run) {
@@ -75,11 +81,19 @@ void write_row(const Matrix& matrix, Meaning meaning, bool as_bytes, const float
       const Index input = grouping.order ? grouping.order[place + i] : place + i;
       gathered[i] = 0 <= input && input < matrix.inputs ? x[input] : 0;
     }
-    auto* values = reinterpret_cast<Factor*>(to + sizeof(RunHeader));
-    store(to, write_run(in_place ? x + place : gathered, count, meaning, as_bytes, values));
-    to += bytes_of_runs<Factor>(1, run->steps);
+    use(in_place ? x + place : gathered, run->steps);
     place += count;
   }
+}
+
+template <class Factor>
+void write_row(const Matrix& matrix, Meaning meaning, bool as_bytes, const float* x,
+               std::byte* to) {
+  for_each_run(matrix, x, [&](const float* run, Index steps) INLINE_LAMBDA {
+    auto* values = reinterpret_cast<Factor*>(to + sizeof(RunHeader));
+    store(to, write_run(run, steps * kGroupStep, meaning, as_bytes, values));
+    to += bytes_of_runs<Factor>(1, steps);
+  });
 }
 
 }  // namespace shardline::ISA

@@ -179,11 +179,33 @@ struct Meaning {
   float unit;
 };
 
+// Calls `use(codes, meaning)`, if the matrix's codes stand for integers. Returns whether they do.
+template <class Use>
+bool with_integer_codes(const Matrix& matrix, Use use) {
+  const Grouping& grouping = *matrix.grouping;
+  const auto use_small = [&](auto codes) {
+    use(codes, Meaning{codes.kZero, codes.kUnit});
+    return true;
+  };
+  if (grouping.values == Values::codebook) {
+    if (Fp4Codebook::holds(matrix.codebook)) return use_small(Fp4Codebook(matrix.codebook));
+    return Int4Codebook::holds(matrix.codebook) && use_small(Int4Codebook(matrix.codebook));
+  }
+  if (grouping.values != Values::integer) return false;
+  const Meaning meaning{grouping.zero, 1};
+  if (grouping.bits == 2) use(IntegerCodes<2>{}, meaning);
+  if (grouping.bits == 3) use(IntegerCodes<3>{}, meaning);
+  if (grouping.bits == 4) use(IntegerCodes<4>{}, meaning);
+  if (grouping.bits == 5) use(IntegerCodes<5>{}, meaning);
+  if (grouping.bits == 6) use(IntegerCodes<6>{}, meaning);
+  if (grouping.bits == 8) use(IntegerCodes<8>{}, meaning);
+  return true;
+}
+
 // Calls `use(reader, meaning)`. Only codes that are integers can be read in fixed point.
 template <class Use>
 void with_reader(const Matrix& matrix, [[maybe_unused]] bool fixed, [[maybe_unused]] Index rows,
                  Use use) {
-  const Grouping& grouping = *matrix.grouping;
   const auto use_integers = [&](auto codes, Meaning meaning) {
 #ifdef HAVE_BYTE_PRODUCTS
     if constexpr (decltype(codes)::kLargest <= kLargestByteCode) {
@@ -196,24 +218,14 @@ void with_reader(const Matrix& matrix, [[maybe_unused]] bool fixed, [[maybe_unus
 #endif
     use(AsFloats<decltype(codes)>{codes}, meaning);
   };
-  const auto use_small = [&](auto codes) { use_integers(codes, {codes.kZero, codes.kUnit}); };
-  switch (grouping.values) {
+  if (with_integer_codes(matrix, use_integers)) return;
+  switch (matrix.grouping->values) {
     case Values::float8_e4m3fn:
       return use(Float8Codes<Float8E4M3>{}, Meaning{0, Float8E4M3::kUnit});
     case Values::float8_e5m2:
       return use(Float8Codes<Float8E5M2>{}, Meaning{0, Float8E5M2::kUnit});
-    case Values::codebook:
-      if (Fp4Codebook::holds(matrix.codebook)) return use_small(Fp4Codebook(matrix.codebook));
-      if (Int4Codebook::holds(matrix.codebook)) return use_small(Int4Codebook(matrix.codebook));
+    default:
       return use(AnyCodebook{matrix.codebook}, Meaning{0, 1});
-    case Values::integer:
-      const Meaning meaning{grouping.zero, 1};
-      if (grouping.bits == 2) return use_integers(IntegerCodes<2>{}, meaning);
-      if (grouping.bits == 3) return use_integers(IntegerCodes<3>{}, meaning);
-      if (grouping.bits == 4) return use_integers(IntegerCodes<4>{}, meaning);
-      if (grouping.bits == 5) return use_integers(IntegerCodes<5>{}, meaning);
-      if (grouping.bits == 6) return use_integers(IntegerCodes<6>{}, meaning);
-      return use_integers(IntegerCodes<8>{}, meaning);
   }
 }
 

@@ -277,9 +277,13 @@ void multiply_pair(const Reader& reader, const Grouping& grouping, Chunk chunk, 
 
 void multiply_grouped(Pool& pool, const Matrix& matrix, Activation activation, const float* x,
                       Outputs out, Index rows) {
+#ifdef HAVE_FIXED_POINT
+  const bool rounds = matrix.format == Format::int8_grouped;
+  if (rounds && multiply_int8(pool, matrix, activation, x, out, rows)) return;
+#endif
   const Grouping& grouping = *matrix.grouping;
   with_reader(
-      matrix, matrix.format == Format::fixed_grouped, rows, [&](auto reader, Meaning meaning) {
+      matrix, matrix.format != Format::grouped, rows, [&](auto reader, Meaning meaning) {
         using Factor = FactorOf<typename decltype(reader)::Sum>;
         const bool direct = rows <= kDirectRows<decltype(reader)>;
         const bool as_bytes = kReadsBytes<decltype(reader)>;

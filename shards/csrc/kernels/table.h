@@ -47,6 +47,8 @@ struct Outputs {
 void multiply_uniform(Pool&, const Matrix&, Activation, const float* x, Outputs, Index rows);
 void multiply_grouped(Pool&, const Matrix&, Activation, const float* x, Outputs, Index rows);
 
+// Does nothing and returns false, unless the codes stand for integers below 64.
+bool multiply_int8(Pool&, const Matrix&, Activation, const float* x, Outputs, Index rows);
 // The weights of one output.
 void read_grouped(const Matrix&, Index output, float* out);
 

@@ -198,7 +198,7 @@ class Backend(ABC, Generic[Matrix, Cache]):
         """Empty slots for the adapters of one matrix."""
 
     def rounds_activations(self, layout: PackedLayout) -> bool:
-        """Whether a product with such a matrix rounds them to 8-bit floats."""
+        """Whether a product with such a matrix rounds them to 8 bits."""
         return False
 
     def give_up(self, operations: Collection[str]) -> str | None:

@@ -103,7 +103,12 @@ def fast_backend(
         )
     from shardline_shards.backends.cpu import CpuBackend
 
-    backend = CpuBackend(dtype, config.thread_count, cache_dtype=_cache_dtype(config))
+    backend = CpuBackend(
+        dtype,
+        config.thread_count,
+        cache_dtype=_cache_dtype(config),
+        int8_activations=config.int8_activations,
+    )
     log.info("CPU kernels: %s, threads: %d.", backend.instruction_set, backend.threads)
     return backend
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardline_checkpoint.host import spin_seconds
+from shardline_checkpoint.packing import PackedLayout
 from shardline_shards import _kernels
 from shardline_shards.backends.base import Activation, Attention, Backend, Forward, Norm
 from shardline_shards.backends.cpu import mixture
@@ -17,7 +18,7 @@ from shardline_shards.backends.cpu.attention import describe_attention, describe
 from shardline_shards.backends.cpu.cache import PagedCache, new_cache
 from shardline_shards.backends.cpu.lora import CpuLora
 from shardline_shards.backends.cpu.memory import Arena
-from shardline_shards.backends.cpu.packing import PackedMatrix, pack
+from shardline_shards.backends.cpu.packing import PackedMatrix, Precision, pack
 from shardline_shards.backends.cpu.panels import PANEL, checked
 from shardline_shards.backends.cpu.recurrence import describe_layer, describe_norm, describe_states
 from shardline_shards.backends.cpu.reductions import CpuReductions
@@ -43,19 +44,26 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
         threads: int,
         instruction_set: str | None = None,
         cache_dtype: torch.dtype | None = None,
+        int8_activations: bool = False,
     ) -> None:
         self.dtype = dtype
         self.cache_dtype = cache_dtype or dtype
         self.threads = threads
         self.instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self._kernels = _kernels.Kernels(self.instruction_set, self.threads, spin_seconds())
+        # Fixed point rounds activations to 16 bits, which only a 16-bit --dtype allows.
+        fixed = self._kernels.has_fixed_point and dtype != torch.float32
+        self._precision = Precision(dtype, fixed, int8_activations)
         self._arena = Arena()
         self.reductions = CpuReductions(self._kernels)
 
     def matrix(
         self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False
     ) -> PackedMatrix:
-        return pack(weight, bias, gated, self.dtype, self._arena, self._kernels)
+        return pack(weight, bias, gated, self._precision, self._arena, self._kernels)
+
+    def rounds_activations(self, layout: PackedLayout) -> bool:
+        return self._precision.rounds_to_int8(layout)
 
     def matrix_bytes(self, matrix: PackedMatrix) -> int:
         return sum(part.nbytes for part in matrix.held)

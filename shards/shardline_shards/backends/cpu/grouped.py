@@ -12,12 +12,13 @@ from shardline_shards.backends.packed import Packed
 
 _STEP = 16  # inputs whose codes are read together
 _RUN_STEPS = 4  # at most: in fixed point, a run's activations share a scale
+_INT8_RUN_STEPS = 2
 _FACTORS = ("scales", "zeros", "minimums", "super_scales", "super_minimums")
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def lay_out_grouped(
-    weight: Packed, rows: Tensor, fixed: bool, arena: Arena, kernels: _kernels.Kernels
+    weight: Packed, rows: Tensor, form: _kernels.Format, arena: Arena, kernels: _kernels.Kernels
 ) -> Panels:
     """`rows` has the source row of each packed output."""
     layout, inputs, count = weight.layout, weight.inputs, len(rows) // PANEL
@@ -26,7 +27,8 @@ def lay_out_grouped(
     if (layout.group_size or _STEP) % _STEP:
         raise ValueError(f"groups of {layout.group_size} inputs are not a multiple of {_STEP}")
     sorted_inputs, bounds = _groups(weight)
-    runs = _runs(weight, bounds)
+    is_int8 = form == _kernels.Format.int8_grouped
+    runs = _runs(weight, bounds, _INT8_RUN_STEPS if is_int8 else _RUN_STEPS)
     order = None if sorted_inputs is None else _places(runs, bounds, sorted_inputs)
 
     factors: list[Tensor | None] = [getattr(weight, name) for name in _FACTORS]
@@ -65,7 +67,6 @@ def lay_out_grouped(
                 bits = factor.view(_SAME_SIZE[factor.itemsize])
                 place = panels[:, start : start + size].view(bits.dtype).unflatten(1, (-1, PANEL))
                 place.copy_(by_input(bits.index_select(0, in_strip_order(rows, factor.dtype))))
-    form = _kernels.Format.fixed_grouped if fixed else _kernels.Format.grouped
     codebook = None if weight.codebook is None else weight.codebook.clone()
     return Panels(form, panels, codebook=codebook, grouping=grouping, tables=(runs, order))
 
@@ -82,13 +83,13 @@ def _groups(weight: Packed) -> tuple[Tensor | None, Tensor]:
     return inputs.int(), torch.searchsorted(in_order, torch.arange(groups + 1, dtype=torch.int32))
 
 
-def _runs(weight: Packed, bounds: Tensor) -> Tensor:
+def _runs(weight: Packed, bounds: Tensor, longest: int) -> Tensor:
     """int32 [runs, 4], as `Run` has them."""
     first, end = bounds[:-1] // _STEP, -(-bounds[1:] // _STEP)
-    counts = -(-(end - first) // _RUN_STEPS) * (bounds.diff() > 0)
+    counts = -(-(end - first) // longest) * (bounds.diff() > 0)
     groups, within = _expand(counts)
-    starts = first[groups] + within * _RUN_STEPS
-    steps = (end[groups] - starts).clamp(max=_RUN_STEPS)
+    starts = first[groups] + within * longest
+    steps = (end[groups] - starts).clamp(max=longest)
     size, super_size = weight.layout.group_size, weight.layout.super_size
     supers = groups // (super_size // size) if size and super_size else torch.zeros_like(groups)
     return torch.stack([starts, steps, groups, supers], dim=1).int()

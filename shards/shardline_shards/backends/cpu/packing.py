@@ -47,6 +47,19 @@ class PackedMatrix:
     groupings: tuple[_kernels.Grouping | None, ...]  # and these too
 
 
+@dataclass(frozen=True)
+class Precision:
+    """What products may round their activations to."""
+
+    dtype: torch.dtype
+    fixed: bool  # integers of 16 bits
+    int8: bool  # or of 8, with coarse weights
+
+    def rounds_to_int8(self, layout: PackedLayout) -> bool:
+        """Weights of more than 6 bits would lose much of their precision."""
+        return self.fixed and self.int8 and layout.bits <= 6 and layout != _FOUR_BIT
+
+
 @contextmanager
 def _one_thread() -> Iterator[None]:
     """Packing is many small operations. On a busy machine, each that torch shares among threads
@@ -65,7 +78,7 @@ def pack(
     weight: Weight,
     bias: Tensor | None,
     gated: bool,
-    dtype: torch.dtype,
+    precision: Precision,
     arena: Arena,
     kernels: _kernels.Kernels,
 ) -> PackedMatrix:
@@ -82,7 +95,7 @@ def pack(
     handles, held, groupings = [], list[Tensor](), []
     for part, height, part_bias in zip(parts, heights, biases, strict=True):
         order = row_order(height, paired)
-        laid = _lay_out(part, order, dtype, arena, kernels)
+        laid = _lay_out(part, order, precision, arena, kernels)
         tensors = (
             laid.panels,
             None if part_bias is None else part_bias[order],
@@ -104,11 +117,9 @@ def pack(
 
 
 def _lay_out(
-    weight: Part, order: Tensor, dtype: torch.dtype, arena: Arena, kernels: _kernels.Kernels
+    weight: Part, order: Tensor, precision: Precision, arena: Arena, kernels: _kernels.Kernels
 ) -> Panels:
-    inputs = weight.shape[1]
-    # Fixed point rounds activations to 16 bits, which only a 16-bit --dtype allows.
-    fixed = kernels.has_fixed_point and dtype != torch.float32
+    inputs, dtype, fixed = weight.shape[1], precision.dtype, precision.fixed
     in_blocks = inputs % _SCALE_BLOCK == 0
     fill = partial(_fill, arena, kernels.threads, order, inputs)
     if isinstance(weight, Tensor):
@@ -127,7 +138,10 @@ def _lay_out(
     if weight.layout == _INT8:
         panels = fill(lambda rows: by_input(weight.codes[rows] ^ 128))
         return Panels(_kernels.Format.int8, panels, scales=weight.scales[order, 0])
-    return lay_out_grouped(weight, order, fixed, arena, kernels)
+    form = _kernels.Format.fixed_grouped if fixed else _kernels.Format.grouped
+    if precision.rounds_to_int8(weight.layout):
+        form = _kernels.Format.int8_grouped
+    return lay_out_grouped(weight, order, form, arena, kernels)
 
 
 def _fill(

@@ -75,6 +75,10 @@ class Digests {
     adapters();
     logits();
     for (const Layout& layout : kLayouts) wide_products(layout);
+    for (Grouped layout : kGrouped) {
+      layout.group_steps = std::min(layout.group_steps, 2);
+      for (const bool indexed : {false, true}) grouped_products(layout, indexed, true);
+    }
     for (const auto& [name, digest] : digests_) std::printf("%016llx %s\n", digest, name.c_str());
   }
 
@@ -201,7 +205,7 @@ class Digests {
     }
   }
 
-  void grouped_products(const Grouped& layout, bool indexed) {
+  void grouped_products(const Grouped& layout, bool indexed, bool int8 = false) {
     constexpr Index kPanels = 4, kOutputs = 50, kSteps = 41, kInputs = kSteps * kGroupStep - 8;
     constexpr Index kRoom = kSteps * kPanelWidth * sizeof(float);  // for one kind of factor
     std::vector<Run> runs;
@@ -247,14 +251,14 @@ class Digests {
         to += kRoom;
       }
     }
-    record("pack grouped", panels.data(), panels.size());
+    if (!int8) record("pack grouped", panels.data(), panels.size());
 
     const Floats fp4 = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
     const Floats codebook = layout.scale_type == Scale::float32 ? floats(16) : fp4;
     const Matrix exact{Format::grouped, kOutputs, kInputs,         false,    panels.data(),
                        nullptr,         nullptr,  codebook.data(), &grouping};
     Matrix parts[] = {exact, exact};
-    parts[1].format = Format::fixed_grouped;
+    parts[1].format = int8 ? Format::int8_grouped : Format::fixed_grouped;
     for (const Index rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 32}) {
       Floats x = floats(rows * kInputs), out(rows * 2 * kOutputs);
       const float unusual[] = {300, 1e-41f, 3e38f, kInfinity, NAN};
@@ -263,8 +267,9 @@ class Digests {
       const bool gated = rows == 32;
       kernels_.linear(pool_, {parts, 2, gated}, gated ? Activation::silu : Activation::none,
                       x.data(), out.data(), rows);
-      record(std::string("linear grouped ") + layout.name, out);
+      record(std::string(int8 ? "linear int8 " : "linear grouped ") + layout.name, out);
     }
+    if (int8) return;
     const int32_t ids[] = {0, 7, 29, 49, 50, 99, 100};
     Floats out(std::size(ids) * kInputs);
     kernels_.embed(pool_, {parts, 2, false}, 0, ids, out.data(), std::size(ids));

@@ -1,0 +1,183 @@
+// Products of a grouped matrix with activations that are rounded to 8 bits.
+//
+// One run of a panel is decoded, and a whole band of rows passes it before the next.
+#include <memory>
+
+#include "activations.h"
+#include "factors.h"
+#include "pairs.h"
+
+#ifdef HAVE_FIXED_POINT
+#include "integers/int8.h"
+
+namespace shardline::ISA {
+namespace {
+
+// Enough sums to hide the latency of a product, and few enough to leave registers for the codes.
+constexpr int kRowsAtOnce = kParts == 1 ? 8 : 2;
+constexpr Index kChunkRuns = 16;
+constexpr Index kFactorBytes = kChunkRuns * 2 * sizeof(RunFactors);
+
+// One row's activations for one run. The rows of a run lie side by side.
+struct RoundedRun {
+  int8_t values[2 * kGroupStep];  // in the order of a quad's bytes
+  float scale;
+  float total;  // of values * scale
+};
+
+INLINE void round_run(const float* x, Index count, RoundedRun& to) {
+  constexpr uint32_t kLowBytes = 0x0c040800;  // of lanes 0, 2, 1 and 3, as byte_of has them
+  const float scale = scale_of(x, count, kLargestInt8), inverse = 1.0f / scale;
+  Words sums{};
+  for (Index i = 0; i < count; i += kLanes) {
+    // A NaN would round to INT32_MIN. Then the scale is not finite either.
+    const Ints rounded = max(round_to_ints(load<Floats>(x + i) * inverse), -kLargestInt8 - Ints{});
+    const auto quads = (Words)look_up_bytes((Bytes)rounded, (Bytes)(kLowBytes - Words{}));
+    UNROLL for (int lane = 0; lane < kLanes; lane += 4) store(to.values + i + lane, +quads[lane]);
+    sums += (Words)rounded;
+  }
+  to.scale = scale;
+  to.total = static_cast<int32_t>(total_of(sums)) * scale;
+}
+
+// One run of a panel. A weight is code * scale + offset.
+template <int kCount, int kLargest>
+struct Weights {
+  Quad quads[kCount];
+  Strip scale, offset;
+
+  template <int kRows>
+  INLINE void add_rows(const RoundedRun* x, float* totals) const {
+    constexpr int kTogether = std::min(kCount, quads_together(kLargest));
+    Ints sums[kRows][kParts]{};
+    UNROLL for (int first = 0; first < kCount; first += kTogether) {
+      QuadSum some[kRows][kParts]{};
+      UNROLL for (int quad = first; quad < first + kTogether; ++quad) {
+        UNROLL for (int row = 0; row < kRows; ++row) {
+          UNROLL for (int i = 0; i < kParts; ++i) {
+            add_quad(some[row][i], quads[quad].part[i], x[row].values, quad);
+          }
+        }
+      }
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        UNROLL for (int i = 0; i < kParts; ++i) sums[row][i] += widen(some[row][i]);
+      }
+    }
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      const float own_scale = x[row].scale, own_total = x[row].total;
+      UNROLL for (int i = 0; i < kParts; ++i) {
+        float* total = totals + row * kPairWidth + i * kLanes;
+        const Floats shifted = multiply_add(splat(own_total), offset.part[i], load<Floats>(total));
+        store(total, multiply_add(to_floats(sums[row][i]), scale.part[i] * own_scale, shifted));
+      }
+    }
+  }
+};
+
+// A pair of panels, and a band of rows.
+struct Operands {
+  const std::byte* panels;
+  Index panel_stride;
+  bool has_offsets;
+  Meaning meaning;
+  const RoundedRun* x;
+  Index x_stride;  // from run to run
+  Index rows;
+  float* sums;  // [rows, 32]
+};
+
+// Meanwhile the same run of the next pair is fetched.
+template <int kSteps, class Codes>
+INLINE void add_run(const Codes& codes, const Operands& own, Run run, const RunFactors* factors) {
+  const std::byte* step = own.panels + run.first_step * Codes::kStepBytes;
+  for (int panel = 0; panel < 2; ++panel, step += own.panel_stride) {
+    UNROLL for (int at = 0; at < kSteps * Codes::kStepBytes; at += 64) {
+      fetch_ahead(step + 2 * own.panel_stride + at);
+    }
+    Weights<kSteps * kQuads, Codes::kLargest> weights;
+    UNROLL for (int i = 0; i < kParts; ++i) {
+      UNROLL for (int quad = 0; quad < kSteps * kQuads; ++quad) {
+        const std::byte* from = step + quad / kQuads * Codes::kStepBytes;
+        weights.quads[quad].part[i] = codes.quad_part(from, quad % kQuads, i);
+      }
+      const Floats scale = factors[panel].scale.part[i] * own.meaning.unit;
+      const Floats offset = own.has_offsets ? factors[panel].offset.part[i] : Floats{};
+      weights.scale.part[i] = scale;
+      weights.offset.part[i] = multiply_add(scale, splat(-own.meaning.zero), offset);
+    }
+    float* sums = own.sums + panel * kPanelWidth;
+    Index row = 0;
+    for (; row + kRowsAtOnce <= own.rows; row += kRowsAtOnce) {
+      weights.template add_rows<kRowsAtOnce>(own.x + row, sums + row * kPairWidth);
+    }
+    for (; row < own.rows; ++row) {
+      weights.template add_rows<1>(own.x + row, sums + row * kPairWidth);
+    }
+  }
+}
+
+template <class Codes>
+__attribute__((noinline)) void multiply_pair(const Codes& original, const Grouping& grouping,
+                                             const Operands& operands, RunFactors* factors) {
+  const Codes codes = original;
+  Operands own = operands;
+  for (Index first = 0; first < grouping.run_count; first += kChunkRuns) {
+    const Run* runs = grouping.runs + first;
+    const Index count = min(kChunkRuns, grouping.run_count - first);
+    decode_factors(grouping, own.panels, runs, count, factors);
+    for (Index i = 0; i < count; ++i, own.x += own.x_stride) {
+      if (runs[i].steps == 1) {
+        add_run<1>(codes, own, runs[i], factors + 2 * i);
+      } else {
+        add_run<2>(codes, own, runs[i], factors + 2 * i);
+      }
+    }
+  }
+}
+
+// [runs, rows].
+std::unique_ptr<RoundedRun[]> round_rows(Pool& pool, const Matrix& matrix, const float* x,
+                                         Index rows) {
+  constexpr Index kTaskRows = 8;  // which fill whole cache lines
+  std::unique_ptr<RoundedRun[]> rounded(new RoundedRun[matrix.grouping->run_count * rows]);
+  pool.run(ceil_div(rows, kTaskRows), 0, [&](Index task, float*) {
+    for (Index row = task * kTaskRows; row < min(rows, (task + 1) * kTaskRows); ++row) {
+      Index at = row;
+      for_each_run(matrix, x + row * matrix.inputs, [&](const float* run, Index steps) {
+        round_run(run, steps * kGroupStep, rounded[at]);
+        at += rows;
+      });
+    }
+  });
+  return rounded;
+}
+
+}  // namespace
+
+bool multiply_int8(Pool& pool, const Matrix& matrix, Activation activation, const float* x,
+                   Outputs out, Index rows) {
+  const Grouping& grouping = *matrix.grouping;
+  if (grouping.bits > 6) return false;
+  return with_integer_codes(matrix, [&](auto codes, Meaning meaning) {
+    if constexpr (decltype(codes)::kLargest < 64) {
+      const auto rounded = round_rows(pool, matrix, x, rows);
+      const auto add = [&](Piece piece, Piece, Index first, Index height, float* sums,
+                           std::byte* scratch) {
+        const Operands operands{matrix.panels + 2 * piece.pair * grouping.panel_bytes,
+                                grouping.panel_bytes,
+                                has_offsets(grouping),
+                                meaning,
+                                rounded.get() + first,
+                                rows,
+                                height,
+                                sums};
+        multiply_pair(codes, grouping, operands, reinterpret_cast<RunFactors*>(scratch));
+      };
+      // x is read in order, and slowly. It need not stay in the cache, so no band is cut short.
+      for_each_pair<int8_t, kFactorBytes>(pool, matrix, activation, 1, 0, out, rows, add);
+    }
+  });
+}
+
+}  // namespace shardline::ISA
+#endif

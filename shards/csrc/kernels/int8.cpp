@@ -1,6 +1,7 @@
 // Products of a grouped matrix with activations that are rounded to 8 bits.
 //
-// One run of a panel is decoded, and a whole band of rows passes it before the next.
+// The loop takes one run of a panel at a time. A few rows decode it in registers. For more, it is
+// decoded once, and the whole band passes it.
 #include <memory>
 
 #include "activations.h"
@@ -13,9 +14,7 @@
 namespace shardline::ISA {
 namespace {
 
-// Enough sums to hide the latency of a product, and few enough to leave registers for the codes.
-constexpr int kRowsAtOnce = kParts == 1 ? 8 : 2;
-constexpr Index kChunkRuns = 16;
+constexpr Index kChunkRuns = 32;
 constexpr Index kFactorBytes = kChunkRuns * 2 * sizeof(RunFactors);
 
 // One row's activations for one run. The rows of a run lie side by side.
@@ -40,39 +39,37 @@ INLINE void round_run(const float* x, Index count, RoundedRun& to) {
   to.total = static_cast<int32_t>(total_of(sums)) * scale;
 }
 
-// One run of a panel. A weight is code * scale + offset.
-template <int kCount, int kLargest>
-struct Weights {
-  Quad quads[kCount];
-  Strip scale, offset;
-
-  template <int kRows>
-  INLINE void add_rows(const RoundedRun* x, float* totals) const {
-    constexpr int kTogether = std::min(kCount, quads_together(kLargest));
-    Ints sums[kRows][kParts]{};
-    UNROLL for (int first = 0; first < kCount; first += kTogether) {
-      QuadSum some[kRows][kParts]{};
-      UNROLL for (int quad = first; quad < first + kTogether; ++quad) {
-        UNROLL for (int row = 0; row < kRows; ++row) {
-          UNROLL for (int i = 0; i < kParts; ++i) {
-            add_quad(some[row][i], quads[quad].part[i], x[row].values, quad);
-          }
+// Adds one run of a panel to some rows' totals. `codes_of(quad, i)` is part i of a quad.
+template <int kRows, int kSteps, int kLargest, class CodesOf>
+INLINE void add_rows(CodesOf codes_of, const RunFactors& factors, const RoundedRun* x,
+                     float* totals) {
+  constexpr int kCount = kSteps * kQuads, kTogether = std::min(kCount, quads_together(kLargest));
+  Tile<kRows, 1, Ints> tile;
+  tile.clear();
+  UNROLL for (int first = 0; first < kCount; first += kTogether) {
+    QuadSum sums[kRows][kParts]{};
+    UNROLL for (int quad = first; quad < first + kTogether; ++quad) {
+      Quad codes;
+      UNROLL for (int i = 0; i < kParts; ++i) codes.part[i] = codes_of(quad, i);
+      UNROLL for (int row = 0; row < kRows; ++row) {
+        UNROLL for (int i = 0; i < kParts; ++i) {
+          add_quad(sums[row][i], codes.part[i], x[row].values, quad);
         }
       }
-      UNROLL for (int row = 0; row < kRows; ++row) {
-        UNROLL for (int i = 0; i < kParts; ++i) sums[row][i] += widen(some[row][i]);
-      }
     }
-    UNROLL for (int row = 0; row < kRows; ++row) {
-      const float own_scale = x[row].scale, own_total = x[row].total;
-      UNROLL for (int i = 0; i < kParts; ++i) {
-        float* total = totals + row * kPairWidth + i * kLanes;
-        const Floats shifted = multiply_add(splat(own_total), offset.part[i], load<Floats>(total));
-        store(total, multiply_add(to_floats(sums[row][i]), scale.part[i] * own_scale, shifted));
-      }
+    tile.each([&](Ints& sum, int row, int, int lane)
+                  INLINE_LAMBDA { sum += widen(sums[row][lane / kLanes]); });
+  }
+  UNROLL for (int row = 0; row < kRows; ++row) {
+    const Floats scale = splat(x[row].scale), total = splat(x[row].total);
+    UNROLL for (int i = 0; i < kParts; ++i) {
+      float* to = totals + row * kPairWidth + i * kLanes;
+      const Floats shifted = multiply_add(total, factors.offset.part[i], load<Floats>(to));
+      const Floats sum = to_floats(tile.sums[row][0].part[i]);
+      store(to, multiply_add(sum, scale * factors.scale.part[i], shifted));
     }
   }
-};
+}
 
 // A pair of panels, and a band of rows.
 struct Operands {
@@ -86,37 +83,57 @@ struct Operands {
   float* sums;  // [rows, 32]
 };
 
+// From the factors of a code's value to those of what is read.
+INLINE RunFactors of_codes(const RunFactors& of_values, const Operands& own) {
+  RunFactors factors;
+  UNROLL for (int i = 0; i < kParts; ++i) {
+    const Floats scale = of_values.scale.part[i] * own.meaning.unit;
+    const Floats offset = own.has_offsets ? of_values.offset.part[i] : Floats{};
+    factors.scale.part[i] = scale;
+    factors.offset.part[i] = multiply_add(scale, splat(-own.meaning.zero), offset);
+  }
+  return factors;
+}
+
 // Meanwhile the same run of the next pair is fetched.
-template <int kSteps, class Codes>
-INLINE void add_run(const Codes& codes, const Operands& own, Run run, const RunFactors* factors) {
+template <int kRows, int kSteps, class Codes>
+INLINE void add_run(const Codes& codes, const Operands& own, Run run, const RunFactors* pair) {
   const std::byte* step = own.panels + run.first_step * Codes::kStepBytes;
   for (int panel = 0; panel < 2; ++panel, step += own.panel_stride) {
     UNROLL for (int at = 0; at < kSteps * Codes::kStepBytes; at += 64) {
       fetch_ahead(step + 2 * own.panel_stride + at);
     }
-    Weights<kSteps * kQuads, Codes::kLargest> weights;
-    UNROLL for (int i = 0; i < kParts; ++i) {
-      UNROLL for (int quad = 0; quad < kSteps * kQuads; ++quad) {
-        const std::byte* from = step + quad / kQuads * Codes::kStepBytes;
-        weights.quads[quad].part[i] = codes.quad_part(from, quad % kQuads, i);
-      }
-      const Floats scale = factors[panel].scale.part[i] * own.meaning.unit;
-      const Floats offset = own.has_offsets ? factors[panel].offset.part[i] : Floats{};
-      weights.scale.part[i] = scale;
-      weights.offset.part[i] = multiply_add(scale, splat(-own.meaning.zero), offset);
-    }
+    const RunFactors factors = of_codes(pair[panel], own);
     float* sums = own.sums + panel * kPanelWidth;
-    Index row = 0;
-    for (; row + kRowsAtOnce <= own.rows; row += kRowsAtOnce) {
-      weights.template add_rows<kRowsAtOnce>(own.x + row, sums + row * kPairWidth);
-    }
-    for (; row < own.rows; ++row) {
-      weights.template add_rows<1>(own.x + row, sums + row * kPairWidth);
+    const auto decode = [&](int quad, int i) INLINE_LAMBDA {
+      return codes.quad_part(step + quad / kQuads * Codes::kStepBytes, quad % kQuads, i);
+    };
+    if constexpr (kRows <= kDecodingRows) {
+      add_rows<kRows, kSteps, Codes::kLargest>(decode, factors, own.x, sums);
+    } else {
+      Quad quads[kSteps * kQuads];
+      UNROLL for (int i = 0; i < kParts; ++i) {
+        UNROLL for (int quad = 0; quad < kSteps * kQuads; ++quad) {
+          quads[quad].part[i] = decode(quad, i);
+        }
+      }
+      const auto decoded = [&](int quad, int i) INLINE_LAMBDA { return quads[quad].part[i]; };
+      Index row = 0;
+      for (; row + kDecodingRows <= own.rows; row += kDecodingRows) {
+        asm volatile("" : "+m"(quads));  // or GCC keeps them in registers, and spills the sums
+        add_rows<kDecodingRows, kSteps, Codes::kLargest>(decoded, factors, own.x + row,
+                                                         sums + row * kPairWidth);
+      }
+      for (; row < own.rows; ++row) {
+        add_rows<1, kSteps, Codes::kLargest>(decoded, factors, own.x + row,
+                                             sums + row * kPairWidth);
+      }
     }
   }
 }
 
-template <class Codes>
+// A kRows beyond kDecodingRows stands for any number.
+template <int kRows, class Codes>
 __attribute__((noinline)) void multiply_pair(const Codes& original, const Grouping& grouping,
                                              const Operands& operands, RunFactors* factors) {
   const Codes codes = original;
@@ -127,9 +144,9 @@ __attribute__((noinline)) void multiply_pair(const Codes& original, const Groupi
     decode_factors(grouping, own.panels, runs, count, factors);
     for (Index i = 0; i < count; ++i, own.x += own.x_stride) {
       if (runs[i].steps == 1) {
-        add_run<1>(codes, own, runs[i], factors + 2 * i);
+        add_run<kRows, 1>(codes, own, runs[i], factors + 2 * i);
       } else {
-        add_run<2>(codes, own, runs[i], factors + 2 * i);
+        add_run<kRows, 2>(codes, own, runs[i], factors + 2 * i);
       }
     }
   }
@@ -171,7 +188,9 @@ bool multiply_int8(Pool& pool, const Matrix& matrix, Activation activation, cons
                                 rows,
                                 height,
                                 sums};
-        multiply_pair(codes, grouping, operands, reinterpret_cast<RunFactors*>(scratch));
+        with_rows<kDecodingRows + 1>(height, [&](auto n) {
+          multiply_pair<n()>(codes, grouping, operands, reinterpret_cast<RunFactors*>(scratch));
+        });
       };
       // x is read in order, and slowly. It need not stay in the cache, so no band is cut short.
       for_each_pair<int8_t, kFactorBytes>(pool, matrix, activation, 1, 0, out, rows, add);

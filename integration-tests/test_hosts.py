@@ -91,6 +91,7 @@ def test_a_stream_survives_a_restart_and_strangers_are_refused(hosts, tiny, tmp_
     model = ("--model-id", served, "--dtype", "float32")
     listening = ("--shard-host", "0.0.0.0", "--shard-tls-key", key, "--shard-tls-cert", certificate)
     router = [*hosts[0], BIN / "shardline", "router", *model, "--shard-tls-ca", certificate]
+    welcome = ["--shard-addresses", SHARDS, "--shard-secret", SECRET]
 
     with (
         (tmp_path / "log").open("w") as log,
@@ -99,14 +100,13 @@ def test_a_stream_survives_a_restart_and_strangers_are_refused(hosts, tiny, tmp_
         for flags, cause in (
             (["--shard-addresses", SHARDS], "--shard-secret is missing or wrong"),
             (["--shard-addresses", SHARDS.split(",")[0], "--shard-secret", SECRET], "has 2 ranks"),
+            ([*welcome, "--int8-activations", "false"], "the same model flags"),
         ):
             with Server(*flags, command=router, wait=False) as refused:
                 assert refused.process.wait(200) == 1
             assert cause in refused.log.splitlines()[-1]
 
-        with Server(
-            "--shard-addresses", SHARDS, "--shard-secret", SECRET, command=router
-        ) as server:
+        with Server(*welcome, command=router) as server:
             assert "collectives gloo" in server.log
             body = json.dumps(
                 completion(PROMPT, NEW_TOKENS, stream=True, logprobs=0, skip_special_tokens=False)

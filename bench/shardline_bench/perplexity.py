@@ -36,9 +36,15 @@ _CHOICES = (
 _CONTEXT, _STEPS, _TURN = 128, 128, 8  # of the streams that are timed
 
 
-def measure(config: ModelConfig, windows: Tensor) -> tuple[float, int]:
+def _load(config: ModelConfig, int8_activations: bool) -> Shard:
+    return Shard.load(replace(ShardConfig.alone(config, "cpu"), int8_activations=int8_activations))
+
+
+def measure(
+    config: ModelConfig, windows: Tensor, int8_activations: bool = True
+) -> tuple[float, int]:
     """Perplexity over [windows, tokens], each scored alone, and the bytes of the weights."""
-    shard = Shard.load(ShardConfig.alone(config, "cpu"))
+    shard = _load(config, int8_activations)
     model, backend, length = shard.model, shard.backend, windows.shape[1]
     blocks = math.ceil(length / backend.block_size)
     model.allocate([blocks] * len(model.cache_groups), length)
@@ -50,9 +56,9 @@ def measure(config: ModelConfig, windows: Tensor) -> tuple[float, int]:
     return math.exp(loss / len(windows)), model.weight_bytes
 
 
-def _tokens_per_second(configs: Sequence[ModelConfig]) -> list[float]:
+def _tokens_per_second(configs: Sequence[ModelConfig], int8_activations: bool) -> list[float]:
     """From each one's median step, sampling included. They take turns, since a host is noisy."""
-    streams = list(map(_stream, configs))
+    streams = [_stream(config, int8_activations) for config in configs]
     seconds: list[list[float]] = [[] for _ in streams]
     for _ in range(_STEPS // _TURN):
         for own, stream in zip(seconds, streams, strict=True):
@@ -60,9 +66,9 @@ def _tokens_per_second(configs: Sequence[ModelConfig]) -> list[float]:
     return [1 / statistics.median(own) for own in seconds]
 
 
-def _stream(config: ModelConfig) -> Iterator[float]:
+def _stream(config: ModelConfig, int8_activations: bool) -> Iterator[float]:
     """The seconds of each step."""
-    shard = Shard.load(ShardConfig.alone(config, "cpu"))
+    shard = _load(config, int8_activations)
     length = _CONTEXT + _STEPS + shard.backend.block_size
     runner, _ = shard.start(
         shard_pb2.Start(
@@ -95,13 +101,15 @@ def _fetch(model_id: str) -> ModelConfig:
 
 
 @torch.inference_mode()
-def _report(rows: Sequence[tuple[str, ModelConfig]], windows: Tensor, speed: bool) -> None:
+def _report(
+    rows: Sequence[tuple[str, ModelConfig]], windows: Tensor, speed: bool, int8_activations: bool
+) -> None:
     width, plain = max(18, *(len(name) + 2 for name, _ in rows)), None
     print(f"{'--quantize':<{width}}{'perplexity':>11}{'change':>9}{'weights':>12}")
     names, configs = [], []  # of the rows that load
     for name, config in rows:
         try:
-            found, size = measure(config, windows)
+            found, size = measure(config, windows, int8_activations)
         except SetupError as error:
             if plain is None:
                 raise
@@ -113,7 +121,7 @@ def _report(rows: Sequence[tuple[str, ModelConfig]], windows: Tensor, speed: boo
         names.append(name)
         configs.append(config)
     if speed:
-        for name, rate in zip(names, _tokens_per_second(configs), strict=True):
+        for name, rate in zip(names, _tokens_per_second(configs, int8_activations), strict=True):
             print(f"{name:<{width}}{rate:>11.0f} tokens/s")
 
 
@@ -135,6 +143,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--checkpoints", nargs="+", default=[], metavar="ID", help="quantised copies of the model"
     )
     parser.add_argument("--speed", action="store_true", help="time one stream's decoding too")
+    parser.add_argument("--int8-activations", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args(argv)
 
     model = _fetch(arguments.model_id)
@@ -150,7 +159,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     rows = [("none", model)]
     rows += [(name, replace(model, **flags)) for name, flags in arguments.choices]
     rows += [(Path(name).name, _fetch(name)) for name in arguments.checkpoints]
-    _report(rows, windows, arguments.speed)
+    _report(rows, windows, arguments.speed, arguments.int8_activations)
 
 
 if __name__ == "__main__":

@@ -188,10 +188,16 @@ class ShardFlags:
     threads: int | None = flag(whole(1, 1024), "For each CPU rank; by default its share of cores")
     cuda_graphs: tuple[int, ...] | None = flag(SIZES, "Steps to capture, by tokens; 0 for none")
     fp8_activations: bool = flag(
-        BOOLEAN, "Round activations to use FP8 weights on FP8 tensor cores, if there are any", True
+        BOOLEAN,
+        "Round activations to use FP8 weights on FP8 tensor cores, if there are any",
+        True,
+        of=EVERY,
     )
     int8_activations: bool = flag(
-        BOOLEAN, "On a CPU, round activations to 8 bits for weights in groups of up to 6 bits", True
+        BOOLEAN,
+        "On a CPU, round activations to 8 bits for weights of 2 to 6 bits, but bitsandbytes'",
+        True,
+        of=EVERY,
     )
     cuda_memory_fraction: float = flag(FRACTION, "The share of each GPU's memory to use", 1.0)
     skip_memory_check: bool = switch("Load a model that the launcher expects not to fit")

@@ -224,7 +224,7 @@ void bind_arguments(nb::module_& m) {
       .value("float8_e5m2", Format::float8_e5m2)
       .value("grouped", Format::grouped)
       .value("fixed_grouped", Format::fixed_grouped)
-      .value("int8_grouped", Format::int8_grouped);
+      .value("grouped_a8", Format::grouped_a8);
   nb::enum_<Values>(m, "Values")
       .value("integer", Values::integer)
       .value("codebook", Values::codebook)

@@ -29,7 +29,7 @@ enum class Format {
   float8_e5m2,
   grouped,
   fixed_grouped,
-  int8_grouped,  // with 8-bit activations, where codes allow. A run has at most two steps.
+  grouped_a8,  // with 8-bit activations, where codes allow. A run has at most two steps.
 };
 
 // shardline_checkpoint/activations.py says what these mean.

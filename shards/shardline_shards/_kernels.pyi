@@ -21,7 +21,7 @@ class Format(enum.Enum):
     float8_e5m2 = 8
     grouped = 9
     fixed_grouped = 10
-    int8_grouped = 11
+    grouped_a8 = 11
 
 class Values(enum.Enum):
     integer = 0

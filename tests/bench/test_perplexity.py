@@ -24,6 +24,7 @@ def test_one_table_has_choices_and_checkpoints(tmp_path, capsys, monkeypatch):
             *("--model-id", str(plain), "--text", str(tmp_path / "text"), "--speed"),
             *("--windows", "1", "--window-tokens", "48", "--choices", "int4+int8", "gptq"),
             *("--checkpoints", str(tmp_path / "saved-awq")),
+            "--no-int8-activations",  # transformers rounds none
         ]
     )
     torch.set_num_threads(threads)

@@ -141,6 +141,7 @@ def _handshake(settings: ModelSettings, world_size: int) -> Handshake:
     identity += model.takes_adapters, model.takes_images, model.max_image_tokens
     identity.append(model.draft and read_json(model.draft.folder / "config.json"))
     identity.append(model.draft_head)
+    identity += settings.flags.shards.fp8_activations, settings.flags.shards.int8_activations
     digest = sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return Handshake(_secret(settings.flags.hosts), digest, world_size)
 

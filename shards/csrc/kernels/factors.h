@@ -66,6 +66,10 @@ struct RunFactors {
   Strip offset;
 };
 
+// The runs whose factors are decoded together, and the room that those take for a pair of panels.
+constexpr Index kChunkRuns = 32;
+constexpr Index kFactorBytes = kChunkRuns * 2 * sizeof(RunFactors);
+
 inline bool has_offsets(const Grouping& grouping) { return grouping.zeros || grouping.minimums; }
 
 // Fills [count, 2] for those runs of a pair of panels, and fetches the next pair's factors.

@@ -11,9 +11,6 @@
 namespace shardline::ISA {
 namespace {
 
-constexpr Index kChunkRuns = 32;
-constexpr Index kFactorBytes = kChunkRuns * 2 * sizeof(RunFactors);
-
 template <class Sum>
 constexpr int kStripInputs = sizeof(float) / sizeof(FactorOf<Sum>);
 
@@ -278,7 +275,7 @@ void multiply_pair(const Reader& reader, const Grouping& grouping, Chunk chunk, 
 void multiply_grouped(Pool& pool, const Matrix& matrix, Activation activation, const float* x,
                       Outputs out, Index rows) {
 #ifdef HAVE_FIXED_POINT
-  const bool rounds = matrix.format == Format::int8_grouped;
+  const bool rounds = matrix.format == Format::grouped_a8;
   if (rounds && multiply_int8(pool, matrix, activation, x, out, rows)) return;
 #endif
   const Grouping& grouping = *matrix.grouping;

@@ -14,9 +14,6 @@
 namespace shardline::ISA {
 namespace {
 
-constexpr Index kChunkRuns = 32;
-constexpr Index kFactorBytes = kChunkRuns * 2 * sizeof(RunFactors);
-
 // One row's activations for one run. The rows of a run lie side by side.
 struct RoundedRun {
   int8_t values[2 * kGroupStep];  // in the order of a quad's bytes
@@ -155,7 +152,7 @@ __attribute__((noinline)) void multiply_pair(const Codes& original, const Groupi
 // [runs, rows].
 std::unique_ptr<RoundedRun[]> round_rows(Pool& pool, const Matrix& matrix, const float* x,
                                          Index rows) {
-  constexpr Index kTaskRows = 8;  // which fill whole cache lines
+  constexpr Index kTaskRows = 8;  // so that threads seldom write to one cache line
   std::unique_ptr<RoundedRun[]> rounded(new RoundedRun[matrix.grouping->run_count * rows]);
   pool.run(ceil_div(rows, kTaskRows), 0, [&](Index task, float*) {
     for (Index row = task * kTaskRows; row < min(rows, (task + 1) * kTaskRows); ++row) {
@@ -174,8 +171,8 @@ std::unique_ptr<RoundedRun[]> round_rows(Pool& pool, const Matrix& matrix, const
 bool multiply_int8(Pool& pool, const Matrix& matrix, Activation activation, const float* x,
                    Outputs out, Index rows) {
   const Grouping& grouping = *matrix.grouping;
-  if (grouping.bits > 6) return false;
-  return with_integer_codes(matrix, [&](auto codes, Meaning meaning) {
+  bool is_done = false;
+  with_integer_codes(matrix, [&](auto codes, Meaning meaning) {
     if constexpr (decltype(codes)::kLargest < 64) {
       const auto rounded = round_rows(pool, matrix, x, rows);
       const auto add = [&](Piece piece, Piece, Index first, Index height, float* sums,
@@ -192,10 +189,12 @@ bool multiply_int8(Pool& pool, const Matrix& matrix, Activation activation, cons
           multiply_pair<n()>(codes, grouping, operands, reinterpret_cast<RunFactors*>(scratch));
         });
       };
-      // x is read in order, and slowly. It need not stay in the cache, so no band is cut short.
+      // Each byte of x serves 32 products, so x need not stay in the cache, and bands are tall.
       for_each_pair<int8_t, kFactorBytes>(pool, matrix, activation, 1, 0, out, rows, add);
+      is_done = true;
     }
   });
+  return is_done;
 }
 
 }  // namespace shardline::ISA

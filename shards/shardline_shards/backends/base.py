@@ -197,9 +197,9 @@ class Backend(ABC, Generic[Matrix, Cache]):
     def lora(self, shape: LoraShape) -> Lora:
         """Empty slots for the adapters of one matrix."""
 
-    def rounds_activations(self, layout: PackedLayout) -> bool:
-        """Whether a product with such a matrix rounds them to 8 bits."""
-        return False
+    def rounds_activations_to(self, layout: PackedLayout) -> torch.dtype | None:
+        """The 8-bit type that a product with such a matrix may round them to."""
+        return None
 
     def give_up(self, operations: Collection[str]) -> str | None:
         """Run these methods in the next best way, and say what that is. None if there is none."""

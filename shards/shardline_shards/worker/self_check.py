@@ -28,6 +28,7 @@ from shardline_shards.inputs.synthetic import Prompt, synthetic_batch
 log = logging.getLogger(__name__)
 
 _WIDTH = 512  # whole groups and super-groups of every layout
+_ROUNDED_TOLERANCES = {torch.float8_e4m3fn: 1 / 8, torch.int8: 3 / 127}  # by activations' type
 # The positions of two sequences in three steps. The first is long enough for a backend to split.
 _STEPS = (
     (range(560), range(15)),  # prompts
@@ -304,8 +305,8 @@ class _Bench:
     def _weight(self, layout: PackedLayout | None, rows: int) -> Weight:
         if layout is None:
             return self._random(rows, _WIDTH) / sqrt(_WIDTH)
-        if self._backend.rounds_activations(layout):
-            self.tolerance = torch.finfo(torch.float8_e4m3fn).eps
+        if rounded := self._backend.rounds_activations_to(layout):
+            self.tolerance = max(self.tolerance, _ROUNDED_TOLERANCES[rounded])
         return random_packed(layout, rows, _WIDTH, self._generator)
 
     def _activations(self, rows: int, width: int) -> Tensor:

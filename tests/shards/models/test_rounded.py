@@ -1,5 +1,8 @@
 """--quantize int4, int8, eetq and fp8, and --quantize-head."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
@@ -8,8 +11,11 @@ from compressed_tensors.quantization import QuantizationArgs, fake_quantize
 from shardline_checkpoint.config import ModelConfig
 from shardline_checkpoint.describe import describe_model
 from shardline_checkpoint.formats import QUANTIZED
+from shardline_proto.shard_config import ShardConfig
 from shardline_shards.weights.formats import quantize
+from shardline_shards.worker.select import fast_backend
 from tests.checkpoints import oracle
+from tests.shards.backends.cpu.cases import SAME_BITS
 from tests.shards.models.harness import Group, assert_close, expected_logits, make_backend
 
 
@@ -50,6 +56,21 @@ def test_every_shard_count_holds_the_weights_of_the_whole_matrix(tiny, family, i
     facts = describe_model(ModelConfig(folder=folder, dtype="float32", **flags), 3)
     if impl == "native":
         assert facts.weight_bytes == tuple(model.weight_bytes for model in group.models)
+
+
+@pytest.mark.skipif(not SAME_BITS, reason="no build for this processor has fixed point")
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_8_bit_activations_follow_the_flag_and_not_the_shard_count(tiny, family):
+    folder, _ = tiny(family)
+    default = replace(ShardConfig.alone(ModelConfig(folder=folder), "cpu"), threads=1)
+
+    def logits(config, ranks):
+        backend = partial(fast_backend, config, torch.device("cpu"))
+        return torch.cat(Group(folder, ranks, backend, "bfloat16", quantize="int4").logits())
+
+    alone = logits(default, 1)
+    assert torch.equal(logits(default, 2), alone)
+    assert not torch.equal(logits(replace(default, int8_activations=False), 1), alone)
 
 
 @pytest.mark.parametrize("tails", [1, 1.5])

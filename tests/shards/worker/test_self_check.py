@@ -111,6 +111,19 @@ def test_the_layouts_of_the_model_are_checked(form, wrong):
     assert [name for name, f in check(ForgetsZeroPoints(CPU, torch.bfloat16), form) if f] == wrong
 
 
+class IsATenthOff(CpuBackend):
+    def linear(self, x, matrix, activation=None):
+        return super().linear(x, matrix, activation) * 1.1
+
+
+def test_8_bit_activations_pass_and_hide_no_fault():
+    def found(backend):
+        return dict(check(backend(torch.float16, 1, int8_activations=True), QUANTIZED["int4"]))
+
+    assert not any(found(CpuBackend).values())
+    assert found(IsATenthOff)["int4 product"].startswith("is off by 0.1")
+
+
 class KeepsAWideCache(ReferenceBackend):
     def cache(self, *shape):
         return ReferenceBackend(CPU, self.dtype).cache(*shape)

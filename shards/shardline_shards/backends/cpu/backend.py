@@ -62,8 +62,8 @@ class CpuBackend(Backend[PackedMatrix, PagedCache]):
     ) -> PackedMatrix:
         return pack(weight, bias, gated, self._precision, self._arena, self._kernels)
 
-    def rounds_activations(self, layout: PackedLayout) -> bool:
-        return self._precision.rounds_to_int8(layout)
+    def rounds_activations_to(self, layout: PackedLayout) -> torch.dtype | None:
+        return torch.int8 if self._precision.rounds_to_int8(layout) else None
 
     def matrix_bytes(self, matrix: PackedMatrix) -> int:
         return sum(part.nbytes for part in matrix.held)

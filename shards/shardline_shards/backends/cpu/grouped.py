@@ -12,7 +12,7 @@ from shardline_shards.backends.packed import Packed
 
 _STEP = 16  # inputs whose codes are read together
 _RUN_STEPS = 4  # at most: in fixed point, a run's activations share a scale
-_INT8_RUN_STEPS = 2
+_INT8_RUN_STEPS = 2  # all that csrc/kernels/int8.cpp has room for
 _FACTORS = ("scales", "zeros", "minimums", "super_scales", "super_minimums")
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -27,7 +27,7 @@ def lay_out_grouped(
     if (layout.group_size or _STEP) % _STEP:
         raise ValueError(f"groups of {layout.group_size} inputs are not a multiple of {_STEP}")
     sorted_inputs, bounds = _groups(weight)
-    is_int8 = form == _kernels.Format.int8_grouped
+    is_int8 = form == _kernels.Format.grouped_a8
     runs = _runs(weight, bounds, _INT8_RUN_STEPS if is_int8 else _RUN_STEPS)
     order = None if sorted_inputs is None else _places(runs, bounds, sorted_inputs)
 

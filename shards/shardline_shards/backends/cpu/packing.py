@@ -56,7 +56,7 @@ class Precision:
     int8: bool  # or of 8, with coarse weights
 
     def rounds_to_int8(self, layout: PackedLayout) -> bool:
-        """Weights of more than 6 bits would lose much of their precision."""
+        """Not for finer weights, which would lose by it, nor for bitsandbytes' codebooks."""
         return self.fixed and self.int8 and layout.bits <= 6 and layout != _FOUR_BIT
 
 
@@ -140,7 +140,7 @@ def _lay_out(
         return Panels(_kernels.Format.int8, panels, scales=weight.scales[order, 0])
     form = _kernels.Format.fixed_grouped if fixed else _kernels.Format.grouped
     if precision.rounds_to_int8(weight.layout):
-        form = _kernels.Format.int8_grouped
+        form = _kernels.Format.grouped_a8
     return lay_out_grouped(weight, order, form, arena, kernels)
 
 

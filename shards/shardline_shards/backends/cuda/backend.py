@@ -53,8 +53,8 @@ class CudaBackend(ReferenceBackend):
         own: flash.Attend = partial(attend, block_size=self.block_size, exact=exact)
         self._own_attend, self._attend = own, flash.faster_of(own) if tries_flash else own
 
-    def rounds_activations(self, layout: PackedLayout) -> bool:
-        return self._float8 and matmul.multiplies_as_float8(layout)
+    def rounds_activations_to(self, layout: PackedLayout) -> torch.dtype | None:
+        return torch.float8_e4m3fn if self._float8 and matmul.multiplies_as_float8(layout) else None
 
     def give_up(self, operations: Collection[str]) -> str | None:
         if "attend" in operations and self._attend is not self._own_attend:
@@ -77,7 +77,7 @@ class CudaBackend(ReferenceBackend):
         self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False
     ) -> ReferenceMatrix:
         layouts = (part.layout for part in parts_of(weight) if isinstance(part, Packed))
-        self._has_float8 |= any(map(self.rounds_activations, layouts))
+        self._has_float8 |= any(map(self.rounds_activations_to, layouts))
         bias = None if bias is None else bias.to(self.device, self.dtype)
         return replace(super().matrix(weight, gated=gated), bias=bias)
 

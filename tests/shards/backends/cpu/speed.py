@@ -32,6 +32,7 @@ def main():
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 2, 8, 96])
     parser.add_argument("--inputs", type=int, default=2048)
     parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--int8", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--megabytes", type=int, default=64, help="of NF4, for one row")
     options = parser.parse_args()
@@ -40,7 +41,7 @@ def main():
 
     def matrices(build, name):
         cpu, slab = (
-            CpuBackend(getattr(torch, options.dtype), 1, build),
+            CpuBackend(getattr(torch, options.dtype), 1, build, int8_activations=options.int8),
             random_weight(name, SLAB, options.inputs),
         )
         return cpu, [cpu.matrix(stack([slab] * (size // SLAB))) for size in (large, OUTPUTS)]

@@ -77,7 +77,8 @@ def test_the_largest_products_do_not_overflow(backends, name):
 @pytest.mark.parametrize("name", ["q4_0", "q6_k", "gptq-desc-act"])
 def test_an_input_that_is_not_finite_spoils_only_its_own_row(backends, name):
     weight, x = random_weight(name, 20, 128), torch.randn(3, 128)
-    for cpu, x[1, 77] in itertools.product(backends, (torch.nan, torch.inf)):
+    for cpu, value in itertools.product(backends, (torch.nan, torch.inf)):
+        x[1, 77] = value
         assert product(cpu, x, weight).isfinite().sum(dim=1).tolist() == [20, 0, 20]
 
 
@@ -88,4 +89,4 @@ def test_precise_weights_and_float32_are_left_alone(name, dtype):
     weight, x = random_weight(name, 20, 128), torch.randn(3, 128)
     plain, rounding = (CpuBackend(dtype, 1, int8_activations=each) for each in (False, True))
     assert torch.equal(product(rounding, x, weight), product(plain, x, weight))
-    assert not rounding.rounds_activations(weight.layout)
+    assert not rounding.rounds_activations_to(weight.layout)

@@ -63,7 +63,7 @@ def test_it_passes_the_self_check_and_else_gives_way_to_the_widening_kernel(back
     if backend.device.type == "cuda":  # it takes the interpreter a minute
         assert not any(fault for _, fault in check_mixtures(backend, QUANTIZED["fp8"]))
     assert backend.give_up(["linear"]).startswith("FP8 weights are widened")
-    assert not backend.rounds_activations(LAYOUTS["fp8-block"])
+    assert not backend.rounds_activations_to(LAYOUTS["fp8-block"])
     assert backend.give_up(["linear"]).startswith("These operations run in plain torch")
     assert backend.give_up(["linear"]) is None
 

@@ -107,5 +107,6 @@ def test_which_cards_get_fp8_and_flash_attention(card, flags, expected, tmp_path
     monkeypatch.setattr(flash, "faster_of", lambda _: "flash")
     config = shard_config(tmp_path, tmp_path, device="cuda", **flags)
     backend = fast_backend(config, CPU, torch.bfloat16)
-    assert (backend.rounds_activations(LAYOUTS["fp8-row"]), backend._attend == "flash") == expected
+    rounds = backend.rounds_activations_to(LAYOUTS["fp8-row"]) == torch.float8_e4m3fn
+    assert (rounds, backend._attend == "flash") == expected
     assert backend.give_up(["linear"]).startswith("These operations")  # it has no FP8 matrix

@@ -258,7 +258,7 @@ class Digests {
     const Matrix exact{Format::grouped, kOutputs, kInputs,         false,    panels.data(),
                        nullptr,         nullptr,  codebook.data(), &grouping};
     Matrix parts[] = {exact, exact};
-    parts[1].format = int8 ? Format::int8_grouped : Format::fixed_grouped;
+    parts[1].format = int8 ? Format::grouped_a8 : Format::fixed_grouped;
     for (const Index rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 32}) {
       Floats x = floats(rows * kInputs), out(rows * 2 * kOutputs);
       const float unusual[] = {300, 1e-41f, 3e38f, kInfinity, NAN};

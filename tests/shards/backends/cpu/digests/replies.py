@@ -31,7 +31,7 @@ REQUESTS = [
 
 @torch.inference_mode()
 def digest(build, folder, dtype="bfloat16", quantize=None):
-    backend = CpuBackend(getattr(torch, dtype), 2, build)
+    backend = CpuBackend(getattr(torch, dtype), 2, build, int8_activations=True)
     config = ModelConfig(folder=Path(folder), dtype=dtype, quantize=quantize)
     model = load_model(config, backend, Alone())
     forward = accelerated(model, backend, BLOCKS, 64)

@@ -195,7 +195,7 @@ class ShardFlags:
     )
     int8_activations: bool = flag(
         BOOLEAN,
-        "On a CPU, round activations to 8 bits for weights of 2 to 6 bits, but bitsandbytes'",
+        "On a CPU, round activations to 8 bits for weights of 2 to 6 bits, except bitsandbytes'",
         True,
         of=EVERY,
     )

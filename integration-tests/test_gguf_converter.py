@@ -9,6 +9,7 @@ from pathlib import Path
 
 import gguf
 import pytest
+import torch
 from servers import SMOL
 from tokenizers import Tokenizer
 
@@ -52,9 +53,9 @@ def download(model_id):
     return checkpoint.folder
 
 
-def assert_serves(path, folder, runs=RUNS):
-    model, served = oracle(folder), locate(str(path), None, None).folder
-    expected = [oracle_logits(model, prompt).log_softmax(-1) for prompt in PROMPTS]
+def assert_serves(path, folder, runs=RUNS, oracle_dtype=torch.float32):
+    model, served = oracle(folder).to(oracle_dtype), locate(str(path), None, None).folder
+    expected = [oracle_logits(model, prompt).log_softmax(-1).float() for prompt in PROMPTS]
     for backend, ranks in runs:
         found = [rows.log_softmax(-1) for rows in Group(served, ranks, backend).logits()]
         assert_close(found, expected, within=1e-3)
@@ -103,7 +104,8 @@ def test_smollm2(source, tmp_path):
     assert_same_tokens(floats, folder)
     for kind in ("Q8_0", "Q4_0", "Q4_K_M"):
         run("llama-quantize", floats, path := tmp_path / f"{kind}.gguf", kind, 1)
-        assert_serves(path, unpacked(folder, [path], tmp_path / kind), RUNS[1:])
+        # At this depth transformers' own float32 is up to 1e-3 from its float64.
+        assert_serves(path, unpacked(folder, [path], tmp_path / kind), RUNS[1:], torch.float64)
 
 
 @pytest.mark.parametrize(

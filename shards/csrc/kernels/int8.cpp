@@ -92,27 +92,26 @@ INLINE RunFactors of_codes(const RunFactors& of_values, const Operands& own) {
   return factors;
 }
 
-// Meanwhile the same run of the next pair is fetched.
+// Meanwhile the same run of the next pair is fetched, evenly and from its two panels in turn.
+// Memory serves bursts a tenth slower.
 template <int kRows, int kSteps, class Codes>
 INLINE void add_run(const Codes& codes, const Operands& own, Run run, const RunFactors* pair) {
+  constexpr int kCount = kSteps * kQuads, kLines = ceil_div(kSteps * Codes::kStepBytes, 64);
   const std::byte* step = own.panels + run.first_step * Codes::kStepBytes;
+  Prefetch prefetch{step + 2 * own.panel_stride, own.panel_stride, 64 - own.panel_stride};
   for (int panel = 0; panel < 2; ++panel, step += own.panel_stride) {
-    UNROLL for (int at = 0; at < kSteps * Codes::kStepBytes; at += 64) {
-      fetch_ahead(step + 2 * own.panel_stride + at);
-    }
     const RunFactors factors = of_codes(pair[panel], own);
     float* sums = own.sums + panel * kPanelWidth;
     const auto decode = [&](int quad, int i) INLINE_LAMBDA {
+      if (i == 0 && quad * kLines % kCount < kLines) prefetch.step();
       return codes.quad_part(step + quad / kQuads * Codes::kStepBytes, quad % kQuads, i);
     };
     if constexpr (kRows <= kDecodingRows) {
       add_rows<kRows, kSteps, Codes::kLargest>(decode, factors, own.x, sums);
     } else {
-      Quad quads[kSteps * kQuads];
+      Quad quads[kCount];
       UNROLL for (int i = 0; i < kParts; ++i) {
-        UNROLL for (int quad = 0; quad < kSteps * kQuads; ++quad) {
-          quads[quad].part[i] = decode(quad, i);
-        }
+        UNROLL for (int quad = 0; quad < kCount; ++quad) quads[quad].part[i] = decode(quad, i);
       }
       const auto decoded = [&](int quad, int i) INLINE_LAMBDA { return quads[quad].part[i]; };
       Index row = 0;

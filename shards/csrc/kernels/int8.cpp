@@ -103,6 +103,7 @@ INLINE void add_run(const Codes& codes, const Operands& own, Run run, const RunF
     const RunFactors factors = of_codes(pair[panel], own);
     float* sums = own.sums + panel * kPanelWidth;
     const auto decode = [&](int quad, int i) INLINE_LAMBDA {
+      // True for kLines of the kCount quads, evenly spaced.
       if (i == 0 && quad * kLines % kCount < kLines) prefetch.step();
       return codes.quad_part(step + quad / kQuads * Codes::kStepBytes, quad % kQuads, i);
     };
